@@ -18,9 +18,9 @@ from ggufleet.errors import GgufleetError
 from ggufleet.sampling import noise_key
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse, Start
 from ggufleet_cli.measure import Arrivals, parse_case
-from ggufleet_worker.engine import Engine
+from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.startup import open_engine
 
 
 def decode(engine: Engine, prompts: list[list[int]], reply_tokens: int) -> list[Arrivals]:

@@ -27,9 +27,9 @@ from pathlib import Path
 from benchmarks.faults import CUT_LINK, SIGNALS, Fleet, open_fleet, read
 from benchmarks.servers import ready
 from ggufleet import AsyncClient, Reply
-from ggufleet.asking import ChatOptions
+from ggufleet.client.options import ChatOptions
+from ggufleet.client.streams import AsyncStream
 from ggufleet.errors import GgufleetError
-from ggufleet.streams import AsyncStream
 from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import grpc
 
 from benchmarks import workload
-from ggufleet.channel import CHANNEL_OPTIONS
 from ggufleet.errors import GgufleetError
+from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
 from ggufleet_cli.measure import Arrivals, Case

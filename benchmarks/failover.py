@@ -19,11 +19,11 @@ from pathlib import Path
 from benchmarks import synthetic, workload
 from benchmarks.servers import metric, ready
 from ggufleet import Client, Reply
-from ggufleet.asking import Options
+from ggufleet.client.options import Options
 from ggufleet.errors import GgufleetError
 from ggufleet.step import PAGE_TOKENS
-from ggufleet_cli.child import Child
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from benchmarks.servers import metric, ready
 from ggufleet.errors import GgufleetError
-from ggufleet_cli.child import Child
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
 

@@ -28,8 +28,8 @@ import uvloop
 
 from ggufleet import AsyncClient, OverloadedError
 from ggufleet.hub import resolve_model
-from ggufleet_cli.fleet import LocalFleet
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model
 

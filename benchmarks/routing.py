@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import get_args
 
 from ggufleet import AsyncClient
-from ggufleet_cli.fleet import LocalFleet
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_coordinator.settings import Routing
 from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model

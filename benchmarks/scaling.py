@@ -35,12 +35,12 @@ import uvloop
 from benchmarks import workload
 from benchmarks.servers import metric, ready
 from benchmarks.simulated import MOST_ROWS, run_simulated_worker, step_seconds
-from ggufleet.channel import CHANNEL_OPTIONS
 from ggufleet.errors import GgufleetError
+from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
-from ggufleet_cli.child import Child
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model

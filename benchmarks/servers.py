@@ -4,8 +4,8 @@ import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ggufleet.serving import Addresses
-from ggufleet_cli.child import Child
+from ggufleet.rpc.server import Addresses
+from ggufleet_cli.supervisor.child import Child
 
 
 def ready(server: Child) -> Addresses:

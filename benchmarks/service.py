@@ -32,9 +32,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks import clients, synthetic, workload
 from benchmarks.contender import GGUFLEET, lines_of, note, nvidia_smi, run_cases
 from ggufleet.errors import GgufleetError
-from ggufleet_cli.fleet import LocalFleet
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.measure import parse_case
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_worker.settings import WorkerSettings
 
 PARTS = ("delivery", "startup", "cost", "gaps")

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufleet.rpc.server import Addresses
 from ggufleet.sampling import NO_TOKEN, PROPOSAL
-from ggufleet.serving import Addresses
 from ggufleet.step import PAGE_TOKENS, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.ops import Forward
@@ -69,5 +69,5 @@ class SimulatedBackend:
 
 def run_simulated_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) -> None:
     """Like `run_worker`. `max_batch_tokens` may be MOST_ROWS at most."""
-    with patch("ggufleet_worker.startup.open_backend", return_value=SimulatedBackend()):
+    with patch("ggufleet_worker.engine.startup.open_backend", return_value=SimulatedBackend()):
         run_worker(settings, on_ready)

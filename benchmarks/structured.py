@@ -29,15 +29,15 @@ import uvloop
 
 from benchmarks.schemas import SCHEMAS, array, integer, record, string
 from ggufleet import AsyncClient, RequestError
-from ggufleet.channel import CHANNEL_OPTIONS
 from ggufleet.hub import DEFAULT_MODEL, resolve_model
 from ggufleet.modelfile import read_model
+from ggufleet.modelfile.vocabulary import read_vocabulary
+from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
-from ggufleet.vocabulary import read_vocabulary
-from ggufleet_cli.fleet import LocalFleet
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.measure import Arrivals, shared_window
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 from ggufleet_worker.settings import WorkerSettings

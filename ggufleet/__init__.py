@@ -35,12 +35,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ggufleet.asking import ChatOptions, Message, Options, Tool
-    from ggufleet.client import AsyncClient, Client
-    from ggufleet.coordinators import ConnectionOptions
-    from ggufleet.replies import Finish, Model, Piece, Reply, Token, ToolCall
-    from ggufleet.sessions import Session
-    from ggufleet.status import (
+    from ggufleet.client.clients import AsyncClient, Client
+    from ggufleet.client.coordinators import ConnectionOptions
+    from ggufleet.client.options import ChatOptions, Message, Options, Tool
+    from ggufleet.client.replies import Finish, Model, Piece, Reply, Token, ToolCall
+    from ggufleet.client.sessions import Session
+    from ggufleet.client.streams import AsyncStream, Stream
+    from ggufleet.rpc.status import (
         DeadlineError,
         OverloadedError,
         ServerError,
@@ -50,16 +51,15 @@ if TYPE_CHECKING:
         UnknownModelError,
         UnknownSessionError,
     )
-    from ggufleet.streams import AsyncStream, Stream
 else:
     # Every module of the project imports this one, and most have no use for gRPC.
     _HOMES = {
-        "asking": ("ChatOptions", "Message", "Options", "Tool"),
-        "client": ("AsyncClient", "Client"),
-        "coordinators": ("ConnectionOptions",),
-        "replies": ("Finish", "Model", "Piece", "Reply", "Token", "ToolCall"),
-        "sessions": ("Session",),
-        "status": (
+        "client.options": ("ChatOptions", "Message", "Options", "Tool"),
+        "client.clients": ("AsyncClient", "Client"),
+        "client.coordinators": ("ConnectionOptions",),
+        "client.replies": ("Finish", "Model", "Piece", "Reply", "Token", "ToolCall"),
+        "client.sessions": ("Session",),
+        "rpc.status": (
             "DeadlineError",
             "OverloadedError",
             "ServerError",
@@ -69,7 +69,7 @@ else:
             "UnknownModelError",
             "UnknownSessionError",
         ),
-        "streams": ("AsyncStream", "Stream"),
+        "client.streams": ("AsyncStream", "Stream"),
     }
 
     def __getattr__(name):

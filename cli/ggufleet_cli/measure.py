@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING
 import grpc
 import uvloop
 
-from ggufleet.channel import CHANNEL_OPTIONS
 from ggufleet.errors import GgufleetError
-from ggufleet.status import error_of
+from ggufleet.rpc.channel import CHANNEL_OPTIONS
+from ggufleet.rpc.status import error_of
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
 

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from ggufleet.serving import LATENCY_BUCKETS
+from ggufleet.rpc.server import LATENCY_BUCKETS
 
 OUTCOMES = ("end_of_turn", "tool_calls", "stop", "length", "deadline", "cancelled", "error")
 

@@ -12,21 +12,21 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from ggufleet.credentials import server_credentials
-from ggufleet.serving import SERVER_OPTIONS, Addresses, bind
-from ggufleet_coordinator.access import Gate
-from ggufleet_coordinator.calls import Calls
-from ggufleet_coordinator.discovery import Roster
-from ggufleet_coordinator.fleet import Fleet
-from ggufleet_coordinator.inference import Inference
+from ggufleet.rpc.credentials import server_credentials
+from ggufleet.rpc.server import SERVER_OPTIONS, Addresses, bind
+from ggufleet_coordinator.api.auth import Gate
+from ggufleet_coordinator.api.grpc.fleet_service import SERVICE_NAME as FLEET_SERVICE_NAME
+from ggufleet_coordinator.api.grpc.fleet_service import FleetService
+from ggufleet_coordinator.api.grpc.handling import Calls
+from ggufleet_coordinator.api.grpc.inference_service import SERVICE_NAME, InferenceService
+from ggufleet_coordinator.api.grpc.session_service import SERVICE_NAME as SESSION_SERVICE_NAME
+from ggufleet_coordinator.api.grpc.session_service import SessionService
 from ggufleet_coordinator.metrics import Metrics
-from ggufleet_coordinator.overview import SERVICE_NAME as FLEET_SERVICE_NAME
-from ggufleet_coordinator.overview import FleetService
-from ggufleet_coordinator.service import SERVICE_NAME, InferenceService
-from ggufleet_coordinator.sessions.service import SERVICE_NAME as SESSION_SERVICE_NAME
-from ggufleet_coordinator.sessions.service import SessionService
+from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.sessions.sessions import Sessions
 from ggufleet_coordinator.settings import CoordinatorSettings
+from ggufleet_coordinator.workers.discovery import Roster
+from ggufleet_coordinator.workers.pools import Fleet
 
 __all__ = ["CoordinatorSettings", "run_coordinator"]
 
@@ -78,7 +78,7 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
         stack.push_async_callback(sessions.close)
         http = None
         if settings.http_port is not None:
-            from ggufleet_coordinator.http.server import serve_http  # slow to import
+            from ggufleet_coordinator.api.http.server import serve_http  # slow to import
 
             http = await stack.enter_async_context(
                 serve_http(inference, gate, metrics.registry, settings)

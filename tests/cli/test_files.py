@@ -9,7 +9,7 @@ from ggufleet.hub import DEFAULT_MODEL
 from ggufleet.modelfile import read_model
 from tests.cli.command import ggufleet
 from tests.families import write_variant
-from tests.files.folders import write_folder
+from tests.ggufleet.convert.folders import write_folder
 from tests.tiny import IM_END, TOKENS, write_tiny_model
 
 

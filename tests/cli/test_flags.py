@@ -56,7 +56,8 @@ def test_every_setting_has_a_flag_with_its_default(name, settings):
 
 
 NO_CHILDREN = """
-from ggufleet_cli import fleet, main
+from ggufleet_cli import main
+from ggufleet_cli.supervisor import local_fleet as fleet
 def start(name, settings, logs):
     if name == "coordinator":
         print(settings.silence_seconds)

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from ggufleet import Client, UnavailableError
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
-from ggufleet_cli.fleet import memory_share
+from ggufleet_cli.supervisor.local_fleet import memory_share
 from ggufleet_kernels.cpu.threads import count_threads
 from tests.cli.command import gone, metric, running
 from tests.coordinator.processes import eventually, free_port

@@ -12,8 +12,8 @@ import numpy as np
 from gguf import TokenType
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from ggufleet.rpc.server import SERVER_OPTIONS, bind
 from ggufleet.sampling import NO_TOKEN, SHORTLIST
-from ggufleet.serving import SERVER_OPTIONS, bind
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1 import worker_pb2_grpc
 from ggufleet.v1.vocabulary_pb2 import Vocabulary

@@ -19,9 +19,9 @@ from ggufleet import (
     UnavailableError,
     UnknownSessionError,
 )
-from ggufleet.credentials import channel_credentials
+from ggufleet.rpc.credentials import channel_credentials
 from ggufleet.v1 import inference_pb2, session_pb2
-from ggufleet_coordinator.access import Gate
+from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from tests.certificates import write_identity

@@ -29,7 +29,7 @@ REQUESTS = [
 
 SLOW_WORKER = """
 import time
-from ggufleet_worker.scheduler import Scheduler
+from ggufleet_worker.scheduler.scheduler import Scheduler
 def schedule(self, quick=Scheduler.schedule):
     time.sleep(0.02)
     return quick(self)

@@ -11,7 +11,7 @@ from tests.coordinator.test_failover import timeless
 
 HELD_AT = 6
 HOLD = f"""
-from ggufleet_worker import engine
+from ggufleet_worker.engine import engine
 def read_start(start, *arguments, whole=engine.read_start, **more):
     start.max_length = min(start.max_length, len(start.tokens) + {HELD_AT})
     return whole(start, *arguments, **more)
@@ -38,7 +38,7 @@ def poisoned(action):
     return f"""
 import os, time
 from ggufleet.errors import DeviceError
-from ggufleet_worker.scheduler import Scheduler
+from ggufleet_worker.scheduler.scheduler import Scheduler
 def schedule(self, sound=Scheduler.schedule):
     batch = sound(self)
     for each in batch.sampled if batch else ():

@@ -8,7 +8,7 @@ import pytest
 
 from ggufleet.v1.inference_pb2 import StreamGenerateRequest
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
-from ggufleet_coordinator.generation import MAX_BACKLOG
+from ggufleet_coordinator.requests.generation import MAX_BACKLOG
 from tests.coordinator.mock_worker import CONTEXT
 from tests.coordinator.processes import eventually
 from tests.tiny import IM_END

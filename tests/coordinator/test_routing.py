@@ -8,8 +8,8 @@ import pytest
 from benchmarks.routing import BAR, reused_share
 from ggufleet.step import PAGE_TOKENS
 from ggufleet.v1.worker_pb2 import Hello, Status
-from ggufleet_coordinator.link import Link
-from ggufleet_coordinator.routing import Affinity
+from ggufleet_coordinator.workers.link import Link
+from ggufleet_coordinator.workers.routing import Affinity
 
 CAPACITY = 32
 

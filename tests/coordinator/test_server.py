@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from prometheus_client import CollectorRegistry
 
 from ggufleet import Client, DeadlineError, GgufleetError, UnavailableError
-from ggufleet.serving import start_metrics
+from ggufleet.rpc.server import start_metrics
 from ggufleet.v1.inference_pb2 import GenerateRequest
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
 from ggufleet_coordinator.settings import CoordinatorSettings

@@ -8,9 +8,9 @@ from queue import SimpleQueue
 import grpc
 import numpy as np
 
-from ggufleet.credentials import bearer
+from ggufleet.rpc.credentials import bearer
+from ggufleet.rpc.server import CHANNEL_OPTIONS
 from ggufleet.sampling import ALTERNATIVE, SHORTLIST
-from ggufleet.serving import CHANNEL_OPTIONS
 from ggufleet.v1.worker_pb2 import AttachRequest, Start
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
 from tests.tiny import TOKENS

@@ -6,7 +6,8 @@ import grpc
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from ggufleet.credentials import (
+from ggufleet.errors import GgufleetError
+from ggufleet.rpc.credentials import (
     Keys,
     channel_credentials,
     check_exposure,
@@ -14,7 +15,6 @@ from ggufleet.credentials import (
     read_token,
     server_credentials,
 )
-from ggufleet.errors import GgufleetError
 from ggufleet_worker.server import WorkerSettings, run_worker
 from tests.certificates import write_identity
 from tests.worker.peer import prompt

@@ -4,8 +4,8 @@ import os
 
 import psutil
 
-from ggufleet_cli.child import Child
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.child import Child
 from ggufleet_worker.settings import WorkerSettings
 from tests.coordinator.conftest import Launcher
 

@@ -8,8 +8,8 @@ import pytest
 
 from ggufleet.errors import DeviceError, GgufleetError
 from ggufleet.v1.worker_pb2 import AttachRequest, Mask, Start
+from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.startup import open_engine
 from tests.tiny import write_tiny_model
 
 

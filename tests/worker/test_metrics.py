@@ -12,11 +12,11 @@ from prometheus_client import CollectorRegistry
 from ggufleet.modelfile import read_model
 from ggufleet.step import Step
 from ggufleet_kernels.ops import Attention, Matrix
-from ggufleet_worker.meter import StepMeter
-from ggufleet_worker.metrics import EngineMetrics
-from ggufleet_worker.sensors import Sensors
+from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.startup import open_engine
+from ggufleet_worker.telemetry.metrics import EngineMetrics
+from ggufleet_worker.telemetry.sensors import Sensors
+from ggufleet_worker.telemetry.step_meter import StepMeter
 from tests.worker.peer import prompt
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000001"

@@ -10,7 +10,7 @@ from ggufleet.sampling import ALTERNATIVE, SHORTLIST, make_sampling
 from ggufleet_kernels.devices import open_backend
 from ggufleet_worker.model import load_model
 from tests.driver import drive, log_softmax
-from tests.test_sampling import plain_adjust, plain_draw
+from tests.ggufleet.test_sampling import plain_adjust, plain_draw
 from tests.tiny import TOKENS
 from tests.worker.faults import UNUSED
 from tests.worker.peer import SAMPLED, alternatives_of, guess_of, prompt, shortlist_of

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from ggufleet_worker.pages import PagePool, page_key
+from ggufleet_worker.kv_cache.page_pool import PagePool, page_key
 
 
 def fill(pool, keys):

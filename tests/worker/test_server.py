@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from ggufleet.modelfile import read_model
-from ggufleet.vocabulary import read_vocabulary
+from ggufleet.modelfile.vocabulary import read_vocabulary
 from tests.coordinator.processes import free_port
 from tests.worker.faults import BUG, DEVICE_FAULT, HOLD, HOLD_GIL, RESUME
 from tests.worker.peer import Peer, prompt

@@ -3,7 +3,7 @@ import sys
 
 SCRIPT = """
 import signal, time
-from ggufleet_worker.signals import until_signalled
+from ggufleet_worker.service.signals import until_signalled
 
 with until_signalled(lambda: None):
     try:

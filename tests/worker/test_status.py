@@ -9,8 +9,8 @@ import pytest
 
 from ggufleet.sampling import make_sampling
 from ggufleet.step import Step
+from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.startup import open_engine
 from tests.coordinator.processes import free_port
 from tests.worker.faults import CRAWL, DEAF, RESUME
 from tests.worker.peer import Peer, prompt

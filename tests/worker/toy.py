@@ -8,10 +8,10 @@ import numpy as np
 
 from ggufleet.sampling import NO_TOKEN, NONE_LEFT, make_sampling
 from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS
-from ggufleet_worker.adjustments import Adjustments
-from ggufleet_worker.pages import PagePool
-from ggufleet_worker.scheduler import Limits, Scheduler
-from ggufleet_worker.sequence import Sequence
+from ggufleet_worker.kv_cache.page_pool import PagePool
+from ggufleet_worker.scheduler.adjustments import Adjustments
+from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
+from ggufleet_worker.scheduler.sequence import Sequence
 
 VOCABULARY = 50
 POISON = VOCABULARY  # never guessed; its entry, and every later one, is not finite

@@ -12,17 +12,17 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
-from ggufleet.credentials import check_exposure, read_token, server_credentials
 from ggufleet.errors import GgufleetError
-from ggufleet.serving import SERVER_OPTIONS, Addresses, bind, start_metrics
+from ggufleet.rpc.credentials import check_exposure, read_token, server_credentials
+from ggufleet.rpc.server import SERVER_OPTIONS, Addresses, bind, start_metrics
 from ggufleet.v1 import worker_pb2_grpc
-from ggufleet_worker.health import SERVICE_NAME, Health
-from ggufleet_worker.metrics import EngineMetrics
-from ggufleet_worker.service import WorkerService
+from ggufleet_worker.engine.startup import open_engine
+from ggufleet_worker.service.attach import WorkerService
+from ggufleet_worker.service.health import SERVICE_NAME, Health
+from ggufleet_worker.service.signals import until_signalled
+from ggufleet_worker.service.watchdog import watched
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.signals import until_signalled
-from ggufleet_worker.startup import open_engine
-from ggufleet_worker.watchdog import watched
+from ggufleet_worker.telemetry.metrics import EngineMetrics
 
 __all__ = ["WorkerSettings", "run_worker"]
 

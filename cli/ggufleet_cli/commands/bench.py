@@ -5,13 +5,13 @@ from typing import Any
 
 import click
 
-from ggufleet.client import Client
+from ggufleet.client.clients import Client
 from ggufleet.errors import GgufleetError
 from ggufleet_cli import settings
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
-from ggufleet_cli.fleet import LocalFleet
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.measure import Case, measure, parse_case
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from ggufleet_cli.flags import flag, log_flag
-from ggufleet_cli.fleet import describe
 from ggufleet_cli.settings import (
     access_flags,
     dialling_flags,
@@ -16,6 +15,7 @@ from ggufleet_cli.settings import (
     sessions_flag,
     startup_flag,
 )
+from ggufleet_cli.supervisor.local_fleet import describe
 from ggufleet_coordinator.settings import CoordinatorSettings
 
 log = logging.getLogger(__name__)

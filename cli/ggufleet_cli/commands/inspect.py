@@ -8,7 +8,7 @@ import numpy as np
 
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import ModelFile, Tensor, read_model
-from ggufleet.vocabulary import read_vocabulary
+from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet_cli.flags import find_model, log_flag, model_argument
 from ggufleet_worker.model import load_model
 

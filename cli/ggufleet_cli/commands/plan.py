@@ -10,8 +10,8 @@ from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
 from ggufleet_kernels.cuda.memory import CONTEXT_BYTES, Budget, size
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
+from ggufleet_worker.engine.startup import read_for_serving
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.startup import read_for_serving
 
 _USUAL_GIB = 8, 16, 24, 48, 80
 _UNITS = {"mb": 10**6, "gb": 10**9, "mib": 2**20, "gib": 2**30}

@@ -8,9 +8,9 @@ import click
 from ggufleet.errors import RequestError
 from ggufleet.sampling import check_sampling
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
-from ggufleet_cli.fleet import LocalFleet
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.settings import device_flags, template_flag
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def run(
     worker = WorkerSettings(find_model(model), port=0, max_sequences=1, **flags)
 
     with LocalFleet([worker], logs, port=0, worker_wait_seconds=0) as fleet:
-        from ggufleet.client import Client  # while the worker loads
+        from ggufleet.client.clients import Client  # while the worker loads
 
         with Client(fleet.wait_ready().grpc) as client:
             [served] = client.models()

@@ -9,8 +9,8 @@ from click.core import ParameterSource
 
 from ggufleet_cli import settings
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
-from ggufleet_cli.fleet import LocalFleet, describe
 from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.local_fleet import LocalFleet, describe
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_kernels.devices import find_devices
 from ggufleet_worker.settings import WorkerSettings

@@ -5,7 +5,7 @@ from typing import Any
 import click
 import grpc
 
-from ggufleet.coordinators import Attempts, Coordinators, sender
+from ggufleet.client.coordinators import Attempts, Coordinators, sender
 from ggufleet.v1 import fleet_pb2 as api
 from ggufleet.v1.fleet_pb2_grpc import FleetServiceStub
 from ggufleet_cli.flags import flag, log_flag

@@ -5,7 +5,7 @@ import click
 
 from ggufleet.errors import RequestError
 from ggufleet.modelfile import read_model
-from ggufleet.vocabulary import read_vocabulary
+from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 

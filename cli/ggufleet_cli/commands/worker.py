@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from ggufleet_cli.flags import find_model, log_flag, model_argument
-from ggufleet_cli.fleet import describe
 from ggufleet_cli.settings import (
     batch_flags,
     device_flags,
@@ -13,6 +12,7 @@ from ggufleet_cli.settings import (
     template_flag,
     worker_access_flags,
 )
+from ggufleet_cli.supervisor.local_fleet import describe
 from ggufleet_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

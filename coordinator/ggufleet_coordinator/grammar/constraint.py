@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.grammar.matcher import problem_of
-from ggufleet_coordinator.text.turn import TurnParser
+from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
 
 
 @dataclass(frozen=True)

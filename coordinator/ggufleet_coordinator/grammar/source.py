@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from ggufleet.errors import RequestError
 from ggufleet.v1.inference_pb2 import Format
-from ggufleet_coordinator import limits
+from ggufleet_coordinator.requests import validation as limits
 
 _ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}

@@ -10,7 +10,7 @@ import math
 import time
 from collections.abc import AsyncIterator
 
-from ggufleet.status import SessionBusyError, UnavailableError
+from ggufleet.rpc.status import SessionBusyError, UnavailableError
 from ggufleet_coordinator.sessions.records import Record, Records
 
 LEASE_SECONDS = 5.0

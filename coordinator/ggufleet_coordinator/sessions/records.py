@@ -11,7 +11,7 @@ from typing import TypeVar
 from prometheus_client import Counter
 
 from ggufleet.errors import RequestError
-from ggufleet.status import NO_SESSION, UnavailableError, UnknownSessionError
+from ggufleet.rpc.status import NO_SESSION, UnavailableError, UnknownSessionError
 from ggufleet.v1.inference_pb2 import Message
 from ggufleet.v1.stored_session_pb2 import StoredHead, StoredTurn
 from ggufleet_coordinator.sessions.store import Store, Stored, StoreError

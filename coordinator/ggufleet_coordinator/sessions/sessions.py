@@ -5,21 +5,21 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
+from ggufleet.client.streams import join_pieces
 from ggufleet.errors import RequestError
-from ggufleet.status import SessionBusyError, UnavailableError, UnknownModelError
-from ggufleet.streams import join_pieces
+from ggufleet.rpc.status import SessionBusyError, UnavailableError, UnknownModelError
 from ggufleet.v1 import session_pb2 as wire
 from ggufleet.v1.inference_pb2 import Reply
 from ggufleet.v1.stored_session_pb2 import StoredHead, StoredTurn
-from ggufleet_coordinator import limits
-from ggufleet_coordinator.fleet import Fleet
-from ggufleet_coordinator.inference import Inference
 from ggufleet_coordinator.metrics import Metrics
+from ggufleet_coordinator.requests import validation as limits
+from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.sessions.lease import Lease, Leases
 from ggufleet_coordinator.sessions.location import open_store
 from ggufleet_coordinator.sessions.records import Record, Records
 from ggufleet_coordinator.sessions.turn import Turn, TurnRequest
 from ggufleet_coordinator.settings import CoordinatorSettings
+from ggufleet_coordinator.workers.pools import Fleet
 
 DEFAULT_TTL_SECONDS = 24 * 3600
 MAX_TTL_SECONDS = 365 * 24 * 3600
@@ -30,7 +30,7 @@ Send = Callable[[Reply], Awaitable[None]]
 
 
 class Sessions:
-    """Its failures are those of ggufleet.status. `owner` is the caller's name."""
+    """Its failures are those of ggufleet.rpc.status. `owner` is the caller's name."""
 
     def __init__(
         self, inference: Inference, fleet: Fleet, settings: CoordinatorSettings, metrics: Metrics

@@ -8,7 +8,7 @@ from ggufleet.errors import RequestError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.session_pb2 import ContinueSessionRequest, StreamContinueSessionRequest
 from ggufleet.v1.stored_session_pb2 import StoredTurn
-from ggufleet_coordinator import limits
+from ggufleet_coordinator.requests import validation as limits
 from ggufleet_coordinator.sessions.records import Record
 
 MAX_REQUEST_ID_CHARACTERS = 128

@@ -6,8 +6,8 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
+from ggufleet.modelfile.vocabulary import BYTE_LEVEL, PRE_TOKENIZERS
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
-from ggufleet.vocabulary import BYTE_LEVEL, PRE_TOKENIZERS
 
 _TEXT_TYPES = frozenset({TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE})
 _USER_DEFINED = int(TokenType.USER_DEFINED)  # quicker than the enum, in a loop over all tokens

@@ -19,9 +19,9 @@ from jinja2 import nodes
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.text import sandbox
-from ggufleet_coordinator.text.markup import Markup
 from ggufleet_coordinator.text.tokenizer import Tokenizer, check_unicode
-from ggufleet_coordinator.text.tools import recognise_style
+from ggufleet_coordinator.tool_calls.markup import Markup
+from ggufleet_coordinator.tool_calls.styles import recognise_style
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from gguf import TokenType
 
 from ggufleet.errors import RequestError
+from ggufleet.modelfile.vocabulary import check_supported
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
-from ggufleet.vocabulary import check_supported
 from ggufleet_coordinator.text.bpe import build_encoder, token_bytes
 
 _TEXTS_AT_ONCE = 1024

@@ -9,16 +9,16 @@ from ggufleet.errors import DeviceError
 from ggufleet.sampling import PROPOSAL, make_sampling, propose
 from ggufleet.step import PAGE_TOKENS, Step
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cpu.inventory import Inventory
 from ggufleet_kernels.cpu.memory import available_memory
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Pool, Program
 from ggufleet_kernels.cpu.recorder import PASS_ROWS, Recorder, heads_of
-from ggufleet_kernels.cpu.reference import check_kv_type
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
+from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Floats, Forward
+from ggufleet_kernels.reference.ops import check_kv_type
 
 
 class CpuBackend:

@@ -11,7 +11,7 @@ from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cpu.native.attention import Heads, attend, rotate_and_store
 from ggufleet_kernels.cpu.native.formats import FORMATS, Quantized
-from ggufleet_kernels.cpu.native.product import embed, multiply
+from ggufleet_kernels.cpu.native.matmul import embed, multiply
 from ggufleet_kernels.cpu.native.rows import (
     SPAN,
     TILE,

@@ -1,0 +1,1 @@
+"""Runs a coordinator and its workers as child processes."""

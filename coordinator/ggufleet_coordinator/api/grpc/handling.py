@@ -1,0 +1,135 @@
+"""What every gRPC call of the public API goes through."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from ggufleet.errors import GgufleetError, RequestError
+from ggufleet.rpc.credentials import authorization
+from ggufleet.rpc.status import (
+    INTERNAL_ERROR,
+    REQUEST_ID,
+    RETRY_AFTER,
+    STATUS_CODES,
+    OverloadedError,
+    UnauthenticatedError,
+    task_is_cancelled,
+)
+from ggufleet_coordinator.api.auth import Gate
+from ggufleet_coordinator.requests import validation as limits
+
+log = logging.getLogger(__name__)
+
+_MAX_DETAIL_CHARACTERS = 500
+"""Clients drop a status of over 8 KiB, and a character can take 12 bytes in one."""
+
+_HEALTH = "/grpc.health.v1.Health/"
+
+Context = grpc.aio.ServicerContext[Any, Any]
+_Request = TypeVar("_Request", bound=Message)
+
+
+class Calls(grpc.aio.ServerInterceptor):
+    """Makes handlers. A generated servicer would parse a request before it could be refused.
+
+    As an interceptor it keeps strangers from every service but health, and reads none of their
+    messages.
+    """
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._calls = 0
+        self.idle = asyncio.Event()
+        """Set while no call is under way."""
+        self.idle.set()
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        caller = self._gate.identify(authorization(handler_call_details.invocation_metadata))
+        if caller is not None or handler_call_details.method.startswith(_HEALTH):
+            return await continuation(handler_call_details)
+
+        async def refuse(_: object, context: Context) -> None:
+            await self._serve("a call", context, _deny)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+    def unary(self, kind: type[_Request], method: Callable[..., Any]) -> Any:
+        return grpc.unary_unary_rpc_method_handler(self._guard(kind, method), None, _serialize)
+
+    def stream(self, kind: type[_Request], method: Callable[..., Any]) -> Any:
+        return grpc.unary_stream_rpc_method_handler(self._guard(kind, method), None, _serialize)
+
+    def _guard(
+        self, kind: type[_Request], method: Callable[[_Request, Context], Awaitable[Any]]
+    ) -> Callable[[bytes, Context], Any]:
+        async def handle(payload: bytes, context: Context) -> Any:
+            async def work() -> Any:
+                return await method(_parse(kind, payload), context)
+
+            return await self._serve(f"a {kind.__name__}", context, work)
+
+        return handle
+
+    async def _serve(self, what: str, context: Context, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Whatever goes wrong in `work`, its caller gets a status with no internal text."""
+        headers: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
+        trailers = {}
+        self._calls += 1
+        self.idle.clear()
+        with self._gate.receive(what, _host(context.peer())) as call:
+            try:
+                self._gate.check(call, headers.get("authorization"), headers.get(REQUEST_ID))
+                context.set_trailing_metadata(((REQUEST_ID, call.request_id),))
+                response = await work()
+                call.status = grpc.StatusCode.OK
+                return response
+            except grpc.aio.InternalError:  # A write found the caller gone.
+                return None
+            except GgufleetError as error:
+                call.status = STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL)
+                details = str(error)[:_MAX_DETAIL_CHARACTERS]
+                if isinstance(error, OverloadedError):
+                    trailers[RETRY_AFTER] = f"{error.retry_seconds * 1000:.0f}"
+            except (Exception, asyncio.CancelledError):
+                # gRPC cancels this task when the call is over. Any other CancelledError that
+                # escaped would leave the caller waiting for ever.
+                if task_is_cancelled():
+                    raise
+                log.exception("%s failed", what, extra={"request_id": call.request_id})
+                call.status, details = grpc.StatusCode.INTERNAL, INTERNAL_ERROR
+            finally:
+                self._calls -= 1
+                if not self._calls:
+                    self.idle.set()
+        trailers[REQUEST_ID] = call.request_id
+        await context.abort(call.status, details, tuple(trailers.items()))
+
+
+async def _deny() -> None:
+    raise UnauthenticatedError("the API key is not valid")
+
+
+def _host(peer: str) -> str:
+    """gRPC writes a peer as ipv4:HOST:PORT or ipv6:%5BHOST%5D:PORT."""
+    return unquote(peer.partition(":")[2].rpartition(":")[0]).strip("[]")
+
+
+def _parse(kind: type[_Request], payload: bytes) -> _Request:
+    limits.check_request_size(len(payload))
+    try:
+        return kind.FromString(payload)
+    except DecodeError:
+        raise RequestError(
+            f"the request is not a valid {kind.__name__}; is all of its text UTF-8?"
+        ) from None
+
+
+def _serialize(response: Message) -> bytes:
+    return response.SerializeToString()

@@ -1,0 +1,60 @@
+"""The public API over gRPC: a thin adapter on Inference."""
+
+import grpc
+
+from ggufleet.v1 import inference_pb2 as api
+from ggufleet_coordinator.api.grpc.handling import Calls, Context
+from ggufleet_coordinator.requests.inference import Inference
+from ggufleet_coordinator.requests.replies import Replies
+
+SERVICE_NAME: str = api.DESCRIPTOR.services_by_name["InferenceService"].full_name
+
+
+class InferenceService:
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+
+    def add_to(self, server: grpc.aio.Server, calls: Calls) -> None:
+        handlers = {
+            "Generate": calls.unary(api.GenerateRequest, self._generate),
+            "StreamGenerate": calls.stream(api.StreamGenerateRequest, self._stream_generate),
+            "Chat": calls.unary(api.ChatRequest, self._chat),
+            "StreamChat": calls.stream(api.StreamChatRequest, self._stream_chat),
+            "Tokenize": calls.unary(api.TokenizeRequest, self._tokenize),
+            "ListModels": calls.unary(api.ListModelsRequest, self._list_models),
+        }
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
+        )
+
+    async def _generate(self, request: api.GenerateRequest, _: Context) -> api.GenerateResponse:
+        with await self._inference.generate(request, whole=True) as replies:
+            first, *others = await replies.whole()
+        return api.GenerateResponse(reply=first, other_choices=others)
+
+    async def _stream_generate(self, request: api.StreamGenerateRequest, context: Context) -> None:
+        await _stream(await self._inference.generate(request), api.StreamGenerateResponse, context)
+
+    async def _chat(self, request: api.ChatRequest, _: Context) -> api.ChatResponse:
+        with await self._inference.chat(request, whole=True) as replies:
+            first, *others = await replies.whole()
+        return api.ChatResponse(reply=first, other_choices=others)
+
+    async def _stream_chat(self, request: api.StreamChatRequest, context: Context) -> None:
+        await _stream(await self._inference.chat(request), api.StreamChatResponse, context)
+
+    async def _tokenize(self, request: api.TokenizeRequest, _: Context) -> api.TokenizeResponse:
+        return await self._inference.tokenize(request)
+
+    async def _list_models(self, *_: object) -> api.ListModelsResponse:
+        return api.ListModelsResponse(models=self._inference.models())
+
+
+async def _stream(
+    replies: Replies,
+    response: type[api.StreamGenerateResponse | api.StreamChatResponse],
+    context: Context,
+) -> None:
+    with replies:
+        async for piece in replies:
+            await context.write(response(reply=piece))

@@ -1,0 +1,70 @@
+"""uvicorn, as a guest in the coordinator's event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
+
+import uvicorn
+from prometheus_client import CollectorRegistry
+
+from ggufleet.rpc.server import listen
+from ggufleet_coordinator.api.auth import Gate
+from ggufleet_coordinator.api.http.app import make_app
+from ggufleet_coordinator.api.http.gate import Gated
+from ggufleet_coordinator.api.openai.completions import Calls
+from ggufleet_coordinator.requests.inference import Inference
+from ggufleet_coordinator.settings import CoordinatorSettings
+
+_IDLE_SECONDS = 120
+"""Longer than clients and proxies keep a connection, so that none is closed as they reuse it."""
+
+_FLUSH_SECONDS = 0.5
+"""At the end, for the last answers to leave."""
+
+
+@dataclass(frozen=True)
+class HttpServer:
+    address: str
+    drain: Callable[[], Awaitable[None]]
+    """Refuses new completions and waits for the rest. Probes and /metrics still answer."""
+
+
+class _Guest(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They are the coordinator's.
+
+
+@contextlib.asynccontextmanager
+async def serve_http(
+    inference: Inference, gate: Gate, registry: CollectorRegistry, settings: CoordinatorSettings
+) -> AsyncIterator[HttpServer]:
+    """Listen on the settings' `http_port`. GgufleetError if it is busy."""
+    assert settings.http_port is not None
+    calls = Calls()
+    config = uvicorn.Config(
+        Gated(make_app(inference, registry, calls), gate),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        http="h11",  # httptools would take headers of any size
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_IDLE_SECONDS,
+    )
+    server = _Guest(config)
+    listener, address = listen(settings.host, settings.http_port)
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        yield HttpServer(address, calls.drain)
+    finally:
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=_FLUSH_SECONDS)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await serving

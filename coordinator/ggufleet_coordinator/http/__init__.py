@@ -1,1 +1,0 @@
-"""OpenAI's API and /metrics over HTTP: a thin adapter on Inference."""

@@ -1,0 +1,66 @@
+"""The choices of one request, as its caller reads them."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Self
+
+from ggufleet.v1 import inference_pb2 as api
+from ggufleet_coordinator.requests.generation import Generation
+
+
+class Replies:
+    """Enter it at once with `with`, which cancels whatever is unfinished on the way out.
+
+    Then either await `whole`, or iterate with `async for` over pieces until every choice has had
+    its `finish`. The first choice that fails raises its error, after the tokens that it had.
+    """
+
+    def __init__(
+        self, model: str, prompt: Sequence[int], generations: Sequence[Generation]
+    ) -> None:
+        self.model = model
+        """The name of the model that answers, even if the request left it empty."""
+        self.prompt = prompt
+        self._open = list(generations)
+        self._with_news: list[Generation] = []
+        self._loop = asyncio.get_running_loop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for generation in self._open:
+            generation.cancel()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> api.Reply:
+        """All that one choice has gained since its last piece."""
+        while not self._with_news:
+            if not self._open:
+                raise StopAsyncIteration
+            reader = self._loop.create_future()
+            for generation in self._open:
+                generation.watch(reader, streamed=True)
+            await reader
+            self._with_news = [each for each in reversed(self._open) if each.has_news]
+        generation = self._with_news.pop()
+        piece = generation.take()
+        if generation.ended and not generation.error:
+            self._open.remove(generation)
+        return piece
+
+    async def whole(self) -> list[api.Reply]:
+        """Every choice, in order, once all have ended."""
+        while True:
+            for generation in self._open:
+                if generation.error:
+                    raise generation.error
+            running = [each for each in self._open if not each.ended]
+            if not running:
+                return [generation.take() for generation in self._open]
+            reader = self._loop.create_future()
+            for generation in running:
+                generation.watch(reader, streamed=False)
+            await reader

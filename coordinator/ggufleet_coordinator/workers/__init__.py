@@ -1,0 +1,1 @@
+"""Finds workers, routes sequences to them and fails over. It handles token ids only."""

@@ -1,0 +1,57 @@
+"""How a coordinator presents itself to workers, and what it makes of being turned away."""
+
+import re
+
+import grpc
+
+from ggufleet.rpc.channel import CHANNEL_OPTIONS
+from ggufleet.rpc.credentials import bearer, channel_credentials, read_token
+from ggufleet_coordinator.settings import CoordinatorSettings
+
+_HANG_UP = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream")
+
+
+class Dialler:
+    """GgufleetError if a file of the credentials cannot be used."""
+
+    def __init__(self, settings: CoordinatorSettings) -> None:
+        token_file = settings.worker_token_file
+        self.metadata = bearer(read_token(token_file) if token_file else None)
+        self._tls = channel_credentials(
+            settings.worker_tls_ca,
+            settings.worker_tls_cert,
+            settings.worker_tls_key,
+            flags="--worker-tls",
+        )
+
+    def open(self, address: str, name: str | None) -> grpc.aio.Channel:
+        """`name` is what resolved to `address`, and so what the worker's certificate is for."""
+        options = [*CHANNEL_OPTIONS, *([("grpc.default_authority", name)] if name else [])]
+        if self._tls:
+            return grpc.aio.secure_channel(address, self._tls, options)
+        return grpc.aio.insecure_channel(address, options)
+
+    def refusal(self, error: grpc.aio.AioRpcError) -> str | None:
+        """What is wrong with a worker, if `error` is one that trying again will not cure."""
+        if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNIMPLEMENTED):
+            return "is not a ggufleet worker"
+        if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+            fault = "refuses the token" if self.metadata else "wants a token"
+            return f"{fault}; give both sides the same --worker-token-file"
+        # gRPC has one code for every failure to connect, and tells them apart only in words.
+        details = error.details() or ""
+        if "CERTIFICATE_VERIFY_FAILED" in details:
+            return "has a certificate that has expired, or that --worker-tls-ca did not sign"
+        if "Hostname Verification" in details:
+            return "has a certificate for another name; issue one for the name that is dialled"
+        if "WRONG_VERSION_NUMBER" in details:
+            return "does not speak TLS; give it --tls-cert and --tls-key"
+        return None
+
+    def absence(self, error: grpc.aio.AioRpcError) -> str:
+        """A TLS server that dislikes its caller just hangs up, as a proxy for a dead one does."""
+        if not _HANG_UP.search(error.details() or ""):
+            return "does not answer"
+        if self._tls:
+            return "hangs up at once; if it has --tls-ca, check --worker-tls-cert"
+        return "hangs up at once; if it has --tls-cert, pass --worker-tls-ca"

@@ -1,0 +1,131 @@
+"""Streams that outlive their coordinator."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+import grpc
+
+from ggufleet.client.coordinators import Attempts, Send
+from ggufleet.errors import GgufleetError
+from ggufleet.rpc.status import task_is_cancelled
+from ggufleet.v1 import inference_pb2 as api
+
+_INSTANT_SECONDS = 1e-6
+
+
+class Memory(Protocol):
+    """What a stream has delivered, and so what its next attempt is to deliver."""
+
+    def news(self, piece: api.Reply) -> api.Reply | None:
+        """As much of a piece as the reader has not had."""
+
+    def rewind(self) -> None:
+        """Get ready for another attempt."""
+
+
+class Bookmark:
+    """A Memory that has `request` ask for the rest of the reply."""
+
+    def __init__(self, request: api.StreamChatRequest | api.StreamGenerateRequest) -> None:
+        self._request = request
+        self._fresh: list[api.Reply] = []
+        self._ends_at = time.monotonic() + request.options.time_limit_seconds
+
+    def news(self, piece: api.Reply) -> api.Reply:
+        self._fresh.append(piece)
+        return piece
+
+    def rewind(self) -> None:
+        options, resume = self._request.options, self._request.resume
+        for piece in self._fresh:
+            if not resume.choices:  # The first piece of all is some choice's first.
+                options.seed, resume.origin = piece.opening.seed, piece.opening.origin
+                resume.choices.extend([api.Received()] * (options.n or 1))
+            resume.choices[piece.choice].token_ids.extend(piece.token_ids)
+            resume.choices[piece.choice].finished = piece.HasField("finish")
+        self._fresh.clear()
+        if options.time_limit_seconds:
+            options.time_limit_seconds = max(self._ends_at - time.monotonic(), _INSTANT_SECONDS)
+
+
+class _Resuming:
+    """A streaming call through all its attempts. All of it but the waiting."""
+
+    def __init__(self, send: Send, attempts: Attempts, memory: Memory, choices: int) -> None:
+        self._send, self._attempts, self._memory = send, attempts, memory
+        self.choices = self._unfinished = choices
+        self.request_id = attempts.request_id
+        self._call = attempts.send(send)
+        self._cancelled = False
+        self._changing = threading.Lock()
+        self._error: GgufleetError | None = None
+
+    def cancel(self) -> None:
+        """Its pieces end there, with no error."""
+        with self._changing:
+            self._cancelled = True
+            self._call.cancel()
+
+    def _news(self, piece: api.Reply) -> api.Reply | None:
+        news = self._memory.news(piece)
+        if news is not None:
+            self._attempts.note_answer()
+            self._unfinished -= news.HasField("finish")
+        return news
+
+    def _pause(self, failure: grpc.RpcError | asyncio.CancelledError) -> float | None:
+        """The seconds until the next attempt, or None if the stream is over."""
+        if self._cancelled or not self._unfinished:
+            return None
+        return self._attempts.move_on(failure)
+
+    def _retry(self) -> None:
+        with self._changing:
+            if not self._cancelled:
+                self._memory.rewind()
+                self._call = self._attempts.send(self._send)
+
+
+class ResumingCall(_Resuming):
+    def __iter__(self) -> Iterator[api.Reply]:
+        """A failure is raised again by every later loop."""
+        while not self._error:
+            try:
+                try:
+                    for response in self._call:
+                        if (news := self._news(response.reply)) is not None:
+                            yield news
+                    return
+                except grpc.RpcError as failure:
+                    if (seconds := self._pause(failure)) is None:
+                        return
+                time.sleep(seconds)
+                self._retry()
+            except GgufleetError as error:
+                self._error = error
+        raise self._error
+
+
+class AsyncResumingCall(_Resuming):
+    async def read(self) -> api.Reply | None:
+        """The next piece, or None at the end. A failure is raised again by every later read."""
+        while not self._error:
+            try:
+                try:
+                    while (response := await self._call.read()) is not grpc.aio.EOF:
+                        if (news := self._news(response.reply)) is not None:
+                            return news
+                    return None
+                except (grpc.RpcError, asyncio.CancelledError) as failure:
+                    if isinstance(failure, asyncio.CancelledError) and task_is_cancelled():
+                        raise
+                    if (seconds := self._pause(failure)) is None:
+                        return None
+                await asyncio.sleep(seconds)
+                self._retry()
+            except GgufleetError as error:
+                self._error = error
+        raise self._error

@@ -1,0 +1,1 @@
+"""The operations in plain NumPy, which both back ends are tested against."""

@@ -1,1 +1,0 @@
-from tests.client.fleets import *  # noqa: F403

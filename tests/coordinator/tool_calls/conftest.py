@@ -1,0 +1,1 @@
+from tests.coordinator.text.conftest import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.ggufleet.client.fleets import *  # noqa: F403

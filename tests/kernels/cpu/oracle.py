@@ -1,0 +1,57 @@
+"""The NumPy reference as a back end, for tests/driver.py to drive."""
+
+import numpy as np
+from gguf import GGMLQuantizationType
+
+from ggufleet.sampling import propose
+from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.reference.matmul import decode_tiles
+from ggufleet_kernels.reference.ops import ReferenceOps, new_kv_cache
+
+FLOAT_TYPES = [GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")]
+
+
+def rounded(vectors):
+    """As quantized weights see their inputs: every 32 are multiples of their largest over 127."""
+    spans = vectors.reshape(len(vectors), -1, 32)
+    largest = np.maximum(np.abs(spans).max(axis=-1, keepdims=True), 1e-30)
+    return (np.rint(spans * (127 / largest)) * (largest / 127)).reshape(vectors.shape)
+
+
+class RoundingOps(ReferenceOps):
+    def _times(self, weight, vectors):
+        return super()._times(weight, vectors if weight.type in FLOAT_TYPES else rounded(vectors))
+
+
+class ReferenceBackend:
+    """It takes one step at a time, of plain token ids."""
+
+    def __init__(self, ops=ReferenceOps):
+        self._ops = ops
+
+    def compile(self, forward, capacity):
+        self._forward, self._pages = forward, capacity.kv_tokens // PAGE_TOKENS
+        inventory = Inventory()
+        forward(inventory)
+        self._matrices = inventory.matrices
+        self._cache = new_kv_cache(inventory.attentions, self._pages, capacity.kv_type)
+
+    def upload(self):
+        self._decoded = {matrix: list(decode_tiles(matrix)) for matrix in self._matrices}
+
+    def warm_up(self):
+        return self._pages
+
+    def submit(self, step):
+        self._step = step
+        self._logits = self._forward(self._ops(step, self._cache, self._decoded))
+
+    def collect(self):
+        return propose(self._logits, self._step.sampling)
+
+    def logits(self):
+        return self._logits
+
+    def close(self):
+        pass

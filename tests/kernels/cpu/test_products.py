@@ -1,0 +1,117 @@
+"""Every weight type on every instruction set, against the gguf package's decoders."""
+
+import mmap
+from contextlib import closing
+
+import gguf
+import numpy as np
+import psutil
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cpu.native.formats import FORMATS
+from ggufleet_kernels.cpu.native.rows import encode
+from ggufleet_kernels.cpu.packing import pack
+from ggufleet_kernels.cpu.pool import Call, Pool, Program
+from ggufleet_kernels.cpu.recorder import Recorder, Rows
+from ggufleet_kernels.cpu.storage import Storage
+from ggufleet_kernels.ops import Matrix, Norm
+from ggufleet_worker.model.source import WEIGHT_TYPES
+from tests.kernels.cpu.oracle import FLOAT_TYPES, rounded
+from tests.kernels.cuda.layers import random_matrix
+
+ROWS, COLUMNS = 77, 768  # two panels and a part
+NORM = Norm(np.ones(COLUMNS, np.float32), 1e-5)
+
+each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+
+
+def record(matrix):
+    storage = Storage()
+    storage.reserve_weights([matrix])
+    pack(matrix, storage.weights[matrix])
+    return Recorder(storage, {}, Capacity(1, 1, 1))
+
+
+def run(recorder, instructions, rows):
+    with closing(Pool(2, instructions)) as pool:
+        pool.run(Program(recorder.layers, instructions), rows)
+
+
+def times(matrix, vectors, instructions):
+    recorder, out = record(matrix), np.zeros((len(vectors), 96), np.float32)
+    inputs = Rows(vectors, lambda quantized, **where: Call(encode, quantized, x=vectors, **where))
+    recorder.project(Rows(out, None), inputs, matrix, NORM)
+    run(recorder, instructions, len(vectors))
+    return out[:, :ROWS]
+
+
+def assert_is_product(found, matrix, vectors):
+    """To within float32's rounding of the terms, however much of them cancels."""
+    weights = gguf.dequantize(matrix.data, matrix.type).astype(np.float64)
+    seen = vectors if matrix.type in FLOAT_TYPES else rounded(vectors)
+    errors = np.abs(found - seen @ weights.T)
+    assert (errors <= 2e-6 * np.abs(seen) @ np.abs(weights).T).all()
+
+
+def test_the_kernels_take_every_type_that_loads():
+    assert set(FORMATS) == set(WEIGHT_TYPES)
+
+
+@each_type
+def test_a_product_is_right_and_each_row_has_the_bits_it_has_alone(kind, instructions):
+    random = np.random.default_rng(0)
+    matrix = random_matrix(kind, ROWS, COLUMNS, random)
+    sizes = np.geomspace(1e-8, 1e8, 65)[:, None]  # two tiles and one row
+    vectors = (random.standard_t(3, (65, COLUMNS)) * sizes).astype(np.float32)
+    vectors[3, 32:96] = vectors[4] = 0
+    found = times(matrix, vectors, instructions)
+    assert_is_product(found, matrix, vectors)
+    for rows in (slice(0, 1), slice(30, 33), slice(63, 65)):
+        assert times(matrix, vectors[rows], instructions).tobytes() == found[rows].tobytes()
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in WEIGHT_TYPES if kind not in FLOAT_TYPES], ids=lambda kind: kind.name
+)
+def test_the_largest_codes_and_inputs_overflow_nothing(kind, instructions):
+    format = FORMATS[kind]
+    blocks = np.empty((ROWS, COLUMNS // format.columns, format.size), np.uint8)
+    blocks[:] = np.resize([0xFF, 0x80, 0x7F, 0x01], ROWS)[:, None, None]
+    blocks[..., format.shorts] = 0x2C  # halves near 1/16
+    matrix = Matrix("extreme", kind, COLUMNS, blocks.reshape(ROWS, -1))
+    vectors = np.float32([[1], [-1]]).repeat(COLUMNS, axis=1)
+    assert_is_product(times(matrix, vectors, instructions), matrix, vectors)
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0, Type.Q4_K], ids=lambda kind: kind.name)
+def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(kind, instructions):
+    matrix = random_matrix(kind, ROWS, COLUMNS, np.random.default_rng(0))
+    vectors = np.ones((5, COLUMNS), np.float32)
+    vectors[1:4, 700] = np.nan, np.inf, -np.inf
+    finite = np.isfinite(times(matrix, vectors, instructions))
+    assert finite[[0, 4]].all()
+    assert not finite[1:4].any()
+
+
+@each_type
+def test_an_embedding_is_the_decoded_row(kind, instructions):
+    matrix = random_matrix(kind, ROWS, COLUMNS, np.random.default_rng(0))
+    recorder = record(matrix)
+    found = recorder.embed(matrix, NORM, 2.0).values[:ROWS]
+    recorder.tokens[:ROWS] = np.arange(ROWS)[::-1]
+    run(recorder, instructions, ROWS)
+    np.testing.assert_array_equal(found[::-1], 2 * gguf.dequantize(matrix.data, kind))
+
+
+def test_packing_leaves_one_copy_of_a_mapped_file_in_memory(tmp_path):
+    path, size = tmp_path / "weights", 64 << 20
+    path.write_bytes(b"\x01" * size)
+    with path.open("rb") as file:
+        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    before = psutil.Process().memory_info().rss
+    recorder = record(Matrix("mapped", Type.F16, 2048, data.reshape(-1, 4096)))
+    assert psutil.Process().memory_info().rss - before < 1.15 * size
+    assert (data == 1).all()
+    del recorder

@@ -1,0 +1,39 @@
+"""A model's logits in float32, by the reference operations but at the speed of BLAS."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+
+from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels.reference.ops import ReferenceOps
+from tests.driver import make_step
+
+
+class _FloatCache(dict):
+    """Stores nothing as a half, and makes each layer's room when it is first asked for."""
+
+    def __init__(self, slots):
+        self.slots = slots
+
+    def __missing__(self, layer):
+        self[layer] = np.zeros((self.slots, 2, layer.kv_heads, layer.head_size), np.float32)
+        return self[layer]
+
+
+class _Ops(ReferenceOps):
+    def _times(self, weight, vectors):
+        def part(top):
+            return vectors @ gguf.dequantize(weight.read(slice(top, top + 256)), weight.type).T
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return np.hstack(list(pool.map(part, range(0, weight.rows, 256))))
+
+
+def exact_logits(model, tokens):
+    """[position, token]"""
+    pages = np.arange(-(-len(tokens) // PAGE_TOKENS))
+    return model.forward(
+        _Ops(make_step([(tokens, 0, pages)]), _FloatCache(len(pages) * PAGE_TOKENS))
+    )

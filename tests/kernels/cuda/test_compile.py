@@ -1,0 +1,108 @@
+"""Every kernel compiles for every supported kind of GPU. This needs NVRTC, but no GPU."""
+
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ggufleet.errors import DeviceError
+from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cuda import compiler
+from ggufleet_kernels.cuda.layout import TYPES
+from ggufleet_kernels.cuda.plan import Plan, Size
+from ggufleet_kernels.cuda.program import H100, PROBE, Kernel, Target
+from tests.kernels.cuda.layers import SHAPES, Layer
+
+TARGETS = [
+    Target("sm_80", 108, 163 * 1024, 164 * 1024, hopper=False),
+    Target("sm_89", 128, 99 * 1024, 100 * 1024, hopper=False),
+    H100,
+    Target("sm_120", 170, 99 * 1024, 100 * 1024, hopper=False),
+]
+# Between them: every source file, epilogue, weight type, tile width and way to share out a tile.
+CASES = {
+    "odd": [Size(8, True)],
+    "smollm2": [Size(16, True)],
+    "window": [Size(32, False)],
+    "q8_0-cache-qwen": [Size(8, True)],
+    "8b-Q4_K_M": [Size(128, True), Size(2048, False)],
+}
+
+
+@pytest.fixture(scope="module")
+def layers():
+    return {name: Layer(shape) for name, shape in SHAPES.items()}
+
+
+def plan_of(layer, target):
+    return Plan(layer.forward, Capacity(2048, 2048, 256, kv_type=layer.shape.kv_type), target)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
+def test_every_kernel_compiles_cleanly(layers, target):
+    kernels, selects = {PROBE}, set()
+    for name, sizes in CASES.items():
+        plan = plan_of(layers[name], target)
+        kernels |= {kernel for kernel in plan.kernels() if kernel.name == "repack"}
+        for *launches, select in (plan.launches[size] for size in sizes):
+            kernels |= {launch.kernel for launch in launches}
+            selects.add(select.kernel)
+    kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
+    assert {kernel.name for kernel in kernels} == {p.stem for p in compiler.SOURCES.glob("*.cu")}
+    formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
+    assert formats == {kind.name for kind in TYPES}
+
+    def messages(kernel):
+        return compiler.compile_kernel(kernel, target.arch, "--ptxas-options=-v", "--no-cache")[1]
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for kernel, text in zip(kernels, pool.map(messages, kernels), strict=True):
+            assert not re.search("warning|Performance Loss", text), (kernel, text)
+            if kernel.name == "matmul":
+                assert " 0 bytes spill stores" in text, (kernel, text)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
+def test_every_launch_fits_the_device_and_sums_in_one_order(layers, target):
+    for layer in layers.values():
+        segments = {}
+        for launches in plan_of(layer, target).launches.values():
+            for launch in launches:
+                assert launch.shared_bytes <= target.shared_per_block
+                cut = dict(launch.kernel.defines).get("SEGMENTS")
+                assert segments.setdefault(launch.label, cut) == cut
+
+
+def test_a_damaged_or_unwritable_cache_is_survived(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGUFLEET_KERNEL_CACHE", str(tmp_path))
+    first = compiler.compile_all([PROBE], "sm_80")
+    (stored,) = tmp_path.iterdir()
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:100])
+    assert compiler.compile_all([PROBE], "sm_80") == first
+    assert stored.read_bytes() == whole
+
+    monkeypatch.setenv("GGUFLEET_KERNEL_CACHE", str(stored / "under a file"))
+    assert compiler.compile_all([PROBE], "sm_80") == first
+
+
+def test_a_signal_still_ends_a_wait_after_compiling(tmp_path):
+    program = """
+import os, queue, signal, sys, threading
+from ggufleet_kernels.cuda import compiler, program
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+compiler.compile_all([program.PROBE], "sm_80")
+threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+queue.SimpleQueue().get()
+"""
+    environment = os.environ | {"GGUFLEET_KERNEL_CACHE": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, timeout=60)
+    assert done.returncode == 7
+
+
+def test_a_compile_error_is_one_line():
+    with pytest.raises(DeviceError, match=r"^repack.cu does not compile for sm_80: [^\n]*Q9"):
+        compiler.compile_kernel(Kernel.of("repack", FORMAT="Q9", STRIP_BYTES=1), "sm_80")

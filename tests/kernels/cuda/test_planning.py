@@ -1,0 +1,82 @@
+"""What the CUDA back end works out on the host. None of it needs a GPU."""
+
+import re
+
+import numpy as np
+import pytest
+
+from ggufleet.errors import DeviceError
+from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cuda.inputs import SEGMENT, plan_attention
+from ggufleet_kernels.cuda.memory import Budget
+from ggufleet_kernels.cuda.plan import Plan
+from ggufleet_kernels.cuda.program import H100
+from tests.driver import make_step
+from tests.kernels.cuda.layers import SHAPES, Layer, Shape
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_attention_tasks_cover_each_rows_keys_once(seed):
+    random = np.random.default_rng(seed)
+    spans = [(random.integers(1500), random.choice([1, 1, 2, 16, 17, 90])) for _ in range(12)]
+    step = make_step([(np.zeros(count), start, np.zeros(100)) for start, count in spans], [])
+    most, task_rows = random.choice([0, 9, 1000]), random.choice([3, 16, 64])
+    positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
+
+    covered, parts_used = np.zeros((len(positions), 1600), int), []
+    for row, rows, position, _, begin, end, first, parts in plan_attention(step, task_rows, most):
+        assert 0 < rows <= task_rows
+        assert positions[row : row + rows].tolist() == list(range(position, position + rows))
+        covered[row : row + rows, begin:end] += 1
+        if parts > 1:
+            assert (rows, parts, begin % SEGMENT) == (1, position // SEGMENT + 1, 0)
+            parts_used.append(first + begin // SEGMENT)
+    assert (covered[np.arange(1600) <= positions[:, None]] == 1).all()
+    assert len(set(parts_used)) == len(parts_used)
+    assert all(part < most for part in parts_used)
+
+
+@pytest.fixture(scope="module")
+def layer():
+    return Layer(SHAPES["8b-Q8_0"])
+
+
+def budget(layer, **limits):
+    return Budget.of(Plan(layer.forward, Capacity(2**17, 256, 16, **limits), H100))
+
+
+def test_the_cache_takes_what_is_left_but_no_more_than_could_be_used(layer):
+    plan = budget(layer, memory_fraction=0.5)
+    assert plan.page == PAGE_TOKENS * 2 * 1024 * 2
+    assert plan.pages(2 * (plan.fixed + 10 * plan.page)) == 10
+    assert plan.pages(2**40) == 16 * 2**17 // PAGE_TOKENS
+    assert budget(layer, kv_tokens=33).pages(2**40) == 3
+    assert budget(layer, kv_type="q8_0").page == plan.page * 34 / 64
+
+
+def test_each_cure_in_a_refusal_does_fit(layer):
+    wanted = {"least_kv_tokens": 2**15}
+    plan = budget(layer, **wanted)
+    free = int((plan.fixed + 2**11 * plan.page) * 1.08)
+    with pytest.raises(
+        DeviceError, match=r"needs .* \(weights .*KV cache 128.0 MiB.* is free"
+    ) as refusal:
+        plan.pages(free)
+    found = re.search(
+        r"--context (\d+), or --kv-type q8_0, or --memory-fraction ([\d.]+).* a Q6_K file",
+        str(refusal.value),
+    )
+    for cure in (
+        {"least_kv_tokens": int(found[1])},
+        {"kv_type": "q8_0"},
+        {"memory_fraction": float(found[2])},
+    ):
+        cured = wanted | cure
+        assert budget(layer, **cured).pages(free) * PAGE_TOKENS >= cured["least_kv_tokens"]
+
+
+@pytest.mark.parametrize(("size", "kv_type"), [(40, "f16"), (512, "f16"), (80, "q8_0")])
+def test_a_head_size_that_the_kernels_cannot_take_is_refused(size, kv_type):
+    with pytest.raises(DeviceError, match=str(size)):
+        budget(Layer(Shape(64, 64, 4, 4, size)), kv_type=kv_type)

@@ -1,0 +1,76 @@
+"""Every family gives the logits of transformers and of llama.cpp."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ggufleet_kernels.cpu.backend import CpuBackend
+from tests.driver import drive, read
+from tests.families import LENGTH, VARIANTS, random_weights, write_variant
+from tests.worker.model.oracles import llama_cpp_logits, transformers_logits
+
+# Logits have a standard deviation of 2, and rounding K and V to halves moves them by up to 0.006.
+TOLERANCE = 0.02
+
+# Characters that no merge joins, so each is a token whose id is its code.
+TOKENS = np.random.default_rng(0).integers(ord("0"), ord("Z"), LENGTH)
+
+CASES = [
+    *((name, 1024) for name in VARIANTS if name != "gemma-3-27b"),
+    ("gemma-3-27b", 48),  # just past its window, since its many layers are slow
+    ("phi-3.5", 256),  # within the original context, LongRoPE takes its short factors
+    ("phi-4-mini", 256),
+]
+
+
+def our_logits(path, context):
+    with drive(CpuBackend(), read(path, context), batch_tokens=LENGTH, sequences=LENGTH) as driver:
+        (logits,) = driver.logits([TOKENS[:context]])
+    assert 1.5 < logits.std() < 3
+    return logits
+
+
+def transformers_model(name):
+    config = copy.deepcopy(VARIANTS[name])
+    rope = config["rope_parameters"]
+    if "attn_factor" in rope:  # transformers ignores it, and takes the whole product instead
+        rope["attention_factor"] = rope.pop("attn_factor") * (1 + 0.1 * np.log(rope["factor"]))
+    no_ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config, **no_ids)
+    )
+    weights = {name: torch.tensor(values) for name, _, values in random_weights(config)}
+    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
+    model.load_state_dict(weights)
+    return model.eval()
+
+
+@pytest.mark.parametrize(("name", "context"), CASES)
+def test_logits_equal_transformers(name, context, tmp_path):
+    ours = our_logits(write_variant(tmp_path / "model.gguf", name), context)
+    theirs = transformers_logits(transformers_model(name), TOKENS[:context])
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(("name", "context"), CASES)
+def test_logits_equal_llama_cpp(name, context, tmp_path):
+    config = VARIANTS[name]
+    path = their_path = write_variant(tmp_path / "model.gguf", name)
+    if factor := config["rope_parameters"].get("attn_factor"):
+        # llama.cpp reads it only under its general name.
+        keys = {"rope.scaling.yarn_attn_factor": None, "rope.scaling.attn_factor": factor}
+        their_path = write_variant(tmp_path / "renamed.gguf", name, keys=keys)
+    text = bytes(TOKENS[:context].tolist()).decode()
+    tokens, theirs = llama_cpp_logits(their_path, text, context, tmp_path)
+    assert tokens.tolist() == TOKENS[:context].tolist()
+
+    if name in ("mistral-window", "phi-3-window"):
+        # llama.cpp ignores these windows: it agrees within them, and with a file that has none.
+        within = slice(config["sliding_window"])
+        ours = our_logits(path, context)
+        np.testing.assert_allclose(ours[within], theirs[within], rtol=0, atol=TOLERANCE)
+        path = write_variant(tmp_path / "no-window.gguf", name, sliding_window=0)
+    np.testing.assert_allclose(our_logits(path, context), theirs, rtol=0, atol=TOLERANCE)

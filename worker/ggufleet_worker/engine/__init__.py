@@ -1,0 +1,1 @@
+"""The loop that turns commands into steps, and steps into events."""

@@ -1,0 +1,132 @@
+"""Checks orders where they enter the worker, because the back end trusts every index."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufleet.errors import RequestError
+from ggufleet.sampling import (
+    MAX_ALTERNATIVES,
+    check_bias,
+    check_penalties,
+    check_sampling,
+    make_sampling,
+)
+from ggufleet.v1.worker_pb2 import Mask, Rewind, Start
+from ggufleet_worker.scheduler.adjustments import Adjustments
+from ggufleet_worker.scheduler.sequence import Sequence
+
+
+def read_start(
+    start: Start, stream: int, arrival: float, *, vocabulary_size: int, context: int
+) -> Sequence:
+    """The sequence that `start` describes, or a RequestError."""
+    _check_lengths(start, context)
+    if start.run_ahead < 0:
+        raise RequestError(f"run_ahead is {start.run_ahead}; it must be at least 0")
+    check_sampling(start.temperature, start.top_k, start.top_p, start.min_p)
+    check_penalties(start.repetition_penalty or 1, start.frequency_penalty, start.presence_penalty)
+    check_bias(start.logit_bias, vocabulary_size)
+    _check_count("alternatives", start.alternatives, MAX_ALTERNATIVES)
+    _check_count("score_alternatives", start.score_alternatives, MAX_ALTERNATIVES)
+    tokens = np.array(start.tokens, np.int32)
+    for token in (tokens.min(), tokens.max()):
+        _check_token("tokens", token, vocabulary_size)
+    stop_ids = frozenset(start.stop_ids)
+    for token in stop_ids:
+        _check_token("stop_ids", token, vocabulary_size)
+
+    prompt = tokens[: len(tokens) - start.reply_length]
+    sampling = make_sampling(
+        key=start.noise_key,
+        temperature=start.temperature,
+        top_k=start.top_k,
+        top_p=start.top_p,
+        min_p=start.min_p,
+        repetition_penalty=0 if start.repetition_penalty == 1 else start.repetition_penalty,
+        frequency_penalty=start.frequency_penalty,
+        presence_penalty=start.presence_penalty,
+        alternatives=start.alternatives,
+    )
+    return Sequence(
+        stream=stream,
+        id=start.id,
+        tokens=array("i", tokens.tobytes()),
+        max_length=start.max_length,
+        stop_ids=stop_ids,
+        run_ahead=start.run_ahead,
+        sampling=sampling.tobytes(),
+        arrival=arrival,
+        adjustments=_adjustments(start, prompt),
+        masked=start.masked,
+        alternatives=start.alternatives,
+        unscored=range(start.score_from, len(prompt)) if start.score_from else range(0),
+        score_alternatives=start.score_alternatives,
+        cache_salt=start.cache_salt,
+        request_id=start.request_id,
+    )
+
+
+def check_rewind(rewind: Rewind, sequence: Sequence, vocabulary_size: int) -> None:
+    """Raise a RequestError unless `rewind` replaces a guess that has been proposed."""
+    if rewind.epoch <= sequence.epoch:
+        raise RequestError(f"a rewind's epoch is {rewind.epoch}; it must be above {sequence.epoch}")
+    if not sequence.committed <= rewind.position < sequence.known:
+        raise RequestError(
+            f"a rewind's position is {rewind.position}, which is not that of an uncommitted guess: "
+            f"{sequence.committed} of {sequence.known} tokens are committed"
+        )
+    _check_token("a rewind", rewind.token, vocabulary_size)
+
+
+def check_mask(mask: Mask, sequence: Sequence, vocabulary_size: int) -> None:
+    """Raise a RequestError unless `mask` is the one that the sequence waits for."""
+    if not sequence.masked:
+        raise RequestError("a mask came for a sequence that was not started as masked")
+    if not mask.position == sequence.committed == sequence.open_length < sequence.max_length:
+        raise RequestError(
+            f"a mask's position is {mask.position}, where none is due: {sequence.committed} of at "
+            f"most {sequence.max_length} tokens are committed, and each position takes one mask"
+        )
+    size = -(-vocabulary_size // 32) * 4
+    if (found := len(mask.words)) not in (0, size):
+        raise RequestError(f"a mask has {found} bytes; {vocabulary_size} tokens take {size}")
+
+
+def _check_lengths(start: Start, context: int) -> None:
+    length = len(start.tokens)
+    if not length:
+        raise RequestError("the prompt is empty; give at least one token")
+    only_scored = start.score_from > 0 and start.max_length == length <= context
+    if length >= context and not only_scored:
+        raise RequestError(
+            f"the prompt has {length} tokens, which leaves no room in a context of {context}"
+        )
+    if not (length < start.max_length <= context or only_scored):
+        raise RequestError(
+            f"max_length is {start.max_length}; it must be above the prompt's {length} tokens "
+            f"and at most the context of {context}"
+        )
+    _check_count("reply_length", start.reply_length, length - 1)
+    _check_count("score_from", start.score_from, length - start.reply_length - 1)
+
+
+def _adjustments(start: Start, prompt: NDArray[np.int32]) -> Adjustments | None:
+    repetition = start.repetition_penalty not in (0, 1)
+    reply = bool(repetition or start.frequency_penalty or start.presence_penalty)
+    if not (reply or start.logit_bias):
+        return None
+    return Adjustments(dict(start.logit_bias), prompt, repetition=repetition, reply=reply)
+
+
+def _check_count(name: str, value: int, most: int) -> None:
+    if not 0 <= value <= most:
+        raise RequestError(f"{name} is {value}; it must be from 0 to {most}")
+
+
+def _check_token(where: str, token: int, vocabulary_size: int) -> None:
+    if not 0 <= token < vocabulary_size:
+        raise RequestError(
+            f"{where} holds the token id {token}; ids run from 0 to {vocabulary_size - 1}"
+        )

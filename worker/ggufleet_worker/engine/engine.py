@@ -1,0 +1,353 @@
+"""The loop that turns coordinators' orders into steps, and steps into proposals."""
+
+import itertools
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufleet.errors import RequestError
+from ggufleet.step import PAGE_TOKENS
+from ggufleet.v1.worker_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    Failure,
+    Hello,
+    Mask,
+    Rewind,
+    Start,
+    Status,
+    Turn,
+)
+from ggufleet_kernels.backend import Backend
+from ggufleet_worker.engine import events as news
+from ggufleet_worker.engine.commands import check_mask, check_rewind, read_start
+from ggufleet_worker.scheduler.batch import Batch
+from ggufleet_worker.scheduler.scheduler import Scheduler
+from ggufleet_worker.scheduler.sequence import Sequence
+from ggufleet_worker.telemetry.sensors import Sensors
+from ggufleet_worker.telemetry.step_meter import StepMeter
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[AttachResponse], None]
+
+_LOGGED_ID_LENGTH = 128
+_LAPSE_SECONDS = 2.0  # for which an exclusive sequence may keep everybody waiting on an idle device
+
+
+@dataclass(frozen=True)
+class _Stream:
+    number: int
+    send: Send
+    sequences: dict[int, Sequence] = field(default_factory=dict)  # by the coordinator's ids
+
+
+class Engine:
+    """Speaks the worker protocol in plain calls. `open_engine` makes one.
+
+    The thread that opened the back end calls `run`. Any thread may call the other methods, which
+    only leave a note for it or read its counts.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        hello: Hello,
+        meter: StepMeter,
+        sensors: Sensors,
+        load_seconds: dict[str, float],
+    ) -> None:
+        self.backend = backend
+        self.scheduler = scheduler
+        self.hello = hello
+        self.meter = meter
+        self.sensors = sensors
+        self.load_seconds = load_seconds
+        self.on_gpu = backend.description.startswith("cuda")
+        self.idle = True  # whether it waits for orders, with nothing to compute
+        self.rounds = 0  # of its loop
+        self.stalled_seconds = 0.0  # as the watchdog finds
+        self.prompt_tokens = 0
+        self.generation_tokens = 0
+        self._vocabulary_size = len(hello.vocabulary.tokens)
+        self._streams: dict[int, _Stream] = {}
+        self._stream_numbers = itertools.count()
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._stopped = False
+        self._masks_due: set[Sequence] = set()  # those masked that proposed in the last step read
+        self._slack = deque([0.0], maxlen=8)  # seconds that the last steps left the host waiting
+        self._exclusives: list[Sequence] = []  # in the order of their turns
+        self._turn: Sequence | None = None  # the first of them, once it has been told
+
+    def status(self) -> Status:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        return Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(scheduler.held),
+            kv_tokens_used=(pool.size - pool.free) * PAGE_TOKENS,
+            kv_tokens=pool.size * PAGE_TOKENS,
+            memory=self.sensors.recent_memory,
+            stalled_seconds=self.stalled_seconds,
+            exclusive=self._turn is not None,
+        )
+
+    def attach(self, send: Send) -> int:
+        """Open a stream, and return its number. `run` calls `send`, which must never block."""
+        stream = _Stream(next(self._stream_numbers), send)
+        self._inbox.put(partial(self._open, stream))
+        return stream.number
+
+    def order(self, stream: int, request: AttachRequest) -> None:
+        """Have `request` applied before the next step, unless the stream has been detached."""
+        self._inbox.put(partial(self._obey, stream, request, time.monotonic()))
+
+    def detach(self, stream: int) -> None:
+        """End a stream, once, and free its sequences."""
+        self._inbox.put(partial(self._close, stream))
+
+    def stop(self) -> None:
+        """Make `run` return, for good."""
+        self._inbox.put(self._stop)
+
+    def run(self) -> None:
+        """Serve until `stop`. Whatever the back end raises ends the engine too."""
+        previous, waited = None, 0.0
+        self.idle = False
+        while not self._stopped:
+            self.rounds += 1
+            # The next step is on the device before the last is read, so the device never waits.
+            batch = self.scheduler.schedule()
+            if batch:
+                if not previous:
+                    self.meter.restart()
+                self.backend.submit(batch.step)
+            if previous:
+                self._finish(previous, waited)
+            elif not batch:
+                self._wait_for_work()
+            previous, waited = batch, 0.0
+
+            # Scheduled at once, the next step would be too early for the masks now being made.
+            if batch and self._masks_due:
+                if self.on_gpu:
+                    waited = self._wait_for_masks()
+                else:  # a CPU computes only while it is waited for, so it loses nothing by this
+                    self.rounds += 1
+                    self._finish(batch, 0)
+                    previous = None
+                self._masks_due.clear()
+            for _ in range(self._inbox.qsize()):
+                self._inbox.get()()
+
+    def _finish(self, batch: Batch, waited: float) -> None:
+        began = time.perf_counter()
+        records = self.backend.collect()
+        now = time.perf_counter()
+        self._slack.append(waited + now - began)
+        self.meter.count(batch.step, now)
+        self._deliver(batch, records)
+
+    def _wait_for_work(self) -> None:
+        if self._exclusives and not self._turn:
+            self._begin_turn(self._exclusives[0])
+        left = self.meter.mark + _LAPSE_SECONDS - time.perf_counter()
+        self.idle = True
+        try:
+            note = self._inbox.get(timeout=max(left, 0) if self._turn else None)
+        except Empty:
+            note = self._lapse
+        self.idle = False
+        note()
+
+    def _begin_turn(self, sequence: Sequence) -> None:
+        """Only with no step in flight, or that step's fault would be laid on this sequence."""
+        _log(logging.INFO, sequence, "runs alone")
+        self.meter.restart()
+        self._set_turn(sequence)
+        self._streams[sequence.stream].send(AttachResponse(turn=Turn(id=sequence.id)))
+
+    def _set_turn(self, sequence: Sequence | None) -> None:
+        self._turn = sequence
+        response = AttachResponse(status=self.status())
+        for stream in self._streams.values():
+            stream.send(response)
+
+    def _lapse(self) -> None:
+        sequence = self._exclusives[0]
+        message = f"it had the worker to itself, and left it idle for {_LAPSE_SECONDS:g} s"
+        self._give_up(
+            self._streams[sequence.stream], Failure(id=sequence.id, message=message, lapsed=True)
+        )
+
+    def _wait_for_masks(self) -> float:
+        """Take orders for part of the time that the running step is sure to need. Returns that."""
+        began = time.perf_counter()
+        deadline = began + min(self._slack) / 2
+        with suppress(Empty):
+            while self._masks_due and (left := deadline - time.perf_counter()) > 0:
+                self._inbox.get(timeout=left)()
+        return time.perf_counter() - began
+
+    def _open(self, stream: _Stream) -> None:
+        self._streams[stream.number] = stream
+
+    def _close(self, number: int) -> None:
+        stream = self._streams.pop(number)
+        for id in list(stream.sequences):
+            self._free(stream, id)
+
+    def _stop(self) -> None:
+        self._stopped = True
+
+    def _obey(self, number: int, request: AttachRequest, arrival: float) -> None:
+        if not (stream := self._streams.get(number)):
+            return
+        for start in request.starts:
+            self._start(stream, start, arrival)
+        for rewind in request.rewinds:
+            self._rewind(stream, rewind)
+        self._commit(stream, request.commit_ids[:], request.commit_lengths[:])
+        for mask in request.masks:
+            self._mask(stream, mask)
+        turn = self._turn
+        if turn and turn.stream == number and turn.id in request.proceeds:
+            with suppress(ValueError):  # it was let run before
+                self.scheduler.let_run(turn)
+        for id in request.releases:
+            self._free(stream, id)
+
+    def _start(self, stream: _Stream, start: Start, arrival: float) -> None:
+        if start.id in stream.sequences:
+            self._refuse(stream, start.id, f"sequence {start.id} was started twice")
+            return
+        try:
+            sequence = read_start(
+                start,
+                stream.number,
+                arrival,
+                vocabulary_size=self._vocabulary_size,
+                context=self.hello.context_length,
+            )
+        except RequestError as error:
+            failure = Failure(id=start.id, invalid=True, message=str(error))
+            _log(logging.WARNING, start, "was refused: %s", error)
+            stream.send(AttachResponse(failure=failure))
+            return
+        _log(logging.DEBUG, sequence, "starts with %d tokens", sequence.known)
+        stream.sequences[start.id] = sequence
+        if start.exclusive:
+            self._exclusives.append(sequence)
+            self.scheduler.hold()
+        self.scheduler.add(sequence)
+
+    def _rewind(self, stream: _Stream, rewind: Rewind) -> None:
+        if not (sequence := stream.sequences.get(rewind.id)):
+            return
+        try:
+            check_rewind(rewind, sequence, self._vocabulary_size)
+        except RequestError as error:
+            self._refuse(stream, rewind.id, str(error))
+            return
+        self.generation_tokens += rewind.position + 1 - sequence.committed
+        self.scheduler.rewind(sequence, rewind.epoch, rewind.position, rewind.token)
+
+    def _commit(self, stream: _Stream, ids: list[int], lengths: list[int]) -> None:
+        if len(ids) != len(lengths):
+            for id in stream.sequences.keys() & ids:
+                self._refuse(stream, id, f"{len(ids)} commit_ids came with {len(lengths)} lengths")
+            return
+        for id, length in zip(ids, lengths, strict=True):
+            sequence = stream.sequences.get(id)
+            if sequence is None or length <= sequence.committed:
+                continue
+            if length > sequence.known:
+                self._refuse(stream, id, f"{length} tokens were committed, of {sequence.known}")
+                continue
+            self.generation_tokens += length - sequence.committed
+            self.scheduler.commit(sequence, length)
+
+    def _mask(self, stream: _Stream, mask: Mask) -> None:
+        if not (sequence := stream.sequences.get(mask.id)):
+            return
+        try:
+            check_mask(mask, sequence, self._vocabulary_size)
+        except RequestError as error:
+            self._refuse(stream, mask.id, str(error))
+            return
+        self._masks_due.discard(sequence)
+        self.scheduler.allow(sequence, mask.words)
+
+    def _free(self, stream: _Stream, id: int) -> None:
+        if sequence := stream.sequences.get(id):
+            self.scheduler.remove(sequence)
+            self._forget(stream, sequence)
+
+    def _forget(self, stream: _Stream, sequence: Sequence) -> None:
+        """Once the scheduler has."""
+        _log(logging.DEBUG, sequence, "ends with %d tokens", sequence.committed)
+        del stream.sequences[sequence.id]
+        self._masks_due.discard(sequence)
+        if sequence in self._exclusives:
+            self._exclusives.remove(sequence)
+            if not self._exclusives:
+                self.scheduler.resume()
+            if sequence is self._turn:
+                self._set_turn(None)
+
+    def _refuse(self, stream: _Stream, id: int, message: str) -> None:
+        self._give_up(stream, Failure(id=id, invalid=True, message=message))
+
+    def _give_up(self, stream: _Stream, failure: Failure) -> None:
+        _log(logging.WARNING, stream.sequences[failure.id], "was given up: %s", failure.message)
+        self._free(stream, failure.id)
+        stream.send(AttachResponse(failure=failure))
+
+    def _deliver(self, batch: Batch, records: NDArray[np.void]) -> None:
+        scorings, rows, failures = self.scheduler.absorb(batch, records["guess"].tolist())
+        for sequence, position, own in scorings:
+            self._streams[sequence.stream].send(news.scores(sequence, position, records[own]))
+            if position + own.stop - own.start == sequence.max_length:  # it will propose nothing
+                self.prompt_tokens += sequence.prompt_length
+        self._masks_due.clear()
+        for number, own_rows in self._by_stream(batch, rows).items():
+            self._streams[number].send(self._propose(batch, records, own_rows))
+        for sequence, position, guess in failures:
+            stream = self._streams[sequence.stream]
+            response = news.failure(sequence, position, guess)
+            _log(logging.WARNING, sequence, "failed: %s", response.failure.message)
+            self._forget(stream, sequence)
+            stream.send(response)
+
+    def _by_stream(self, batch: Batch, rows: list[int]) -> dict[int, list[int]]:
+        if rows and len(self._streams) == 1:
+            return dict.fromkeys(self._streams, rows)
+        by_stream = defaultdict(list)
+        for row in rows:
+            by_stream[batch.sampled[row].stream].append(row)
+        return by_stream
+
+    def _propose(self, batch: Batch, records: NDArray[np.void], rows: list[int]) -> AttachResponse:
+        sequences = [batch.sampled[row] for row in rows]
+        response = news.proposals(sequences, records, rows)
+        for sequence in sequences:
+            if sequence.masked:
+                self._masks_due.add(sequence)
+            if sequence.known - 1 == sequence.prompt_length:
+                response.proposals.cached_tokens[sequence.id] = sequence.cached or 0
+                self.prompt_tokens += sequence.prompt_length
+                self.meter.observe_first_token(time.monotonic() - sequence.arrival)
+        return response
+
+
+def _log(level: int, sequence: Sequence | Start, event: str, *values: object) -> None:
+    extra = {"request_id": sequence.request_id[:_LOGGED_ID_LENGTH]}
+    log.log(level, f"sequence %d {event}", sequence.id, *values, extra=extra)

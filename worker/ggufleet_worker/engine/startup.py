@@ -1,0 +1,127 @@
+"""Takes a worker from a model file to an engine that is ready to run."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from hashlib import sha256
+from importlib.metadata import version
+
+import numpy as np
+from gguf import TokenType
+
+from ggufleet.errors import DeviceError
+from ggufleet.modelfile import ModelFile, read_model
+from ggufleet.modelfile.vocabulary import read_vocabulary
+from ggufleet.step import PAGE_TOKENS
+from ggufleet.v1.vocabulary_pb2 import Vocabulary
+from ggufleet.v1.worker_pb2 import Hello
+from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.devices import open_backend
+from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.kv_cache.page_pool import PagePool
+from ggufleet_worker.model import Model, load_model
+from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
+from ggufleet_worker.settings import WorkerSettings
+from ggufleet_worker.telemetry.sensors import Sensors
+from ggufleet_worker.telemetry.step_meter import StepMeter
+
+log = logging.getLogger(__name__)
+
+
+def read_for_serving(settings: WorkerSettings) -> tuple[ModelFile, Vocabulary, Model, Capacity]:
+    """All that can be known without a device."""
+    file = read_model(settings.model)
+    vocabulary = read_vocabulary(file)
+    if settings.chat_template is not None:
+        vocabulary.chat_template, vocabulary.tool_template = settings.chat_template, ""
+    usable = np.array(vocabulary.token_types) != TokenType.UNUSED
+    model = load_model(file, usable, settings.context)
+    capacity = Capacity(
+        context=model.context,
+        batch_tokens=settings.max_batch_tokens,
+        sequences=min(settings.max_sequences, settings.max_batch_tokens),
+        kv_tokens=settings.kv_tokens,
+        memory_fraction=settings.memory_fraction,
+        kv_type=settings.kv_type,
+        least_kv_tokens=settings.context or 1,
+    )
+    return file, vocabulary, model, capacity
+
+
+@contextmanager
+def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
+    """Load the model onto its device, and free the device afterwards. No port is opened.
+
+    The calling thread owns the back end, so it is the one that must call `Engine.run`.
+    """
+    seconds: dict[str, float] = {}
+    with _timed(seconds, "read"):
+        file, vocabulary, model, capacity = read_for_serving(settings)
+        fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
+    limits = Limits(capacity.sequences, capacity.batch_tokens, settings.mixed_batch_tokens)
+
+    with closing(open_backend(settings.device, settings.threads)) as backend:
+        with _timed(seconds, "compile"):
+            backend.compile(model.forward, capacity)
+        with _timed(seconds, "upload"):
+            backend.upload()
+        with _timed(seconds, "warm_up"):
+            pages = backend.warm_up()
+        hello = Hello(
+            version=version("ggufleet"),
+            device=backend.description,
+            model=settings.name or file.name,
+            fingerprint=fingerprint,
+            architecture=file.architecture,
+            context_length=_fit_context(model.context, pages * PAGE_TOKENS, settings),
+            max_sequences=limits.sequences,
+            vocabulary=vocabulary,
+            instance=secrets.token_hex(16),
+        )
+        log.info(
+            "loaded %s on %s, with a context of %d and a KV cache of %d tokens: %s",
+            hello.model,
+            hello.device,
+            hello.context_length,
+            pages * PAGE_TOKENS,
+            ", ".join(f"{stage.replace('_', '-')} {took:.2f} s" for stage, took in seconds.items()),
+        )
+        scheduler = Scheduler(PagePool(pages), limits, settings.prefix_cache)
+        meter = StepMeter(hello.model, model.forward, settings.kv_type)
+        with closing(Sensors(backend)) as sensors:
+            yield Engine(backend, scheduler, hello, meter, sensors, seconds)
+
+
+def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
+    """With another template a file answers differently, so it counts as another file."""
+    if settings.chat_template is None:
+        return file.fingerprint
+    return sha256(ascii((file.fingerprint, settings.chat_template)).encode()).hexdigest()[:16]
+
+
+def _fit_context(context: int, kv_tokens: int, settings: WorkerSettings) -> int:
+    """The scheduler can promise progress only if the cache holds any one sequence."""
+    if context <= kv_tokens:
+        return context
+    cure = "--memory-fraction" if settings.kv_tokens is None else "--kv-tokens"
+    if settings.context is not None:
+        raise DeviceError(
+            f"a context of {context} tokens does not fit a KV cache of {kv_tokens}; "
+            f"lower --context or raise {cure}"
+        )
+    log.warning(
+        "lowering the context from %d tokens to the %d that the KV cache holds; raise %s for more",
+        context,
+        kv_tokens,
+        cure,
+    )
+    return kv_tokens
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[stage] = time.perf_counter() - start

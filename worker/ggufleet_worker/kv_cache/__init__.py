@@ -1,0 +1,1 @@
+"""Decides which device memory holds each sequence's past."""

@@ -1,0 +1,120 @@
+"""Lays out the runs that the scheduler chose as one step."""
+
+from array import array
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufleet.sampling import ADJUSTMENT, NO_ADJUSTMENTS, NO_MASKS, SAMPLING, make_sampling
+from ggufleet.step import Step
+from ggufleet_worker.scheduler.sequence import Sequence
+
+
+class Scoring(NamedTuple):
+    """Consecutive tokens of a prompt that one step scores."""
+
+    sequence: Sequence
+    position: int  # of the first
+    proposals: slice
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step, and what it takes to read its result."""
+
+    number: int
+    step: Step
+    sampled: list[Sequence]  # whose next tokens the first proposals are
+    scorings: list[Scoring]  # what the other proposals are
+
+
+def lay_out(number: int, decoding: list[Sequence], chunks: dict[Sequence, int]) -> Batch:
+    """The last token of each of `decoding`, then so many uncomputed tokens of each of `chunks`.
+
+    They all count as computed afterwards.
+    """
+    tokens = array("i", [sequence.tokens[-1] for sequence in decoding])
+    starts = [sequence.computed for sequence in decoding]
+    sampled, sampled_rows, scored = decoding.copy(), list(range(len(decoding))), []
+    for sequence, count in chunks.items():
+        start, end = sequence.computed, sequence.computed + count
+        if span := sequence.scored_by(end):
+            scored.append((sequence, span, len(tokens) + span.start - 1 - start))
+            sequence.unscored = sequence.unscored[len(span) :]
+        tokens += sequence.tokens[start:end]
+        starts.append(start)
+        sequence.computed = end
+        if end == len(sequence.tokens):
+            sampled.append(sequence)
+            sampled_rows.append(len(tokens) - 1)
+
+    positions, special = [], []
+    for index, sequence in enumerate(sampled):
+        sequence.computed = position = len(sequence.tokens)
+        positions.append(position)
+        sequence.tokens.append(~index)
+        if not sequence.plain:
+            special.append(index)
+
+    records, scorings = [each.sampling for each in sampled], []
+    for sequence, span, row in scored:
+        proposals = slice(len(positions), len(positions) + len(span))
+        scorings.append(Scoring(sequence, span.start, proposals))
+        records.append(_forcing(sequence, span))
+        sampled_rows.extend(range(row, row + len(span)))
+        positions.extend(span)
+
+    sampling = np.frombuffer(bytearray().join(records), SAMPLING)
+    sampling["position"] = positions
+    adjustments, masks = NO_ADJUSTMENTS, NO_MASKS
+    if special:
+        adjustments = _join_adjustments(sampled, special, sampling)
+        masks = _join_masks(sampled, special, sampling)
+    tables = [each.pages for each in (*decoding, *chunks)]
+    step = Step(
+        tokens=np.frombuffer(tokens, np.int32),
+        counts=np.array([1] * len(decoding) + [*chunks.values()], np.int32),
+        starts=np.array(starts, np.int32),
+        pages=np.frombuffer(bytearray().join(tables), np.int32),
+        page_offsets=np.array([0, *accumulate(map(len, tables[:-1]))], np.int32),
+        sampled_rows=np.array(sampled_rows, np.int32),
+        sampling=sampling,
+        adjustments=adjustments,
+        masks=masks,
+    )
+    return Batch(number, step, sampled, scorings)
+
+
+def _forcing(sequence: Sequence, span: range) -> bytes:
+    forced = np.array(sequence.tokens[span.start : span.stop]) + 1
+    alternatives = sequence.score_alternatives
+    return make_sampling(len(span), forced=forced, alternatives=alternatives).tobytes()
+
+
+def _join_adjustments(
+    sampled: list[Sequence], special: list[int], sampling: NDArray[np.void]
+) -> NDArray[np.void]:
+    """The step's adjustments, which `sampling` is made to point into."""
+    own = {index: each for index in special if (each := sampled[index].adjustments)}
+    rows = np.array(list(own), np.intp)
+    sizes = np.array([each.size for each in own.values()], np.int32)
+    reply_starts = [each.reply_start for each in own.values()]
+    sampling["adjustment_offset"][rows] = sizes.cumsum() - sizes
+    sampling["adjustment_count"][rows] = sizes
+    sampling["input_in_reply"][rows] = sampling["position"][rows] > reply_starts
+    return np.frombuffer(b"".join([each.words for each in own.values()]), ADJUSTMENT)
+
+
+def _join_masks(
+    sampled: list[Sequence], special: list[int], sampling: NDArray[np.void]
+) -> NDArray[np.uint32]:
+    """The step's masks, which `sampling` is made to point into."""
+    rows = [index for index in special if sampled[index].mask]
+    if not rows:
+        return NO_MASKS
+    sampling["mask"][rows] = range(1, len(rows) + 1)
+    words = b"".join([sampled[index].mask for index in rows])
+    return np.frombuffer(words, np.uint32).reshape(len(rows), -1)

@@ -1,0 +1,268 @@
+"""Decides what each step computes.
+
+There are no prefill and decode phases. A sequence's computed count catches up with its length,
+under one budget of rows a step, and the run that gets there proposes the next token.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggufleet.sampling import NO_TOKEN
+from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS
+from ggufleet_worker.kv_cache.page_pool import PagePool
+from ggufleet_worker.scheduler.batch import Batch, Scoring, lay_out
+from ggufleet_worker.scheduler.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much runs at once. `sequences` is at most `batch_tokens`, so that each can have a row."""
+
+    sequences: int  # running at once, and sampled rows in a step
+    batch_tokens: int  # rows in a step
+    mixed_batch_tokens: int  # rows in a step while any sequence is decoding
+    adjustments: int = MAX_ADJUSTMENTS  # records in a step; enough for any one sequence
+
+
+class Outcome(NamedTuple):
+    """What coordinators should hear of a step, in this order."""
+
+    scorings: list[Scoring]
+    proposals: list[int]  # each is for its sequence's last known token
+    failures: list[tuple[Sequence, int, int]]  # removed, at this position, for this negative guess
+
+
+class Scheduler:
+    """Submit each batch before scheduling the next, and absorb it before scheduling another.
+
+    The longest-running sequence is never paused for another, and the pool must hold any one
+    sequence at its `max_length`. So that sequence always advances, and none fails for lack of room.
+    """
+
+    def __init__(self, pool: PagePool, limits: Limits, prefix_cache: bool = True) -> None:
+        self.pool = pool
+        self.running: list[Sequence] = []  # in order of admission
+        self.waiting: deque[Sequence] = deque()
+        self.held: deque[Sequence] = deque()  # all that would run or wait, but for `hold`
+        self.pauses = 0
+        self.queried_tokens = 0
+        self.cached_tokens = 0
+        self._limits = limits
+        # Any lower, and a crowd of decoding sequences would keep prompts out altogether.
+        self._mixed_budget = min(
+            max(limits.mixed_batch_tokens, limits.sequences), limits.batch_tokens
+        )
+        self._prefix_cache = prefix_cache
+        self._holding = False
+        self._steps = 0
+        self._adjustment_room = 0  # in the step that is being scheduled
+
+    def add(self, sequence: Sequence) -> None:
+        (self.held if self._holding else self.waiting).append(sequence)
+
+    def hold(self) -> None:
+        """Pause every sequence, and keep it and any newcomer back until `let_run` or `resume`."""
+        if not self._holding:
+            self._holding = True
+            for sequence in reversed(self.running):
+                self._release(sequence)
+            self.held.extend([*self.running, *self.waiting])
+            self.running.clear()
+            self.waiting.clear()
+
+    def let_run(self, sequence: Sequence) -> None:
+        self.held.remove(sequence)
+        self.waiting.append(sequence)
+
+    def resume(self) -> None:
+        self._holding = False
+        self.waiting.extend(self.held)
+        self.held.clear()
+
+    def commit(self, sequence: Sequence, length: int) -> None:
+        """Make the first `length` tokens final, where `committed < length <= known`."""
+        sequence.committed = length
+        if length // PAGE_TOKENS > sequence.published:
+            self._publish(sequence)
+
+    def rewind(self, sequence: Sequence, epoch: int, position: int, token: int) -> None:
+        """Replace a guess, where `committed <= position < known`.
+
+        Shared pages hold committed tokens only, so what is computed again never lies in one.
+        """
+        self._truncate(sequence, position + 1)
+        sequence.tokens[position] = token
+        sequence.epoch = epoch
+        self.commit(sequence, position + 1)
+
+    def allow(self, sequence: Sequence, mask: bytes) -> None:
+        """Let a masked sequence propose the token after its committed ones."""
+        sequence.mask, sequence.open_length = mask, sequence.committed + 1
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.void_through = self._steps
+        if sequence.pages:
+            self.running.remove(sequence)
+            self._release(sequence)
+        else:
+            (self.held if sequence in self.held else self.waiting).remove(sequence)
+
+    def schedule(self) -> Batch | None:
+        """The next step, or None if nothing can run until an order or a result arrives."""
+        self._adjustment_room = self._limits.adjustments
+        decoding, behind = self._decoding()
+        # A step lasts as long as its rows take, and every decoding sequence waits that long.
+        alone = len(behind) == len(self.running)
+        budget = (self._limits.batch_tokens if alone else self._mixed_budget) - len(decoding)
+        samples = self._limits.sequences - len(decoding)
+
+        chunks = {}
+        ready = filter(Sequence.has_work, behind)
+        while budget and samples and (sequence := next(ready, None) or self._admit()):
+            end = min(sequence.reach(), sequence.computed + budget)
+            if len(sequence.unscored) >= samples:
+                end = min(end, sequence.unscored.start + samples - 1)
+            if end == len(sequence.tokens) and not self._reserve(sequence):
+                end -= 1
+            if count := end - sequence.computed:
+                budget -= count
+                samples -= len(sequence.scored_by(end)) + (end == len(sequence.tokens))
+                chunks[sequence] = count
+        if not (decoding or chunks):
+            return None
+
+        self._steps += 1
+        batch = lay_out(self._steps, decoding, chunks)
+        for sequence in chunks:  # only now, lest a page be shared within the step that fills it
+            self._publish(sequence)
+        return batch
+
+    def absorb(self, batch: Batch, guesses: list[int]) -> Outcome:
+        """Take in a step's result."""
+        scorings, proposals, failures = [], [], []
+        for scoring in batch.scorings:
+            if batch.number <= scoring.sequence.void_through:
+                continue
+            if NO_TOKEN in (own := guesses[scoring.proposals]):
+                self._fail(scoring.sequence, NO_TOKEN)
+                position = scoring.position + own.index(NO_TOKEN)
+                failures.append((scoring.sequence, position, NO_TOKEN))
+            else:
+                scorings.append(scoring)
+
+        for index, (sequence, guess) in enumerate(zip(batch.sampled, guesses, strict=False)):
+            if batch.number <= sequence.void_through:
+                continue
+            position = sequence.known
+            if guess >= 0:
+                sequence.tokens[position] = guess
+                sequence.known = position + 1
+                proposals.append(index)
+                if guess in sequence.stop_ids:  # the step in flight may have fed it already
+                    self._truncate(sequence, position + 1)
+            elif position > sequence.committed:
+                # The cause may be a guess that will be overruled. Try again on committed tokens.
+                self._truncate(sequence, position)
+                sequence.run_ahead = 0
+            else:
+                self._fail(sequence, guess)
+                failures.append((sequence, position, guess))
+        return Outcome(scorings, proposals, failures)
+
+    def _fail(self, sequence: Sequence, guess: int) -> None:
+        self.remove(sequence)
+        if guess == NO_TOKEN:  # its pages may hold what is not finite
+            for key in sequence.keys:
+                self.pool.forget(key)
+
+    def _decoding(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The sequences that decode in this step, and those more than one token behind."""
+        decoding, behind = [], []
+        for sequence in self.running:  # _grow may shorten the list, but only from its end
+            if len(sequence.tokens) - sequence.computed > 1:
+                behind.append(sequence)
+            elif (
+                sequence.is_ready()
+                and (sequence.computed < len(sequence.pages) * PAGE_TOKENS or self._grow(sequence))
+                and (sequence.plain or self._reserve(sequence))
+            ):
+                decoding.append(sequence)
+        return decoding, behind
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        """Bring its adjustments up to its last token. False if this step has no room for them."""
+        if adjustments := sequence.adjustments:
+            adjustments.extend(sequence.tokens, len(sequence.tokens) - 1)
+            if adjustments.size > self._adjustment_room:
+                return False
+            self._adjustment_room -= adjustments.size
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Add a page, pausing the newest sequences to free one. False if that pauses this one."""
+        while not self.pool.free:
+            newest = self.running.pop()
+            self._release(newest)
+            self.waiting.appendleft(newest)
+            self.pauses += 1
+            if newest is sequence:
+                return False
+        sequence.pages.append(self.pool.take())
+        return True
+
+    def _admit(self) -> Sequence | None:
+        """Start the first in the queue, if there are pages for all of its tokens."""
+        if not self.waiting or len(self.running) == self._limits.sequences:
+            return None
+        # A paused sequence that waits for its coordinator keeps its place, and holds up nobody.
+        sequence = next(filter(Sequence.has_work, self.waiting), None)
+        if sequence is None:
+            return None
+
+        shared = []
+        if self._prefix_cache:
+            # The cache holds no logits, so the token before any that is wanted must be computed.
+            wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens)
+            usable = min(sequence.committed, wanted - 1) // PAGE_TOKENS
+            sequence.extend_keys(usable)
+            shared = self.pool.find(sequence.keys[:usable])
+        size = -(-len(sequence.tokens) // PAGE_TOKENS)
+        # Leave each running sequence its next page, or the newcomer would be paused at once.
+        if size - self.pool.count_in_use(shared) + len(self.running) > self.pool.free:
+            return None
+
+        self.pool.share(shared)
+        sequence.pages.extend(shared + [self.pool.take() for _ in range(size - len(shared))])
+        sequence.published = len(shared)
+        sequence.computed = len(shared) * PAGE_TOKENS
+        if sequence.cached is None:
+            sequence.cached = sequence.computed
+            self.cached_tokens += sequence.cached
+            self.queried_tokens += sequence.prompt_length
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return sequence
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Offer the prefix cache every page that is both committed and computed."""
+        full = min(sequence.committed, sequence.computed) // PAGE_TOKENS
+        if self._prefix_cache and full > sequence.published:
+            sequence.extend_keys(full)
+            for index in range(sequence.published, full):
+                self.pool.publish(sequence.pages[index], sequence.keys[index])
+            sequence.published = full
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.pages)
+        del sequence.pages[:]
+        sequence.computed = sequence.published = 0
+
+    def _truncate(self, sequence: Sequence, length: int) -> None:
+        """Keep `length` tokens, the last of them not yet computed, and void the step in flight."""
+        if sequence.adjustments:
+            sequence.adjustments.retract(sequence.tokens, length - 1)
+        del sequence.tokens[length:]
+        sequence.known = length
+        sequence.computed = min(sequence.computed, length - 1)
+        sequence.void_through = self._steps

@@ -1,0 +1,1 @@
+"""A worker's measurements and Prometheus metrics."""

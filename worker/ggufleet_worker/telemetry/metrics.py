@@ -1,0 +1,62 @@
+"""A worker's metrics. Where vLLM has the same quantity, the name ends as vLLM's does."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from ggufleet_worker.engine.engine import Engine
+
+
+class EngineMetrics(Collector):
+    """Reads counts and sensors when it is scraped, and never waits for a step."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        engine, scheduler = self._engine, self._engine.scheduler
+        model = engine.hello.model
+        for name, value, meaning in (
+            ("prompt_tokens", engine.prompt_tokens, "Prompt tokens read, cached ones included."),
+            ("generation_tokens", engine.generation_tokens, "Proposals that became final tokens."),
+            ("prefix_cache_queries", scheduler.queried_tokens, "Prompt tokens admitted."),
+            ("prefix_cache_hits", scheduler.cached_tokens, "Prompt tokens found in the cache."),
+            ("num_preemptions", scheduler.pauses, "Sequences paused for lack of KV cache."),
+            ("memory_read_bytes", engine.meter.bytes_read, "Weights and KV cache that steps read."),
+        ):
+            counter = CounterMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
+            counter.add_metric([model], value)
+            yield counter
+
+        status, gpu = engine.status(), engine.sensors.gpu
+        used = status.kv_tokens_used / status.kv_tokens
+        for name, level, meaning in (
+            ("num_requests_running", status.running, "Sequences that hold KV cache."),
+            ("num_requests_waiting", status.waiting, "Sequences queued or paused."),
+            ("kv_cache_usage_perc", used, "The share of the KV cache that they hold, from 0 to 1."),
+            ("gpu_utilization_ratio", gpu and gpu.utilization(), "The share of time in kernels."),
+            ("gpu_power_watts", gpu and gpu.watts(), "What the GPU's board draws."),
+            ("gpu_temperature_celsius", gpu and gpu.celsius(), "That of the GPU's die."),
+        ):
+            if isinstance(level, int | float):
+                gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
+                gauge.add_metric([model], level)
+                yield gauge
+
+        for name, label, levels, meaning in (
+            ("device_memory_bytes", "purpose", engine.sensors.memory(), "The device's memory."),
+            ("load_seconds", "stage", engine.load_seconds, "Time spent loading the model."),
+        ):
+            gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name", label])
+            for key, level in levels.items():
+                gauge.add_metric([model, key], level)
+            yield gauge
+
+        labels = "model_name", "device", "version"
+        info = GaugeMetricFamily("ggufleet_worker_info", "Always 1.", labels=labels)
+        info.add_metric([model, engine.hello.device, engine.hello.version], 1)
+        yield info
+
+        for histogram in engine.meter.histograms:
+            yield from histogram.collect()

@@ -1,0 +1,63 @@
+"""Measures steps: their size, their time and the bytes that they read."""
+
+import time
+from collections import Counter
+
+from prometheus_client import Histogram
+
+from ggufleet.rpc.server import LATENCY_BUCKETS
+from ggufleet.step import Step
+from ggufleet_kernels.backend import KvType
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.ops import Forward
+
+_KV_BITS = {"f16": 16, "q8_0": 8.5}
+_ROW_BUCKETS = tuple(2**power for power in range(14))
+
+
+class StepMeter:
+    """Bytes are the least that a step must read: each matrix once, and each sequence's KV once."""
+
+    def __init__(self, model: str, forward: Forward, kv_type: KvType) -> None:
+        inventory = Inventory()
+        forward(inventory)
+        _, *factors = inventory.matrices  # of the embeddings, a step reads only a few rows
+        self._weight_bytes = sum(matrix.data.nbytes for matrix in factors)
+        self._position_bytes = Counter[int | None]()  # of all the layers that have one window
+        for layer in inventory.attentions:
+            elements = layer.k.rows + layer.v.rows
+            self._position_bytes[layer.window] += int(elements * _KV_BITS[kv_type]) // 8
+
+        self.bytes_read = 0
+        self.mark = 0.0
+        """When the last step was read, or the device last got work after having none."""
+        self.histograms = [
+            Histogram(f"ggufleet_{name}", meaning, ["model_name"], buckets=buckets, registry=None)
+            for name, meaning, buckets in (
+                ("iteration_tokens", "Tokens in a step.", _ROW_BUCKETS),
+                ("step_seconds", "From a step's start to its result.", LATENCY_BUCKETS),
+                (
+                    "time_to_first_token_seconds",
+                    "From a sequence's arrival at the worker to its first proposal.",
+                    LATENCY_BUCKETS,
+                ),
+            )
+        ]
+        self._observe_rows, self._observe_seconds, self.observe_first_token = (
+            histogram.labels(model).observe for histogram in self.histograms
+        )
+
+    def restart(self) -> None:
+        self.mark = time.perf_counter()
+
+    def count(self, step: Step, now: float) -> None:
+        """Steps queue on the device, so each is taken to begin when the one before it ends."""
+        rows, starts = len(step.tokens), step.starts.tolist()
+        self._observe_rows(rows)
+        self._observe_seconds(now - self.mark)
+        self.mark = now
+        read = self._weight_bytes
+        for window, size in self._position_bytes.items():
+            earlier = [min(start, window - 1) for start in starts] if window else starts
+            read += (sum(earlier) + rows) * size
+        self.bytes_read += read
