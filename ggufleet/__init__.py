@@ -1,8 +1,10 @@
 """Serve GGUF language models over gRPC."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
+from ggufleet.aliases import ALIASES, MovedModules
 from ggufleet.errors import GgufleetError, RequestError
 
 __all__ = [
@@ -33,6 +35,8 @@ __all__ = [
     "UnknownModelError",
     "UnknownSessionError",
 ]
+
+sys.meta_path.append(MovedModules())
 
 if TYPE_CHECKING:
     from ggufleet.client.clients import AsyncClient, Client
@@ -76,4 +80,6 @@ else:
         for module, names in _HOMES.items():
             if name in names:
                 return getattr(importlib.import_module(f"ggufleet.{module}"), name)
+        if f"ggufleet.{name}" in ALIASES:
+            return importlib.import_module(f"ggufleet.{name}")
         raise AttributeError(f"module 'ggufleet' has no attribute {name!r}")

@@ -15,7 +15,7 @@ from ggufleet.client.options import (
     generate_request,
 )
 from ggufleet.client.replies import Model, Reply, read_models, read_response
-from ggufleet.client.resuming import AsyncResumingCall, Bookmark, ResumingCall
+from ggufleet.client.resuming import AsyncResumingCall, ResumeCursor, ResumingCall
 from ggufleet.client.sessions import AsyncSessions, Sessions
 from ggufleet.client.streams import AsyncStream, Stream
 from ggufleet.v1 import inference_pb2 as api
@@ -65,7 +65,7 @@ class Client:
         request = chat_request(api.StreamChatRequest, messages, options)
         attempts = Attempts(self._coordinators, timeout, request_id)
         send, choices = _sender("StreamChat", request), request.options.n or 1
-        return Stream(ResumingCall(send, attempts, Bookmark(request), choices))
+        return Stream(ResumingCall(send, attempts, ResumeCursor(request), choices))
 
     def generate(
         self,
@@ -92,7 +92,7 @@ class Client:
         request = generate_request(api.StreamGenerateRequest, prompt, options)
         attempts = Attempts(self._coordinators, timeout, request_id)
         send, choices = _sender("StreamGenerate", request), request.options.n or 1
-        return Stream(ResumingCall(send, attempts, Bookmark(request), choices))
+        return Stream(ResumingCall(send, attempts, ResumeCursor(request), choices))
 
     def tokenize(
         self,
@@ -161,7 +161,7 @@ class AsyncClient:
         request = chat_request(api.StreamChatRequest, messages, options)
         attempts = Attempts(self._coordinators, timeout, request_id)
         send, choices = _sender("StreamChat", request), request.options.n or 1
-        return AsyncStream(AsyncResumingCall(send, attempts, Bookmark(request), choices))
+        return AsyncStream(AsyncResumingCall(send, attempts, ResumeCursor(request), choices))
 
     async def generate(
         self,
@@ -186,7 +186,7 @@ class AsyncClient:
         request = generate_request(api.StreamGenerateRequest, prompt, options)
         attempts = Attempts(self._coordinators, timeout, request_id)
         send, choices = _sender("StreamGenerate", request), request.options.n or 1
-        return AsyncStream(AsyncResumingCall(send, attempts, Bookmark(request), choices))
+        return AsyncStream(AsyncResumingCall(send, attempts, ResumeCursor(request), choices))
 
     async def tokenize(
         self,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from ggufleet.aliases import keep_old_names
 from ggufleet.client.streams import join_pieces
 from ggufleet.rpc.status import ServerError
 from ggufleet.v1.inference_pb2 import Reply
@@ -12,8 +13,8 @@ _SCORES = ("logprobs", "tokens", "prompt")
 """Their last bits may differ between kinds of device, which does no harm."""
 
 
-class Retelling:
-    """A Memory for a session's turn."""
+class ReplayFilter:
+    """A StreamProgress for a session's turn."""
 
     def __init__(self) -> None:
         self._heard = defaultdict[int, list[Reply]](list)
@@ -54,3 +55,6 @@ def _cancel_out(piece: Reply, repeat: Reply) -> tuple[Reply, Reply]:
 def _remade(reply: Reply, fields: dict[str, Any]) -> Reply:
     finish = reply.finish if reply.HasField("finish") else None
     return Reply(choice=reply.choice, finish=finish, **fields)
+
+
+keep_old_names(__name__)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import grpc
 
+from ggufleet.aliases import keep_old_names
 from ggufleet.client.coordinators import Attempts, Send
 from ggufleet.errors import GgufleetError
 from ggufleet.rpc.status import task_is_cancelled
@@ -16,7 +17,7 @@ from ggufleet.v1 import inference_pb2 as api
 _INSTANT_SECONDS = 1e-6
 
 
-class Memory(Protocol):
+class StreamProgress(Protocol):
     """What a stream has delivered, and so what its next attempt is to deliver."""
 
     def news(self, piece: api.Reply) -> api.Reply | None:
@@ -26,8 +27,8 @@ class Memory(Protocol):
         """Get ready for another attempt."""
 
 
-class Bookmark:
-    """A Memory that has `request` ask for the rest of the reply."""
+class ResumeCursor:
+    """A StreamProgress that has `request` ask for the rest of the reply."""
 
     def __init__(self, request: api.StreamChatRequest | api.StreamGenerateRequest) -> None:
         self._request = request
@@ -54,7 +55,9 @@ class Bookmark:
 class _Resuming:
     """A streaming call through all its attempts. All of it but the waiting."""
 
-    def __init__(self, send: Send, attempts: Attempts, memory: Memory, choices: int) -> None:
+    def __init__(
+        self, send: Send, attempts: Attempts, memory: StreamProgress, choices: int
+    ) -> None:
         self._send, self._attempts, self._memory = send, attempts, memory
         self.choices = self._unfinished = choices
         self.request_id = attempts.request_id
@@ -129,3 +132,6 @@ class AsyncResumingCall(_Resuming):
             except GgufleetError as error:
                 self._error = error
         raise self._error
+
+
+keep_old_names(__name__)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, Unpack, cast
 
 from ggufleet.client.coordinators import Attempts, Coordinators, Send, sender
 from ggufleet.client.options import ChatOptions, Conversation, Message, build, chat_request
-from ggufleet.client.replay import Retelling
+from ggufleet.client.replay import ReplayFilter
 from ggufleet.client.replies import Reply, ToolCall, read_response
 from ggufleet.client.resuming import AsyncResumingCall, ResumingCall
 from ggufleet.client.streams import AsyncStream, Stream
@@ -83,7 +83,7 @@ class Sessions:
         kind, attempts = wire.StreamContinueSessionRequest, self._attempts(timeout)
         request = _turn(kind, session_id, request_id, messages, options)
         send = _sender("StreamContinueSession", request)
-        return Stream(ResumingCall(send, attempts, Retelling(), request.chat.options.n or 1))
+        return Stream(ResumingCall(send, attempts, ReplayFilter(), request.chat.options.n or 1))
 
     def get(self, session_id: str, *, timeout: float | None = None) -> Session:
         """The session, without any turn that is under way."""
@@ -160,7 +160,7 @@ class AsyncSessions:
         kind, attempts = wire.StreamContinueSessionRequest, self._attempts(timeout)
         request = _turn(kind, session_id, request_id, messages, options)
         send, choices = _sender("StreamContinueSession", request), request.chat.options.n or 1
-        return AsyncStream(AsyncResumingCall(send, attempts, Retelling(), choices))
+        return AsyncStream(AsyncResumingCall(send, attempts, ReplayFilter(), choices))
 
     async def get(self, session_id: str, *, timeout: float | None = None) -> Session:
         request = build(wire.GetSessionRequest, session_id=session_id)

@@ -7,7 +7,7 @@ import pytest
 
 from ggufleet import AsyncClient, Client, RequestError, UnavailableError
 from ggufleet.client.options import chat_request
-from ggufleet.client.resuming import Bookmark
+from ggufleet.client.resuming import ResumeCursor
 from ggufleet.client.streams import join_pieces
 from ggufleet.rpc.status import error_of
 from ggufleet.v1 import inference_pb2 as api
@@ -32,7 +32,7 @@ def read(server, request, until=None):
 
 
 def resumed(request, pieces):
-    bookmark = Bookmark(request)
+    bookmark = ResumeCursor(request)
     for piece in pieces:
         bookmark.news(piece)
     bookmark.rewind()
