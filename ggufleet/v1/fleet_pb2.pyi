@@ -117,7 +117,7 @@ class Worker(_message.Message):
     running: _builtins.int
     """Sequences that hold KV cache, of every coordinator."""
     waiting: _builtins.int
-    """Sequences that are queued or paused, of every coordinator."""
+    """Sequences that are queued or preempted, of every coordinator."""
     max_sequences: _builtins.int
     """How many it runs at once."""
     kv_tokens_used: _builtins.int

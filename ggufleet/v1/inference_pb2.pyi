@@ -187,9 +187,9 @@ class GenerationOptions(_message.Message):
     n: _builtins.int
     """How many choices to generate. A choice's tokens do not depend on it. Default 1."""
     top_logprobs: _builtins.int
-    """If set, fills Reply.tokens, each with this many alternatives. From 0 to 20."""
+    """If set, fills Reply.tokens, each with this many top logprobs. From 0 to 20."""
     prompt_logprobs: _builtins.int
-    """If set, fills Reply.prompt, each token with this many alternatives. From 0 to 20."""
+    """If set, fills Reply.prompt, each token with this many top logprobs. From 0 to 20."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The reply's text ends before the first of these strings."""
@@ -284,7 +284,8 @@ class Format(_message.Message):
     LARK_FIELD_NUMBER: _builtins.int
     GBNF_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
-    """A JSON Schema, as JSON text. A keyword that cannot be enforced is refused by name.
+    """A JSON Schema, as JSON text. A keyword that no grammar can enforce is checked when the reply
+    ends, and a reply that breaks it fails with the code schema_violation.
     "{}" allows any JSON, and {"type": "object"} any object.
     """
     regex: _builtins.str
@@ -323,6 +324,9 @@ class Choices(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TEXTS_FIELD_NUMBER: _builtins.int
+    PROBABILITIES_FIELD_NUMBER: _builtins.int
+    probabilities: _builtins.bool
+    """Fills Reply.choice_probabilities. There may then be at most 128 texts, none of them empty."""
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At least one."""
@@ -331,14 +335,41 @@ class Choices(_message.Message):
         self,
         *,
         texts: _abc.Iterable[_builtins.str] | None = ...,
+        probabilities: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["probabilities", b"probabilities", "texts", b"texts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Choices: _TypeAlias = Choices  # noqa: Y015
+
+@_typing.final
+class ChoiceProbability(_message.Message):
+    """How likely the model is to answer with one of Choices.texts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    PROBABILITY_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The text."""
+    probability: _builtins.float
+    """From the model's own distribution, scaled so that those of all the texts add up to 1."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        probability: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["probability", b"probability", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChoiceProbability: _TypeAlias = ChoiceProbability  # noqa: Y015
 
 @_typing.final
 class TokenIds(_message.Message):
@@ -417,22 +448,28 @@ class Tool(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """From 1 to 128 ASCII letters, digits, "_", "-" or ".", and unique in the request."""
     description: _builtins.str
     """What it does and when to call it."""
     parameters: _builtins.str
     """The JSON Schema of its arguments, as JSON text. Empty if it takes none."""
+    strict: _builtins.bool
+    """Once the model opens a call of this tool, a grammar holds the arguments to `parameters`, even
+    where the model was free not to call.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         description: _builtins.str = ...,
         parameters: _builtins.str = ...,
+        strict: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -447,22 +484,33 @@ class ToolChoice(_message.Message):
     MODE_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     SINGLE_CALL_FIELD_NUMBER: _builtins.int
+    STREAM_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    CALLS_WITH_FORMAT_FIELD_NUMBER: _builtins.int
     mode: Global___ToolMode.ValueType
     """Whether it makes any."""
     name: _builtins.str
     """If set, the reply is one call of this tool, enforced as by TOOL_MODE_REQUIRED."""
     single_call: _builtins.bool
     """The reply makes at most one call."""
+    stream_arguments: _builtins.bool
+    """A call comes in parts as it is made, rather than once it is whole and valid. One that is cut
+    short or goes wrong after its first part ends with its arguments as written, which may not be
+    JSON. A whole reply is then the same as those parts joined.
+    """
+    calls_with_format: _builtins.bool
+    """Under options.format the model may still call: the reply is calls, or an answer in the format."""
     def __init__(
         self,
         *,
         mode: Global___ToolMode.ValueType = ...,
         name: _builtins.str = ...,
         single_call: _builtins.bool = ...,
+        stream_arguments: _builtins.bool = ...,
+        calls_with_format: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode", "name", b"name", "single_call", b"single_call"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls_with_format", b"calls_with_format", "mode", b"mode", "name", b"name", "single_call", b"single_call", "stream_arguments", b"stream_arguments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -485,7 +533,9 @@ class ToolCall(_message.Message):
     name: _builtins.str
     """The tool."""
     arguments: _builtins.str
-    """A JSON object, as text."""
+    """A JSON object, as text. It may be cut short or malformed under ToolChoice.stream_arguments, and
+    a request may send it back so.
+    """
     index: _builtins.int
     """Its place among the reply's calls, from 0. Not read in a request."""
     def __init__(
@@ -720,6 +770,7 @@ class Reply(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
+    CHOICE_PROBABILITIES_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Whole characters only. It may lag token_ids while a stop string could still match."""
     choice: _builtins.int
@@ -754,6 +805,12 @@ class Reply(_message.Message):
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___Token]:
         """With prompt_logprobs, the prompt's tokens. Only choice 0 has them, beside its opening."""
 
+    @_builtins.property
+    def choice_probabilities(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChoiceProbability]:
+        """With Choices.probabilities, beside finish: one for each distinct text, in the request's order.
+        They follow the reply's own reasoning, so a reply that ends within its reasoning has none.
+        """
+
     def __init__(
         self,
         *,
@@ -767,10 +824,11 @@ class Reply(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tokens: _abc.Iterable[Global___Token] | None = ...,
         prompt: _abc.Iterable[Global___Token] | None = ...,
+        choice_probabilities: _abc.Iterable[Global___ChoiceProbability] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "opening", b"opening"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish", b"finish", "logprobs", b"logprobs", "opening", b"opening", "prompt", b"prompt", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "choice_probabilities", b"choice_probabilities", "finish", b"finish", "logprobs", b"logprobs", "opening", b"opening", "prompt", b"prompt", "reasoning", b"reasoning", "text", b"text", "token_ids", b"token_ids", "tokens", b"tokens", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -928,10 +986,25 @@ class ChatRequest(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     TEMPLATE_OPTIONS_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    MAX_REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name from ListModels. May be empty while the fleet serves one model."""
     template_options: _builtins.str
     """Variables for the chat template, as a JSON object such as {"enable_thinking": false}."""
+    continue_final_message: _builtins.bool
+    """The last message is the assistant's and is unfinished. The reply goes on from its content, and
+    does not repeat it.
+    """
+    reasoning_effort: _builtins.str
+    """How hard to think, for templates that read it: "none", "minimal", "low", "medium", "high",
+    "xhigh" or "max". "none" switches reasoning off where the template can. Empty is its default.
+    """
+    max_reasoning_tokens: _builtins.int
+    """After this many tokens of reasoning, the coordinator closes it and the model answers.
+    Default: no limit.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The turns so far, oldest first."""
@@ -946,7 +1019,7 @@ class ChatRequest(_message.Message):
 
     @_builtins.property
     def tool_choice(self) -> Global___ToolChoice:
-        """Whether it must. Under options.format the reply is in that format, and so calls nothing."""
+        """Whether it must. Under options.format the reply calls nothing, unless calls_with_format is set."""
 
     def __init__(
         self,
@@ -957,12 +1030,17 @@ class ChatRequest(_message.Message):
         tools: _abc.Iterable[Global___Tool] | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
         template_options: _builtins.str = ...,
+        continue_final_message: _builtins.bool = ...,
+        reasoning_effort: _builtins.str = ...,
+        max_reasoning_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "options", b"options", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "options", b"options", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "continue_final_message", b"continue_final_message", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "model", b"model", "options", b"options", "reasoning_effort", b"reasoning_effort", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_reasoning_tokens: _TypeAlias = _typing.Literal["max_reasoning_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_reasoning_tokens: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_reasoning_tokens) -> _WhichOneofReturnType__max_reasoning_tokens | None: ...
 
 Global___ChatRequest: _TypeAlias = ChatRequest  # noqa: Y015
 
@@ -1009,9 +1087,18 @@ class StreamChatRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     TEMPLATE_OPTIONS_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    MAX_REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """As in ChatRequest."""
     template_options: _builtins.str
+    """As in ChatRequest."""
+    continue_final_message: _builtins.bool
+    """As in ChatRequest."""
+    reasoning_effort: _builtins.str
+    """As in ChatRequest."""
+    max_reasoning_tokens: _builtins.int
     """As in ChatRequest."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
@@ -1043,12 +1130,17 @@ class StreamChatRequest(_message.Message):
         tool_choice: Global___ToolChoice | None = ...,
         template_options: _builtins.str = ...,
         resume: Global___Resume | None = ...,
+        continue_final_message: _builtins.bool = ...,
+        reasoning_effort: _builtins.str = ...,
+        max_reasoning_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "resume", b"resume", "tool_choice", b"tool_choice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "max_reasoning_tokens", b"max_reasoning_tokens", "options", b"options", "resume", b"resume", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "options", b"options", "resume", b"resume", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "continue_final_message", b"continue_final_message", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "model", b"model", "options", b"options", "reasoning_effort", b"reasoning_effort", "resume", b"resume", "template_options", b"template_options", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_reasoning_tokens: _TypeAlias = _typing.Literal["max_reasoning_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_reasoning_tokens: _TypeAlias = _typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_reasoning_tokens) -> _WhichOneofReturnType__max_reasoning_tokens | None: ...
 
 Global___StreamChatRequest: _TypeAlias = StreamChatRequest  # noqa: Y015
 
@@ -1133,6 +1225,108 @@ class TokenizeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
+
+@_typing.final
+class TokenizeChatRequest(_message.Message):
+    """A conversation to tokenize."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHAT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chat(self) -> Global___ChatRequest:
+        """As it would be sent to Chat. Its options are not read, and it may be longer than the context."""
+
+    def __init__(
+        self,
+        *,
+        chat: Global___ChatRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizeChatRequest: _TypeAlias = TokenizeChatRequest  # noqa: Y015
+
+@_typing.final
+class TokenizeChatResponse(_message.Message):
+    """The answer to TokenizeChat."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The prompt's tokens. Their number is what Finish.prompt_tokens would be."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenizeChatResponse: _TypeAlias = TokenizeChatResponse  # noqa: Y015
+
+@_typing.final
+class DetokenizeRequest(_message.Message):
+    """Token ids to turn into text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SPELL_CONTROL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A name from ListModels. May be empty while the fleet serves one model."""
+    spell_control: _builtins.bool
+    """Writes a control token's spelling rather than nothing."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each is at least 0 and below the vocabulary's size."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        spell_control: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "spell_control", b"spell_control", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeRequest: _TypeAlias = DetokenizeRequest  # noqa: Y015
+
+@_typing.final
+class DetokenizeResponse(_message.Message):
+    """The answer to Detokenize."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """It has U+FFFD for bytes that form no character."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
 
 @_typing.final
 class ListModelsRequest(_message.Message):

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """The public API, served by a coordinator.
+    """The public API, served by a coordinator. A call that fails has trailing metadata: x-error-code,
+    such as context_length_exceeded, and x-error-field, percent-encoded, if one field is at fault.
     """
 
     def __init__(self, channel):
@@ -60,6 +61,16 @@ class InferenceServiceStub:
                 request_serializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.TokenizeChat = channel.unary_unary(
+                '/ggufleet.v1.InferenceService/TokenizeChat',
+                request_serializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeChatRequest.SerializeToString,
+                response_deserializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeChatResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/ggufleet.v1.InferenceService/Detokenize',
+                request_serializer=ggufleet_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=ggufleet_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/ggufleet.v1.InferenceService/ListModels',
                 request_serializer=ggufleet_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -68,7 +79,8 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """The public API, served by a coordinator.
+    """The public API, served by a coordinator. A call that fails has trailing metadata: x-error-code,
+    such as context_length_exceeded, and x-error-field, percent-encoded, if one field is at fault.
     """
 
     def Generate(self, request, context):
@@ -101,6 +113,20 @@ class InferenceServiceServicer:
 
     def Tokenize(self, request, context):
         """Turns text into a model's token ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def TokenizeChat(self, request, context):
+        """Turns a conversation into the token ids of the prompt that Chat would answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Turns a model's token ids into text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,6 +167,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
             ),
+            'TokenizeChat': grpc.unary_unary_rpc_method_handler(
+                    servicer.TokenizeChat,
+                    request_deserializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeChatRequest.FromString,
+                    response_serializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeChatResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=ggufleet_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=ggufleet_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
                     request_deserializer=ggufleet_dot_v1_dot_inference__pb2.ListModelsRequest.FromString,
@@ -155,7 +191,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """The public API, served by a coordinator.
+    """The public API, served by a coordinator. A call that fails has trailing metadata: x-error-code,
+    such as context_length_exceeded, and x-error-field, percent-encoded, if one field is at fault.
     """
 
     @staticmethod
@@ -283,6 +320,60 @@ class InferenceService:
             '/ggufleet.v1.InferenceService/Tokenize',
             ggufleet_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             ggufleet_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TokenizeChat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ggufleet.v1.InferenceService/TokenizeChat',
+            ggufleet_dot_v1_dot_inference__pb2.TokenizeChatRequest.SerializeToString,
+            ggufleet_dot_v1_dot_inference__pb2.TokenizeChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ggufleet.v1.InferenceService/Detokenize',
+            ggufleet_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            ggufleet_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

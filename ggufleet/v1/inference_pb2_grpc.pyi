@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """The public API, served by a coordinator."""
+    """The public API, served by a coordinator. A call that fails has trailing metadata: x-error-code,
+    such as context_length_exceeded, and x-error-field, percent-encoded, if one field is at fault.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -43,12 +45,18 @@ class InferenceServiceStub:
     """Answers a conversation and streams the reply as it is made."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Turns text into a model's token ids."""
+    TokenizeChat: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeChatRequest, _inference_pb2.TokenizeChatResponse]
+    """Turns a conversation into the token ids of the prompt that Chat would answer."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    """Turns a model's token ids into text."""
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
     """Lists the models that the connected workers serve."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """The public API, served by a coordinator."""
+    """The public API, served by a coordinator. A call that fails has trailing metadata: x-error-code,
+    such as context_length_exceeded, and x-error-field, percent-encoded, if one field is at fault.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
@@ -61,11 +69,17 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Answers a conversation and streams the reply as it is made."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Turns text into a model's token ids."""
+    TokenizeChat: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeChatRequest, _inference_pb2.TokenizeChatResponse]  # type: ignore[assignment]
+    """Turns a conversation into the token ids of the prompt that Chat would answer."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Turns a model's token ids into text."""
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Lists the models that the connected workers serve."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The public API, served by a coordinator."""
+    """The public API, served by a coordinator. A call that fails has trailing metadata: x-error-code,
+    such as context_length_exceeded, and x-error-field, percent-encoded, if one field is at fault.
+    """
 
     @_abc_1.abstractmethod
     def Generate(
@@ -106,6 +120,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
         """Turns text into a model's token ids."""
+
+    @_abc_1.abstractmethod
+    def TokenizeChat(
+        self,
+        request: _inference_pb2.TokenizeChatRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeChatResponse, _abc.Awaitable[_inference_pb2.TokenizeChatResponse]]:
+        """Turns a conversation into the token ids of the prompt that Chat would answer."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
+        """Turns a model's token ids into text."""
 
     @_abc_1.abstractmethod
     def ListModels(
