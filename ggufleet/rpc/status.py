@@ -3,6 +3,7 @@
 import asyncio
 import re
 from typing import Any
+from urllib.parse import quote, unquote
 
 import grpc
 
@@ -12,33 +13,47 @@ from ggufleet.errors import GgufleetError, RequestError
 class UnknownModelError(RequestError):
     """No worker serves the model that a request names."""
 
+    code = "model_not_found"
+
 
 class UnknownSessionError(RequestError):
     """A session never existed, has expired, was deleted, or belongs to another API key."""
+
+    code = "session_not_found"
 
 
 class SessionBusyError(GgufleetError):
     """Another turn of the session was in the way. The same request may succeed later."""
 
+    code = "session_busy"
+
 
 class UnavailableError(GgufleetError):
     """The coordinator or its workers cannot be reached. The same request may succeed later."""
+
+    code = "unavailable"
 
 
 class UnauthenticatedError(GgufleetError):
     """The coordinator wants an API key, and the call had none of its keys."""
 
+    code = "invalid_api_key"
+
 
 class OverloadedError(GgufleetError):
     """The fleet has too much waiting. Send the request again after `retry_seconds`."""
 
-    def __init__(self, message: str, retry_seconds: float = 1.0) -> None:
-        super().__init__(message)
+    code = "rate_limit_exceeded"
+
+    def __init__(self, message: str, retry_seconds: float = 1.0, **data: str | None) -> None:
+        super().__init__(message, **data)
         self.retry_seconds = retry_seconds
 
 
 class DeadlineError(GgufleetError):
     """A call outlasted its timeout, or its reader stalled for too long."""
+
+    code = "deadline_exceeded"
 
 
 class ServerError(GgufleetError):
@@ -58,7 +73,7 @@ STATUS_CODES: dict[type[GgufleetError], grpc.StatusCode] = {
 }
 
 NO_SESSION = "there is no session"
-"""How the message of an UnknownSessionError begins, whose code an unknown model has too."""
+"""How an UnknownSessionError's message begins. A peer that knows no error codes goes by this."""
 
 INTERNAL_ERROR = "internal error; the coordinator's log has the cause"
 """All that a client is told of a fault in the coordinator's own code."""
@@ -66,6 +81,13 @@ INTERNAL_ERROR = "internal error; the coordinator's log has the cause"
 REQUEST_ID = "x-request-id"
 RETRY_AFTER = "retry-after-ms"
 """Both are headers over HTTP, and metadata over gRPC."""
+
+ERROR_CODE = "x-error-code"
+ERROR_FIELD = "x-error-field"
+"""The trailing metadata that carry an error's `code` and, percent-encoded, its `field`."""
+
+_MAX_FIELD_CHARACTERS = 120
+"""Clients drop trailers of over 8 KiB in all, and an encoded character can take 12 bytes."""
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
@@ -78,21 +100,34 @@ def check_request_id(request_id: str) -> None:
         )
 
 
+def error_trailers(error: GgufleetError) -> dict[str, str]:
+    """The trailing metadata from which `error_of` rebuilds `error`."""
+    trailers = {ERROR_CODE: error.code}
+    if error.field:
+        trailers[ERROR_FIELD] = quote(error.field[:_MAX_FIELD_CHARACTERS], safe="[]")
+    if isinstance(error, OverloadedError):
+        trailers[RETRY_AFTER] = f"{error.retry_seconds * 1000:.0f}"
+    return trailers
+
+
 def error_of(failure: grpc.RpcError | asyncio.CancelledError, address: str) -> GgufleetError:
     """What a client raises for a failed call to the coordinator at `address`."""
     if isinstance(failure, asyncio.CancelledError):
         return UnavailableError(f"the connection to {address} was closed during the call")
-    code, details = failure.code(), failure.details()
+    status, details, trailers = failure.code(), str(failure.details()), trailers_of(failure)
     # gRPC cancels the calls that reach a server just as it stops accepting.
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+    if status in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return UnavailableError(f"the coordinator at {address} is unavailable: {details}")
-    if code is grpc.StatusCode.NOT_FOUND and str(details).startswith(NO_SESSION):
-        return UnknownSessionError(details)
-    if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
-        if (delay := trailers_of(failure).get(RETRY_AFTER, "")).isdecimal():
-            return OverloadedError(str(details), int(delay) / 1000)
+    if status is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        if (delay := trailers.get(RETRY_AFTER, "")).isdecimal():
+            return OverloadedError(details, int(delay) / 1000)
         return ServerError(details)  # gRPC's own, for a message that is too large
-    return next((kind for kind in STATUS_CODES if STATUS_CODES[kind] is code), ServerError)(details)
+    code, field = trailers.get(ERROR_CODE), unquote(trailers.get(ERROR_FIELD, "")) or None
+    if code is None and details.startswith(NO_SESSION):
+        code = UnknownSessionError.code
+    kinds = [kind for kind in STATUS_CODES if STATUS_CODES[kind] is status] or [ServerError]
+    kind = next((kind for kind in kinds if kind.code == code), kinds[0])
+    return kind(details, code=code, field=field)
 
 
 def trailers_of(failure: grpc.RpcError | asyncio.CancelledError) -> dict[str, str]:

@@ -14,10 +14,9 @@ from ggufleet.rpc.credentials import authorization
 from ggufleet.rpc.status import (
     INTERNAL_ERROR,
     REQUEST_ID,
-    RETRY_AFTER,
     STATUS_CODES,
-    OverloadedError,
     UnauthenticatedError,
+    error_trailers,
     task_is_cancelled,
 )
 from ggufleet_coordinator.api.auth import Gate
@@ -95,8 +94,7 @@ class Calls(grpc.aio.ServerInterceptor):
             except GgufleetError as error:
                 call.status = STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL)
                 details = str(error)[:_MAX_DETAIL_CHARACTERS]
-                if isinstance(error, OverloadedError):
-                    trailers[RETRY_AFTER] = f"{error.retry_seconds * 1000:.0f}"
+                trailers = error_trailers(error)
             except (Exception, asyncio.CancelledError):
                 # gRPC cancels this task when the call is over. Any other CancelledError that
                 # escaped would leave the caller waiting for ever.
