@@ -31,6 +31,21 @@ BARS = {
 }
 """The least that ggufleet's tokens a second may be on an H100, in times llama.cpp's."""
 
+_LARGE = ("pp2048", "tg1", "tg8", "tg32", "tg128")
+FILES = {name: tuple(bars) for name, bars in BARS.items()} | {
+    "8b-Q4_K_M": (*CASES[:2], "pp16384", *CASES[2:]),
+    "8b-IQ3_S": ("pp2048", "tg1", "tg32"),
+    "qwen3-32b-Q4_K_M": _LARGE,
+    "qwen3moe-30b-Q4_K_M": _LARGE,
+    "qwen35-27b-Q4_K_M": _LARGE,
+    "qwen35moe-35b-Q4_K_M": _LARGE,
+    "gemma3-12b-Q4_K_M": _LARGE,
+    "gemma4-26b-Q4_K_M": _LARGE,
+    "gemma4-31b-Q4_K_M": _LARGE,
+    "gpt-oss-20b-MXFP4": _LARGE,
+}
+"""Each file's default cases. The files with no bar are large, and are raced only if named."""
+
 
 def run(args: argparse.Namespace) -> Race:
     """With --json, saves after every file, so a run that is cut short keeps what it finished."""
@@ -44,7 +59,7 @@ def run(args: argparse.Namespace) -> Race:
         rows=[],
     )
     for name, path in synthetic.ensure(args.folder, args.files).items():
-        cases = args.cases or list(BARS[name])
+        cases = args.cases or list(FILES[name])
         common = [str(path), "--repeats", str(args.repeats)]
         command = [*GGUFLEET, "bench", *common, "--device", args.device]
         ours = run_cases(f"{name} ggufleet ", command, cases, args.device, args.timeout)
@@ -59,7 +74,7 @@ def run(args: argparse.Namespace) -> Race:
                 case=case,
                 ours=ours.rates[case],
                 peer=peer.rates.get(case),
-                bar=BARS[name].get(case),
+                bar=BARS.get(name, {}).get(case),
             )
             for case in cases
         ]
@@ -69,8 +84,8 @@ def run(args: argparse.Namespace) -> Race:
 
 
 def parse_files(text: str) -> list[str]:
-    if unknown := [name for name in text.split(",") if name not in BARS]:
-        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(BARS)}")
+    if unknown := [name for name in text.split(",") if name not in FILES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(FILES)}")
     return text.split(",")
 
 
@@ -86,8 +101,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--files", type=parse_files, default=list(BARS), help=f"default: {','.join(BARS)}")
-    add("--cases", type=parse_cases, help="default: those that a file has a bar for")
+    add("--files", type=parse_files, default=list(BARS), help=f"of {', '.join(FILES)}")
+    add("--cases", type=parse_cases, help="default: each file's usual ones")
     add("--repeats", type=int, default=3)
     add("--device", default="cuda")
     add("--folder", type=Path, default=synthetic.FOLDER, help="where the files are, or will be")

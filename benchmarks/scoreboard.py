@@ -35,7 +35,7 @@ def markdown(race: Race) -> str:
     for row in race["rows"]:
         ratio, bar = _ratio(row), row["bar"]
         cells = [
-            row["file"].replace("-", " "),
+            " ".join(row["file"].rsplit("-", 1)),
             row["case"],
             *("-" if rate is None else f"{rate:,.0f}" for rate in (row["ours"], row["peer"])),
             f"{ratio:.2f}" if ratio else "failed",
@@ -57,7 +57,7 @@ def draw_chart(race: Race, path: Path) -> None:
     place, labels = 0.0, {}
     for file, rows in itertools.groupby(race["rows"], lambda row: row["file"]):
         axes.annotate(
-            file.replace("-", " "),
+            " ".join(file.rsplit("-", 1)),
             (0, place),
             xytext=(-7, 0),
             textcoords="offset points",

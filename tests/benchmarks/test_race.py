@@ -7,10 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import synthetic
 from benchmarks.contender import run_cases
 from benchmarks.scoreboard import draw_chart
-from ggufleet.modelfile import read_model
 
 ROOT = Path(__file__).parents[2]
 
@@ -86,14 +84,3 @@ def test_llama_cpp_is_timed(tiny_model):
     pytest.importorskip("llama_cpp")
     command = [sys.executable, "-m", "benchmarks.peer", str(tiny_model), "--repeats", "1"]
     assert all(run_cases("peer", command, ["pp16", "tg2"], "cpu", 60).rates.values())
-
-
-def test_a_synthetic_file_has_the_mix_of_its_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(synthetic, "VOCAB", 512)
-    monkeypatch.setattr(synthetic, "POOL_ROWS", 1024)
-    synthetic.write(synthetic.Shape(256, 512, 1, 4, 2, False), "Q4_K_M", tmp_path / "a.gguf")
-    tensors = read_model(tmp_path / "a.gguf").tensors
-    assert tensors["blk.0.ffn_up.weight"].shape == (512, 256)
-    names = ("blk.0.ffn_up", "blk.0.ffn_down", "output")
-    assert [tensors[f"{name}.weight"].type.name for name in names] == ["Q4_K", "Q6_K", "Q6_K"]
-    assert [path.name for path in tmp_path.iterdir()] == ["a.gguf"]

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from benchmarks import race
 from ggufleet import GgufleetError
 from ggufleet_cli import measure
 from ggufleet_cli.commands.bench import DEFAULT_CASES
@@ -19,8 +20,8 @@ def test_cases():
             parse_case(name)
 
 
-def test_the_default_cases_are_the_peers(shared):
-    assert f'"--cases", default="{DEFAULT_CASES}"' in (shared / "gpu/peer_bench.py").read_text()
+def test_the_default_cases_are_the_races():
+    assert DEFAULT_CASES.split(",") == list(race.CASES)
 
 
 def test_the_window_runs_from_the_last_first_token_to_the_first_last_one():

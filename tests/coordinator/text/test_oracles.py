@@ -2,13 +2,13 @@
 
 import itertools
 import json
-import runpy
 import shutil
 import subprocess
 
 import gguf
 import pytest
 
+from benchmarks import synthetic
 from ggufleet.modelfile import read_model
 from ggufleet.modelfile.vocabulary import PRE_TOKENIZERS
 from ggufleet_coordinator.text.reply import ReplyText
@@ -99,9 +99,9 @@ def test_smollm2_as_in_transformers(smollm2, smollm2_source):
         assert template.encode(chat) == expected
 
 
-def test_the_vocabulary_of_the_benchmark_models(shared, tmp_path):
+def test_the_vocabulary_of_the_benchmark_models(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "synthetic.gguf", "llama")
-    runpy.run_path(shared / "gpu/synthetic_gguf.py")["add_tokenizer"](writer)
+    synthetic.add_tokenizer(writer, 128256)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()

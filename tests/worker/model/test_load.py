@@ -1,12 +1,10 @@
 """What loading shares with the file, and what it refuses."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from benchmarks import synthetic
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import read_model
 from ggufleet_kernels.cpu.backend import CpuBackend
@@ -154,10 +152,9 @@ def test_other_converters_spellings_mean_the_same(variant, keys, tmp_path):
     np.testing.assert_array_equal(*results)
 
 
-def test_the_benchmarks_synthetic_files_load(shared, tmp_path):
+def test_the_benchmarks_synthetic_files_load(tmp_path):
     path = tmp_path / "synthetic.gguf"
-    script = shared / "gpu" / "synthetic_gguf.py"
-    subprocess.run([sys.executable, script, "1b", "Q4_K_M", path, "--layers", "1"], check=True)
+    synthetic.write(synthetic.SHAPES["1b"]._replace(layers=1), "Q4_K_M", path)
     model = read(path)
     path.unlink()
     attention = model.layers[0].attention
