@@ -1,5 +1,6 @@
 """Regenerate ggufleet/v1 from protos/, or with --check fail if it is stale."""
 
+import re
 import subprocess
 import sys
 import sysconfig
@@ -8,6 +9,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 STUBS = Path("ggufleet/v1")
+
+VERSION_CHECKS = re.compile(
+    rb"^from google.protobuf import runtime_version .*?\n"
+    rb"|^_runtime_version.ValidateProtobufRuntimeVersion\(.*?^\)\n"
+    rb"|^import warnings\n"
+    rb"|^GRPC_GENERATED_VERSION = .*?^    \)\n",
+    re.MULTILINE | re.DOTALL,
+)
+"""The generators make stubs refuse any runtime older than themselves, although these use nothing
+new. Without the checks, the client works in a service that pins an older grpcio or protobuf.
+tests/cli/test_client_package.py runs it on the oldest that client/pyproject.toml allows."""
 
 
 def generate() -> dict[str, bytes]:
@@ -21,7 +33,8 @@ def generate() -> dict[str, bytes]:
             *sorted(str(STUBS / path.name) for path in (ROOT / "protos" / STUBS).glob("*.proto")),
         ]
         subprocess.run(command, cwd=ROOT / "protos", check=True)
-        return {path.name: path.read_bytes() for path in (out / STUBS).iterdir()}
+        paths = (out / STUBS).iterdir()
+        return {path.name: VERSION_CHECKS.sub(b"", path.read_bytes()) for path in paths}
 
 
 def main() -> None:

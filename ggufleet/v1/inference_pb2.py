@@ -6,25 +6,17 @@
 """Generated protocol buffer code."""
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
-from google.protobuf import runtime_version as _runtime_version
 from google.protobuf import symbol_database as _symbol_database
 from google.protobuf.internal import builder as _builder
-_runtime_version.ValidateProtobufRuntimeVersion(
-    _runtime_version.Domain.PUBLIC,
-    7,
-    35,
-    1,
-    '',
-    'ggufleet/v1/inference.proto'
-)
 # @@protoc_insertion_point(imports)
 
 _sym_db = _symbol_database.Default()
 
 
+from ggufleet.v1 import sampling_pb2 as ggufleet_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bggufleet/v1/inference.proto\x12\x0bggufleet.v1\"\xb6\x05\n\x11GenerationOptions\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x01\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x04H\x02\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x10\n\x08logprobs\x18\x08 \x01(\x08\x12\x1f\n\x12time_limit_seconds\x18\t \x01(\x01H\x04\x88\x01\x01\x12\r\n\x05min_p\x18\n \x01(\x02\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x02H\x05\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x0c \x01(\x02\x12\x18\n\x10presence_penalty\x18\r \x01(\x02\x12\x41\n\nlogit_bias\x18\x0e \x03(\x0b\x32-.ggufleet.v1.GenerationOptions.LogitBiasEntry\x12\x10\n\x08stop_ids\x18\x0f \x03(\x05\x12\x0e\n\x01n\x18\x10 \x01(\x05H\x06\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\x05H\x07\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\x05H\x08\x88\x01\x01\x12#\n\x06\x66ormat\x18\x13 \x01(\x0b\x32\x13.ggufleet.v1.Format\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_max_tokensB\x15\n\x13_time_limit_secondsB\x15\n\x13_repetition_penaltyB\x04\n\x02_nB\x0f\n\r_top_logprobsB\x12\n\x10_prompt_logprobs\"\x81\x01\n\x06\x46ormat\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\'\n\x07\x63hoices\x18\x03 \x01(\x0b\x32\x14.ggufleet.v1.ChoicesH\x00\x12\x0e\n\x04lark\x18\x04 \x01(\tH\x00\x12\x0e\n\x04gbnf\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"/\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x15\n\rprobabilities\x18\x02 \x01(\x08\"6\n\x11\x43hoiceProbability\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x8a\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.ggufleet.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\x89\x01\n\nToolChoice\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.ggufleet.v1.ToolMode\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\x12\x18\n\x10stream_arguments\x18\x04 \x01(\x08\x12\x19\n\x11\x63\x61lls_with_format\x18\x05 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\"{\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12(\n\x0c\x61lternatives\x18\x05 \x03(\x0b\x32\x12.ggufleet.v1.TokenB\n\n\x08_logprob\"U\n\x07Opening\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x0e\n\x06origin\x18\x04 \x01(\x0c\"@\n\x06Resume\x12\x0e\n\x06origin\x18\x01 \x01(\x0c\x12&\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x15.ggufleet.v1.Received\"/\n\x08Received\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"\xab\x02\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.ggufleet.v1.FinishReason\x12\'\n\x05limit\x18\x02 \x01(\x0e\x32\x18.ggufleet.v1.LengthLimit\x12\x0c\n\x04stop\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x15\n\rcached_tokens\x18\x06 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x07 \x01(\x05\x12\x1b\n\x13\x66irst_token_seconds\x18\x08 \x01(\x01\x12\x15\n\rtotal_seconds\x18\t \x01(\x01\x12\x14\n\x07stop_id\x18\n \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x0b \x01(\tB\n\n\x08_stop_id\"\xda\x02\n\x05Reply\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12#\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x13.ggufleet.v1.Finish\x12%\n\x07opening\x18\x05 \x01(\x0b\x32\x14.ggufleet.v1.Opening\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\x05\x12\x11\n\treasoning\x18\x07 \x01(\t\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.ggufleet.v1.ToolCall\x12\"\n\x06tokens\x18\t \x03(\x0b\x32\x12.ggufleet.v1.Token\x12\"\n\x06prompt\x18\n \x03(\x0b\x32\x12.ggufleet.v1.Token\x12<\n\x14\x63hoice_probabilities\x18\x0b \x03(\x0b\x32\x1e.ggufleet.v1.ChoiceProbability\"\x94\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\'\n\x06tokens\x18\x03 \x01(\x0b\x32\x15.ggufleet.v1.TokenIdsH\x00\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptionsB\x08\n\x06prompt\"`\n\x10GenerateResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\x12)\n\rother_choices\x18\x02 \x03(\x0b\x32\x12.ggufleet.v1.Reply\"\xbf\x01\n\x15StreamGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\'\n\x06tokens\x18\x03 \x01(\x0b\x32\x15.ggufleet.v1.TokenIdsH\x00\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptions\x12#\n\x06resume\x18\x05 \x01(\x0b\x32\x13.ggufleet.v1.ResumeB\x08\n\x06prompt\";\n\x16StreamGenerateResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\"\xdb\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptions\x12 \n\x05tools\x18\x04 \x03(\x0b\x32\x11.ggufleet.v1.Tool\x12,\n\x0btool_choice\x18\x05 \x01(\x0b\x32\x17.ggufleet.v1.ToolChoice\x12\x18\n\x10template_options\x18\x06 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12!\n\x14max_reasoning_tokens\x18\n \x01(\x05H\x00\x88\x01\x01\x42\x17\n\x15_max_reasoning_tokensJ\x04\x08\x07\x10\x08\"\\\n\x0c\x43hatResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\x12)\n\rother_choices\x18\x02 \x03(\x0b\x32\x12.ggufleet.v1.Reply\"\x80\x03\n\x11StreamChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptions\x12 \n\x05tools\x18\x04 \x03(\x0b\x32\x11.ggufleet.v1.Tool\x12,\n\x0btool_choice\x18\x05 \x01(\x0b\x32\x17.ggufleet.v1.ToolChoice\x12\x18\n\x10template_options\x18\x06 \x01(\t\x12#\n\x06resume\x18\x07 \x01(\x0b\x32\x13.ggufleet.v1.Resume\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12!\n\x14max_reasoning_tokens\x18\n \x01(\x05H\x00\x88\x01\x01\x42\x17\n\x15_max_reasoning_tokens\"7\n\x12StreamChatResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\"V\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64_bos\x18\x03 \x01(\x08\x12\x15\n\rparse_control\x18\x04 \x01(\x08\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"=\n\x13TokenizeChatRequest\x12&\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x18.ggufleet.v1.ChatRequest\")\n\x14TokenizeChatResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"L\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rspell_control\x18\x03 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"m\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\x05\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\t\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.ggufleet.v1.Model*Q\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_NONE\x10\x01\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x02*\xd5\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TURN\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1a\n\x16\x46INISH_REASON_DEADLINE\x10\x04\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x05\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x06*b\n\x0bLengthLimit\x12\x1c\n\x18LENGTH_LIMIT_UNSPECIFIED\x10\x00\x12\x1b\n\x17LENGTH_LIMIT_MAX_TOKENS\x10\x01\x12\x18\n\x14LENGTH_LIMIT_CONTEXT\x10\x02\x32\x82\x05\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.ggufleet.v1.GenerateRequest\x1a\x1d.ggufleet.v1.GenerateResponse\x12[\n\x0eStreamGenerate\x12\".ggufleet.v1.StreamGenerateRequest\x1a#.ggufleet.v1.StreamGenerateResponse0\x01\x12;\n\x04\x43hat\x12\x18.ggufleet.v1.ChatRequest\x1a\x19.ggufleet.v1.ChatResponse\x12O\n\nStreamChat\x12\x1e.ggufleet.v1.StreamChatRequest\x1a\x1f.ggufleet.v1.StreamChatResponse0\x01\x12G\n\x08Tokenize\x12\x1c.ggufleet.v1.TokenizeRequest\x1a\x1d.ggufleet.v1.TokenizeResponse\x12S\n\x0cTokenizeChat\x12 .ggufleet.v1.TokenizeChatRequest\x1a!.ggufleet.v1.TokenizeChatResponse\x12M\n\nDetokenize\x12\x1e.ggufleet.v1.DetokenizeRequest\x1a\x1f.ggufleet.v1.DetokenizeResponse\x12M\n\nListModels\x12\x1e.ggufleet.v1.ListModelsRequest\x1a\x1f.ggufleet.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bggufleet/v1/inference.proto\x12\x0bggufleet.v1\x1a\x1aggufleet/v1/sampling.proto\"\xd4\x05\n\x11GenerationOptions\x12\x18\n\x0btemperature\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x12\n\x05top_k\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x04H\x03\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x10\n\x08logprobs\x18\x08 \x01(\x08\x12\x1f\n\x12time_limit_seconds\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\n \x01(\x02H\x06\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x02H\x07\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x0c \x01(\x02\x12\x18\n\x10presence_penalty\x18\r \x01(\x02\x12\x41\n\nlogit_bias\x18\x0e \x03(\x0b\x32-.ggufleet.v1.GenerationOptions.LogitBiasEntry\x12\x10\n\x08stop_ids\x18\x0f \x03(\x05\x12\x0e\n\x01n\x18\x10 \x01(\x05H\x08\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x11 \x01(\x05H\t\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\x05H\n\x88\x01\x01\x12#\n\x06\x66ormat\x18\x13 \x01(\x0b\x32\x13.ggufleet.v1.Format\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_max_tokensB\x15\n\x13_time_limit_secondsB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x04\n\x02_nB\x0f\n\r_top_logprobsB\x12\n\x10_prompt_logprobs\"\x81\x01\n\x06\x46ormat\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\'\n\x07\x63hoices\x18\x03 \x01(\x0b\x32\x14.ggufleet.v1.ChoicesH\x00\x12\x0e\n\x04lark\x18\x04 \x01(\tH\x00\x12\x0e\n\x04gbnf\x18\x05 \x01(\tH\x00\x42\x06\n\x04kind\"/\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\x12\x15\n\rprobabilities\x18\x02 \x01(\x08\"6\n\x11\x43hoiceProbability\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x8a\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.ggufleet.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\x89\x01\n\nToolChoice\x12#\n\x04mode\x18\x01 \x01(\x0e\x32\x15.ggufleet.v1.ToolMode\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\x12\x18\n\x10stream_arguments\x18\x04 \x01(\x08\x12\x19\n\x11\x63\x61lls_with_format\x18\x05 \x01(\x08\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\x05\"{\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0c\n\x04utf8\x18\x03 \x01(\x0c\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12(\n\x0c\x61lternatives\x18\x05 \x03(\x0b\x32\x12.ggufleet.v1.TokenB\n\n\x08_logprob\"U\n\x07Opening\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x0e\n\x06origin\x18\x04 \x01(\x0c\"@\n\x06Resume\x12\x0e\n\x06origin\x18\x01 \x01(\x0c\x12&\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x15.ggufleet.v1.Received\"/\n\x08Received\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08\x66inished\x18\x02 \x01(\x08\"\xab\x02\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.ggufleet.v1.FinishReason\x12\'\n\x05limit\x18\x02 \x01(\x0e\x32\x18.ggufleet.v1.LengthLimit\x12\x0c\n\x04stop\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x15\n\rcached_tokens\x18\x06 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x07 \x01(\x05\x12\x1b\n\x13\x66irst_token_seconds\x18\x08 \x01(\x01\x12\x15\n\rtotal_seconds\x18\t \x01(\x01\x12\x14\n\x07stop_id\x18\n \x01(\x05H\x00\x88\x01\x01\x12\x12\n\nrequest_id\x18\x0b \x01(\tB\n\n\x08_stop_id\"\xda\x02\n\x05Reply\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12#\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x13.ggufleet.v1.Finish\x12%\n\x07opening\x18\x05 \x01(\x0b\x32\x14.ggufleet.v1.Opening\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\x05\x12\x11\n\treasoning\x18\x07 \x01(\t\x12)\n\ntool_calls\x18\x08 \x03(\x0b\x32\x15.ggufleet.v1.ToolCall\x12\"\n\x06tokens\x18\t \x03(\x0b\x32\x12.ggufleet.v1.Token\x12\"\n\x06prompt\x18\n \x03(\x0b\x32\x12.ggufleet.v1.Token\x12<\n\x14\x63hoice_probabilities\x18\x0b \x03(\x0b\x32\x1e.ggufleet.v1.ChoiceProbability\"\x94\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\'\n\x06tokens\x18\x03 \x01(\x0b\x32\x15.ggufleet.v1.TokenIdsH\x00\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptionsB\x08\n\x06prompt\"`\n\x10GenerateResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\x12)\n\rother_choices\x18\x02 \x03(\x0b\x32\x12.ggufleet.v1.Reply\"\xbf\x01\n\x15StreamGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\'\n\x06tokens\x18\x03 \x01(\x0b\x32\x15.ggufleet.v1.TokenIdsH\x00\x12/\n\x07options\x18\x04 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptions\x12#\n\x06resume\x18\x05 \x01(\x0b\x32\x13.ggufleet.v1.ResumeB\x08\n\x06prompt\";\n\x16StreamGenerateResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\"\xdb\x02\n\x0b\x43hatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptions\x12 \n\x05tools\x18\x04 \x03(\x0b\x32\x11.ggufleet.v1.Tool\x12,\n\x0btool_choice\x18\x05 \x01(\x0b\x32\x17.ggufleet.v1.ToolChoice\x12\x18\n\x10template_options\x18\x06 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12!\n\x14max_reasoning_tokens\x18\n \x01(\x05H\x00\x88\x01\x01\x42\x17\n\x15_max_reasoning_tokensJ\x04\x08\x07\x10\x08\"\\\n\x0c\x43hatResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\x12)\n\rother_choices\x18\x02 \x03(\x0b\x32\x12.ggufleet.v1.Reply\"\x80\x03\n\x11StreamChatRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12/\n\x07options\x18\x03 \x01(\x0b\x32\x1e.ggufleet.v1.GenerationOptions\x12 \n\x05tools\x18\x04 \x03(\x0b\x32\x11.ggufleet.v1.Tool\x12,\n\x0btool_choice\x18\x05 \x01(\x0b\x32\x17.ggufleet.v1.ToolChoice\x12\x18\n\x10template_options\x18\x06 \x01(\t\x12#\n\x06resume\x18\x07 \x01(\x0b\x32\x13.ggufleet.v1.Resume\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x18\n\x10reasoning_effort\x18\t \x01(\t\x12!\n\x14max_reasoning_tokens\x18\n \x01(\x05H\x00\x88\x01\x01\x42\x17\n\x15_max_reasoning_tokens\"7\n\x12StreamChatResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\"V\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64_bos\x18\x03 \x01(\x08\x12\x15\n\rparse_control\x18\x04 \x01(\x08\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"=\n\x13TokenizeChatRequest\x12&\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x18.ggufleet.v1.ChatRequest\")\n\x14TokenizeChatResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"L\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rspell_control\x18\x03 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x13\n\x11ListModelsRequest\"\xa7\x01\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x16\n\x0e\x63ontext_length\x18\x03 \x01(\x05\x12\x17\n\x0fvocabulary_size\x18\x04 \x01(\x05\x12\x0f\n\x07\x64\x65vices\x18\x05 \x03(\t\x12\x38\n\x11sampling_defaults\x18\x06 \x01(\x0b\x32\x1d.ggufleet.v1.SamplingDefaults\"8\n\x12ListModelsResponse\x12\"\n\x06models\x18\x01 \x03(\x0b\x32\x12.ggufleet.v1.Model*Q\n\x08ToolMode\x12\x19\n\x15TOOL_MODE_UNSPECIFIED\x10\x00\x12\x12\n\x0eTOOL_MODE_NONE\x10\x01\x12\x16\n\x12TOOL_MODE_REQUIRED\x10\x02*\xd5\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x1d\n\x19\x46INISH_REASON_END_OF_TURN\x10\x01\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x02\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x03\x12\x1a\n\x16\x46INISH_REASON_DEADLINE\x10\x04\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x05\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x06*b\n\x0bLengthLimit\x12\x1c\n\x18LENGTH_LIMIT_UNSPECIFIED\x10\x00\x12\x1b\n\x17LENGTH_LIMIT_MAX_TOKENS\x10\x01\x12\x18\n\x14LENGTH_LIMIT_CONTEXT\x10\x02\x32\x82\x05\n\x10InferenceService\x12G\n\x08Generate\x12\x1c.ggufleet.v1.GenerateRequest\x1a\x1d.ggufleet.v1.GenerateResponse\x12[\n\x0eStreamGenerate\x12\".ggufleet.v1.StreamGenerateRequest\x1a#.ggufleet.v1.StreamGenerateResponse0\x01\x12;\n\x04\x43hat\x12\x18.ggufleet.v1.ChatRequest\x1a\x19.ggufleet.v1.ChatResponse\x12O\n\nStreamChat\x12\x1e.ggufleet.v1.StreamChatRequest\x1a\x1f.ggufleet.v1.StreamChatResponse0\x01\x12G\n\x08Tokenize\x12\x1c.ggufleet.v1.TokenizeRequest\x1a\x1d.ggufleet.v1.TokenizeResponse\x12S\n\x0cTokenizeChat\x12 .ggufleet.v1.TokenizeChatRequest\x1a!.ggufleet.v1.TokenizeChatResponse\x12M\n\nDetokenize\x12\x1e.ggufleet.v1.DetokenizeRequest\x1a\x1f.ggufleet.v1.DetokenizeResponse\x12M\n\nListModels\x12\x1e.ggufleet.v1.ListModelsRequest\x1a\x1f.ggufleet.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,78 +25,78 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._loaded_options = None
   _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_TOOLMODE']._serialized_start=4342
-  _globals['_TOOLMODE']._serialized_end=4423
-  _globals['_FINISHREASON']._serialized_start=4426
-  _globals['_FINISHREASON']._serialized_end=4639
-  _globals['_LENGTHLIMIT']._serialized_start=4641
-  _globals['_LENGTHLIMIT']._serialized_end=4739
-  _globals['_GENERATIONOPTIONS']._serialized_start=45
-  _globals['_GENERATIONOPTIONS']._serialized_end=739
-  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_start=552
-  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_end=600
-  _globals['_FORMAT']._serialized_start=742
-  _globals['_FORMAT']._serialized_end=871
-  _globals['_CHOICES']._serialized_start=873
-  _globals['_CHOICES']._serialized_end=920
-  _globals['_CHOICEPROBABILITY']._serialized_start=922
-  _globals['_CHOICEPROBABILITY']._serialized_end=976
-  _globals['_TOKENIDS']._serialized_start=978
-  _globals['_TOKENIDS']._serialized_end=1001
-  _globals['_MESSAGE']._serialized_start=1004
-  _globals['_MESSAGE']._serialized_end=1142
-  _globals['_TOOL']._serialized_start=1144
-  _globals['_TOOL']._serialized_end=1221
-  _globals['_TOOLCHOICE']._serialized_start=1224
-  _globals['_TOOLCHOICE']._serialized_end=1361
-  _globals['_TOOLCALL']._serialized_start=1363
-  _globals['_TOOLCALL']._serialized_end=1433
-  _globals['_TOKEN']._serialized_start=1435
-  _globals['_TOKEN']._serialized_end=1558
-  _globals['_OPENING']._serialized_start=1560
-  _globals['_OPENING']._serialized_end=1645
-  _globals['_RESUME']._serialized_start=1647
-  _globals['_RESUME']._serialized_end=1711
-  _globals['_RECEIVED']._serialized_start=1713
-  _globals['_RECEIVED']._serialized_end=1760
-  _globals['_FINISH']._serialized_start=1763
-  _globals['_FINISH']._serialized_end=2062
-  _globals['_REPLY']._serialized_start=2065
-  _globals['_REPLY']._serialized_end=2411
-  _globals['_GENERATEREQUEST']._serialized_start=2414
-  _globals['_GENERATEREQUEST']._serialized_end=2562
-  _globals['_GENERATERESPONSE']._serialized_start=2564
-  _globals['_GENERATERESPONSE']._serialized_end=2660
-  _globals['_STREAMGENERATEREQUEST']._serialized_start=2663
-  _globals['_STREAMGENERATEREQUEST']._serialized_end=2854
-  _globals['_STREAMGENERATERESPONSE']._serialized_start=2856
-  _globals['_STREAMGENERATERESPONSE']._serialized_end=2915
-  _globals['_CHATREQUEST']._serialized_start=2918
-  _globals['_CHATREQUEST']._serialized_end=3265
-  _globals['_CHATRESPONSE']._serialized_start=3267
-  _globals['_CHATRESPONSE']._serialized_end=3359
-  _globals['_STREAMCHATREQUEST']._serialized_start=3362
-  _globals['_STREAMCHATREQUEST']._serialized_end=3746
-  _globals['_STREAMCHATRESPONSE']._serialized_start=3748
-  _globals['_STREAMCHATRESPONSE']._serialized_end=3803
-  _globals['_TOKENIZEREQUEST']._serialized_start=3805
-  _globals['_TOKENIZEREQUEST']._serialized_end=3891
-  _globals['_TOKENIZERESPONSE']._serialized_start=3893
-  _globals['_TOKENIZERESPONSE']._serialized_end=3930
-  _globals['_TOKENIZECHATREQUEST']._serialized_start=3932
-  _globals['_TOKENIZECHATREQUEST']._serialized_end=3993
-  _globals['_TOKENIZECHATRESPONSE']._serialized_start=3995
-  _globals['_TOKENIZECHATRESPONSE']._serialized_end=4036
-  _globals['_DETOKENIZEREQUEST']._serialized_start=4038
-  _globals['_DETOKENIZEREQUEST']._serialized_end=4114
-  _globals['_DETOKENIZERESPONSE']._serialized_start=4116
-  _globals['_DETOKENIZERESPONSE']._serialized_end=4150
-  _globals['_LISTMODELSREQUEST']._serialized_start=4152
-  _globals['_LISTMODELSREQUEST']._serialized_end=4171
-  _globals['_MODEL']._serialized_start=4173
-  _globals['_MODEL']._serialized_end=4282
-  _globals['_LISTMODELSRESPONSE']._serialized_start=4284
-  _globals['_LISTMODELSRESPONSE']._serialized_end=4340
-  _globals['_INFERENCESERVICE']._serialized_start=4742
-  _globals['_INFERENCESERVICE']._serialized_end=5384
+  _globals['_TOOLMODE']._serialized_start=4459
+  _globals['_TOOLMODE']._serialized_end=4540
+  _globals['_FINISHREASON']._serialized_start=4543
+  _globals['_FINISHREASON']._serialized_end=4756
+  _globals['_LENGTHLIMIT']._serialized_start=4758
+  _globals['_LENGTHLIMIT']._serialized_end=4856
+  _globals['_GENERATIONOPTIONS']._serialized_start=73
+  _globals['_GENERATIONOPTIONS']._serialized_end=797
+  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_start=590
+  _globals['_GENERATIONOPTIONS_LOGITBIASENTRY']._serialized_end=638
+  _globals['_FORMAT']._serialized_start=800
+  _globals['_FORMAT']._serialized_end=929
+  _globals['_CHOICES']._serialized_start=931
+  _globals['_CHOICES']._serialized_end=978
+  _globals['_CHOICEPROBABILITY']._serialized_start=980
+  _globals['_CHOICEPROBABILITY']._serialized_end=1034
+  _globals['_TOKENIDS']._serialized_start=1036
+  _globals['_TOKENIDS']._serialized_end=1059
+  _globals['_MESSAGE']._serialized_start=1062
+  _globals['_MESSAGE']._serialized_end=1200
+  _globals['_TOOL']._serialized_start=1202
+  _globals['_TOOL']._serialized_end=1279
+  _globals['_TOOLCHOICE']._serialized_start=1282
+  _globals['_TOOLCHOICE']._serialized_end=1419
+  _globals['_TOOLCALL']._serialized_start=1421
+  _globals['_TOOLCALL']._serialized_end=1491
+  _globals['_TOKEN']._serialized_start=1493
+  _globals['_TOKEN']._serialized_end=1616
+  _globals['_OPENING']._serialized_start=1618
+  _globals['_OPENING']._serialized_end=1703
+  _globals['_RESUME']._serialized_start=1705
+  _globals['_RESUME']._serialized_end=1769
+  _globals['_RECEIVED']._serialized_start=1771
+  _globals['_RECEIVED']._serialized_end=1818
+  _globals['_FINISH']._serialized_start=1821
+  _globals['_FINISH']._serialized_end=2120
+  _globals['_REPLY']._serialized_start=2123
+  _globals['_REPLY']._serialized_end=2469
+  _globals['_GENERATEREQUEST']._serialized_start=2472
+  _globals['_GENERATEREQUEST']._serialized_end=2620
+  _globals['_GENERATERESPONSE']._serialized_start=2622
+  _globals['_GENERATERESPONSE']._serialized_end=2718
+  _globals['_STREAMGENERATEREQUEST']._serialized_start=2721
+  _globals['_STREAMGENERATEREQUEST']._serialized_end=2912
+  _globals['_STREAMGENERATERESPONSE']._serialized_start=2914
+  _globals['_STREAMGENERATERESPONSE']._serialized_end=2973
+  _globals['_CHATREQUEST']._serialized_start=2976
+  _globals['_CHATREQUEST']._serialized_end=3323
+  _globals['_CHATRESPONSE']._serialized_start=3325
+  _globals['_CHATRESPONSE']._serialized_end=3417
+  _globals['_STREAMCHATREQUEST']._serialized_start=3420
+  _globals['_STREAMCHATREQUEST']._serialized_end=3804
+  _globals['_STREAMCHATRESPONSE']._serialized_start=3806
+  _globals['_STREAMCHATRESPONSE']._serialized_end=3861
+  _globals['_TOKENIZEREQUEST']._serialized_start=3863
+  _globals['_TOKENIZEREQUEST']._serialized_end=3949
+  _globals['_TOKENIZERESPONSE']._serialized_start=3951
+  _globals['_TOKENIZERESPONSE']._serialized_end=3988
+  _globals['_TOKENIZECHATREQUEST']._serialized_start=3990
+  _globals['_TOKENIZECHATREQUEST']._serialized_end=4051
+  _globals['_TOKENIZECHATRESPONSE']._serialized_start=4053
+  _globals['_TOKENIZECHATRESPONSE']._serialized_end=4094
+  _globals['_DETOKENIZEREQUEST']._serialized_start=4096
+  _globals['_DETOKENIZEREQUEST']._serialized_end=4172
+  _globals['_DETOKENIZERESPONSE']._serialized_start=4174
+  _globals['_DETOKENIZERESPONSE']._serialized_end=4208
+  _globals['_LISTMODELSREQUEST']._serialized_start=4210
+  _globals['_LISTMODELSREQUEST']._serialized_end=4229
+  _globals['_MODEL']._serialized_start=4232
+  _globals['_MODEL']._serialized_end=4399
+  _globals['_LISTMODELSRESPONSE']._serialized_start=4401
+  _globals['_LISTMODELSRESPONSE']._serialized_end=4457
+  _globals['_INFERENCESERVICE']._serialized_start=4859
+  _globals['_INFERENCESERVICE']._serialized_end=5501
 # @@protoc_insertion_point(module_scope)
