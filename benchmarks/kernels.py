@@ -25,7 +25,7 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.backend import CudaBackend
 from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.cuda.program import Launch
-from ggufleet_kernels.ops import Matrix
+from ggufleet_kernels.weights import Matrix
 from ggufleet_worker.model import load_model
 
 CAPACITY = Capacity(context=16384, batch_tokens=2048, sequences=256, kv_tokens=1 << 17)

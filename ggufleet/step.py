@@ -1,5 +1,6 @@
 """What the scheduler hands to a back end: one step's work, as flat arrays."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,10 +9,52 @@ from numpy.typing import NDArray
 from ggufleet.sampling import NO_ADJUSTMENTS, NO_MASKS
 
 PAGE_TOKENS = 16
-"""Tokens in one page of the KV cache, which is also the grain of prefix reuse."""
+"""Tokens in one page of the KV cache, which is also the finest grain of prefix reuse."""
 
 MAX_ADJUSTMENTS = 2**20
 """The most adjustment records in a step, all rows together."""
+
+CONV_TAPS = 4
+"""How many positions' inputs a recurrent layer's convolution reads, the token's own included."""
+
+STATE_RING = 16
+"""How many positions' inputs a slot of recurrent state keeps, each at `position % STATE_RING`."""
+
+MAX_SNAPSHOTS = 3
+"""The most snapshots of recurrent state that one run takes."""
+
+NO_SLOT = -1
+
+STATE = np.dtype(
+    [
+        ("source", "<i4"),
+        ("position", "<i4"),
+        ("slot", "<i4"),
+        ("settle", "<i4"),
+        ("snapshots", [("position", "<i4"), ("slot", "<i4")], MAX_SNAPSHOTS),
+    ]
+)
+"""Where one run's recurrent state comes from, and where it goes.
+
+State cannot be cut back as pages can, yet a guess may be overruled. So a slot holds each layer's
+state after `position` tokens, all of them committed, and a ring of the inputs of later tokens and
+of the CONV_TAPS - 1 before. A run does this, with the arithmetic of any other token:
+
+1. It reads the state in `source`, or with NO_SLOT starts from zeros at position 0.
+2. It replays the tokens from `position` up to its own start out of that slot's ring, and goes on
+   through its own.
+3. On the way it writes the state after `settle` tokens to `slot`. That may lie before its start,
+   and if `slot` already holds that state, nothing is written. It also leaves in that slot's ring
+   the inputs from `settle - CONV_TAPS + 1` to its end, which must fit. A run of one token must
+   also end within the ring's length of `position - CONV_TAPS + 1`.
+4. For each snapshot whose slot is not NO_SLOT, it writes there the state after that many tokens,
+   with the inputs just before. These come first in the record, in rising order, after the run's
+   start and no later than `settle`.
+
+A slot that one run writes is used by no other run of that step.
+"""
+
+NO_STATES = np.empty(0, STATE)
 
 
 @dataclass(frozen=True)
@@ -38,10 +81,10 @@ class Step:
     """Every sequence's page table, end to end. Each covers its run and no more than the context."""
 
     page_offsets: NDArray[np.int32]
-    """[sequence] Where each page table begins in `pages`."""
+    """[sequence] Where the page table of full attention begins in `pages`."""
 
     sampled_rows: NDArray[np.int32]
-    """[proposal] The rows whose next token is wanted, in any order. May be empty."""
+    """[proposal] The rows whose next token is wanted, in any order. A run may have none, or many."""
 
     sampling: NDArray[np.void]
     """[proposal] A ggufleet.sampling.SAMPLING record for each of them."""
@@ -54,3 +97,17 @@ class Step:
 
     The words cover the vocabulary, and logits past the last word are ruled out.
     """
+
+    window_offsets: Mapping[int, NDArray[np.int32]] = field(default_factory=dict)
+    """By window, [sequence] where the page table of the layers with that window would begin.
+
+    Entries before the window of the run's first token are left out and must not be read, so an
+    offset may be negative.
+    """
+
+    states: NDArray[np.void] = field(default_factory=lambda: NO_STATES)
+    """[sequence] A STATE record for each, if the model has recurrent layers."""
+
+    def table_offsets(self, window: int | None) -> NDArray[np.int32]:
+        """[sequence] A position's page is `pages[offset + position // PAGE_TOKENS]`."""
+        return self.window_offsets.get(window or 0, self.page_offsets)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.step import Step
-from ggufleet_kernels.ops import Floats, Forward
+from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.weights import Floats
 
 KvType = Literal["f16", "q8_0"]
 """How keys and values are stored.

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet_kernels.ops import Activation, Attention, Matrix, Norm
+from ggufleet_kernels.weights import Activation, Attention, Matrix, Norm
 
 
 class Inventory:

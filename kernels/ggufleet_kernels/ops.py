@@ -1,94 +1,25 @@
-"""The operations that a model's `forward` is written in, and the weights they take.
+"""The operations that a model's `forward` is written in.
 
-Each is the size of one fused kernel. `forward` sees activations only as opaque handles, so a back
-end may compute at once, as the CPU does, or record launches to replay as a graph, as CUDA does.
-Weights are compared by identity: a back end prepares each object once.
+Each is one fused kernel, or a few. `forward` sees activations only as opaque handles, so both back
+ends run it once, at load time, to record what every step replays. The NumPy reference computes as
+it goes.
 
 Every operation keeps one promise: a row's result depends on that row's own sequence and on nothing
 else, down to the last bit. Neither its neighbours in a step nor the chunking of a prompt matter.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
-Activation = Literal["silu", "gelu"]  # gelu in its tanh form
-
-
-@dataclass(frozen=True, eq=False)
-class Matrix:
-    """A weight matrix as a GGUF file stores it. It maps `columns` inputs to `rows` outputs."""
-
-    name: str
-    type: GGMLQuantizationType
-    columns: int
-    data: NDArray[np.uint8]  # [row, byte], as a rule a view of the mapped file
-    order: NDArray[np.intp] | None = None  # which row of `data` each row is, if not the same
-
-    @property
-    def rows(self) -> int:
-        return len(self.data)
-
-    def read(self, rows: slice | NDArray[np.int32]) -> NDArray[np.uint8]:
-        return self.data[rows if self.order is None else self.order[rows]]
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """RMS normalization: `x / sqrt(mean(x * x) + epsilon) * gain`."""
-
-    gain: Floats
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False)
-class Rope:
-    """Rotates the adjacent pair (2i, 2i + 1) of a head by `position * frequencies[i]`.
-
-    Pairs past the last frequency stay as they are. A family that rotates halves has its Q and K
-    rows reordered on loading, which leaves every Q.K product the same.
-    """
-
-    frequencies: Floats
-    magnitude: float = 1.0
-
-    def table(self, positions: NDArray[np.int32], head_size: int) -> Floats:
-        """[position, pair, (cosine, sine)]"""
-        angles = positions.astype(np.float32)[:, None] * self.frequencies
-        table = np.zeros((len(positions), head_size // 2, 2), np.float32)
-        table[..., 0] = 1
-        table[:, : angles.shape[1], 0] = np.cos(angles) * self.magnitude
-        table[:, : angles.shape[1], 1] = np.sin(angles) * self.magnitude
-        return table
-
-
-@dataclass(frozen=True, eq=False)
-class Attention:
-    """One layer's attention up to its output projection. Each object has its own KV cache."""
-
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    head_size: int
-    rope: Rope
-    scale: float  # multiplies Q.K
-    bias: Floats | None = None  # of Q, K and V, end to end
-    head_norms: tuple[Norm, Norm] | None = None  # over each head of Q and of K, before RoPE
-    window: int | None = None  # how many of the latest positions a token sees, its own included
-
-    @property
-    def heads(self) -> int:
-        return self.q.rows // self.head_size
-
-    @property
-    def kv_heads(self) -> int:
-        return self.k.rows // self.head_size
-
+from ggufleet_kernels.weights import (
+    Activation,
+    Attention,
+    Matrix,
+    Norm,
+)
 
 T = TypeVar("T")
 
@@ -105,7 +36,7 @@ class Ops(Protocol[T]):
         """`x = table[token] * scale`"""
 
     def qkv(self, x: T, attention: Attention) -> T:
-        """Norm, Q/K/V, bias and RoPE. Writes K and V to the cache as halves, and returns Q."""
+        """Norm, Q/K/V, bias and RoPE. Writes K and V to the cache as fp16, and returns Q."""
 
     def attend(self, q: T, attention: Attention) -> T:
         """Causal attention over each sequence's pages."""

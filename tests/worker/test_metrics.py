@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from ggufleet.modelfile import read_model
 from ggufleet.step import Step
-from ggufleet_kernels.ops import Attention, Matrix
+from ggufleet_kernels.weights import Attention, Matrix
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
 from ggufleet_worker.telemetry.metrics import EngineMetrics

@@ -17,8 +17,9 @@ from ggufleet_kernels.cpu.recorder import PASS_ROWS, Recorder, heads_of
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.inventory import Inventory
-from ggufleet_kernels.ops import Floats, Forward
+from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.reference.ops import check_kv_type
+from ggufleet_kernels.weights import Floats
 
 
 class CpuBackend:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet_kernels.cpu.native.formats import FORMATS, PANEL_ROWS
-from ggufleet_kernels.ops import Matrix
+from ggufleet_kernels.weights import Matrix
 
 _PIECE_BYTES = 1 << 20  # stays in the cache while each of its fields is copied
 

@@ -23,7 +23,7 @@ from ggufleet_kernels.cpu.native.rows import (
 )
 from ggufleet_kernels.cpu.pool import Call, Job
 from ggufleet_kernels.cpu.storage import Storage
-from ggufleet_kernels.ops import Activation, Attention, Floats, Matrix, Norm, Rope
+from ggufleet_kernels.weights import Activation, Attention, Floats, Matrix, Norm, Rope
 
 PASS_ROWS = 256
 """A longer step goes through the layers in several passes, whose activations stay in the cache."""

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cpu.native.rows import SPAN
 from ggufleet_kernels.cpu.packing import packed_shape
-from ggufleet_kernels.ops import Floats, Matrix
+from ggufleet_kernels.weights import Floats, Matrix
 
 _PURPOSES = {"weights": "the weights", "kv_cache": "the KV cache", "workspace": "a step"}
 

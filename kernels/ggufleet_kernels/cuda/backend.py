@@ -16,7 +16,8 @@ from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.upload import upload_weights
-from ggufleet_kernels.ops import Floats, Forward
+from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.weights import Floats
 
 
 class CudaBackend:

@@ -14,7 +14,7 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.cache import cached
+from ggufleet_kernels.code_cache import cached
 from ggufleet_kernels.cuda.program import Kernel
 
 log = logging.getLogger(__name__)

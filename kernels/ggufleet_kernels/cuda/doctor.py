@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.cache import cache_folder
+from ggufleet_kernels.code_cache import cache_folder
 from ggufleet_kernels.cuda.compiler import compile_kernel, compiler_version
 from ggufleet_kernels.cuda.gpu import Gpu, device_errors, driver_version, usable_gpus
 from ggufleet_kernels.cuda.memory import size

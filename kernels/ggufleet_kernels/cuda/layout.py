@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType as Type
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import KvType
-from ggufleet_kernels.ops import Matrix
+from ggufleet_kernels.weights import Matrix
 
 CHUNK = 128  # columns that a product takes at a time
 TILE = 128  # outputs that a block makes

@@ -10,7 +10,7 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.layout import ceil_div, matrix_bytes, round_up
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import Purpose
-from ggufleet_kernels.ops import Matrix
+from ggufleet_kernels.weights import Matrix
 
 # The driver's share, as measured on an H100.
 CONTEXT_BYTES = 526 << 20

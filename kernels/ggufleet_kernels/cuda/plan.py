@@ -8,7 +8,8 @@ from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import Recorder, repack_kernel
 from ggufleet_kernels.cuda.storage import Storage
-from ggufleet_kernels.ops import Forward, Matrix
+from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.weights import Matrix
 
 
 class Size(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from ggufleet_kernels.ops import Floats, Matrix
+from ggufleet_kernels.weights import Floats, Matrix
 
 Purpose = Literal["weights", "kv_cache", "workspace"]
 

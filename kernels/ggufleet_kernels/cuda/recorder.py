@@ -13,7 +13,7 @@ from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil
 from ggufleet_kernels.cuda.program import Buffer, Kernel, Launch, Target
 from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.cuda.tiling import Shape, tile_attention, tile_product
-from ggufleet_kernels.ops import Activation, Attention, Floats, Matrix, Norm
+from ggufleet_kernels.weights import Activation, Attention, Floats, Matrix, Norm
 
 _SLICE = 16384  # logits for a block of select.cu
 Define = int | float | str

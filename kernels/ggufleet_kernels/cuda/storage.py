@@ -8,7 +8,7 @@ from ggufleet.sampling import PROPOSAL
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.layout import TILE, matrix_bytes, page_bytes, round_up
 from ggufleet_kernels.cuda.program import Buffer, Purpose
-from ggufleet_kernels.ops import Attention, Floats, Matrix
+from ggufleet_kernels.weights import Attention, Floats, Matrix
 
 
 class Storage:

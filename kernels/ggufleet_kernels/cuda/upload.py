@@ -11,7 +11,7 @@ from ggufleet_kernels.cuda.gpu import Gpu
 from ggufleet_kernels.cuda.layout import CHUNK, PANEL_ROWS, TILE, ceil_div, chunk_bytes, round_up
 from ggufleet_kernels.cuda.program import Buffer
 from ggufleet_kernels.cuda.recorder import repack_kernel
-from ggufleet_kernels.ops import Matrix
+from ggufleet_kernels.weights import Matrix
 
 _STAGE_BYTES = 64 << 20
 

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet_kernels.ops import Floats, Matrix
+from ggufleet_kernels.weights import Floats, Matrix
 
 _LINE_FLOATS = 16
 _TILE_FLOATS = 1 << 17  # a tile stays in cache while all of a step's vectors pass over it

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS, Step
 from ggufleet_kernels.backend import KvType
-from ggufleet_kernels.ops import Activation, Attention, Floats, Matrix, Norm
 from ggufleet_kernels.reference.matmul import aligned, decode_tiles, multiply
+from ggufleet_kernels.weights import Activation, Attention, Floats, Matrix, Norm
 
 KV_BLOCK = 32
 Q8_0 = np.dtype([("scale", "<f2"), ("codes", "i1", KV_BLOCK)])

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cache import cached
+from ggufleet_kernels.code_cache import cached
 from ggufleet_kernels.cpu.native import maths
 from ggufleet_kernels.cpu.native.compiler import assembly
 from ggufleet_kernels.cpu.native.instructions import INSTRUCTION_SETS, choose_instruction_set

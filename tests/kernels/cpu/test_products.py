@@ -16,7 +16,7 @@ from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Call, Pool, Program
 from ggufleet_kernels.cpu.recorder import Recorder, Rows
 from ggufleet_kernels.cpu.storage import Storage
-from ggufleet_kernels.ops import Matrix, Norm
+from ggufleet_kernels.weights import Matrix, Norm
 from ggufleet_worker.model.source import WEIGHT_TYPES
 from tests.kernels.cpu.oracle import FLOAT_TYPES, rounded
 from tests.kernels.cuda.layers import random_matrix

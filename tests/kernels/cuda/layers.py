@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ggufleet_kernels.ops import Attention, Matrix, Norm, Rope
+from ggufleet_kernels.weights import Attention, Matrix, Norm, Rope
 
 # Where the types that the gguf package cannot quantize keep their half-precision scales.
 _SCALES_AT = {

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.modelfile import ModelFile
-from ggufleet_kernels.ops import Attention, Matrix, Norm
+from ggufleet_kernels.weights import Attention, Matrix, Norm
 from ggufleet_worker.model.families import FAMILIES
 from ggufleet_worker.model.rope import pair_halves
 from ggufleet_worker.model.source import Source

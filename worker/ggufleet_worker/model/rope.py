@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet_kernels.ops import Floats, Rope
+from ggufleet_kernels.weights import Floats, Rope
 from ggufleet_worker.model.source import Source
 
 _SCALINGS = ("none", "linear", "yarn", "longrope")

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType
 
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import ModelFile, Tensor
-from ggufleet_kernels.ops import Floats, Matrix
+from ggufleet_kernels.weights import Floats, Matrix
 
 WEIGHT_TYPES = tuple(
     GGMLQuantizationType[name]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ggufleet_kernels.ops import Activation, Rope
+from ggufleet_kernels.weights import Activation, Rope
 
 
 @dataclass(frozen=True)

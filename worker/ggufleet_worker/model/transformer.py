@@ -6,7 +6,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet_kernels.ops import Attention, Matrix, Norm, Ops
+from ggufleet_kernels.ops import Ops
+from ggufleet_kernels.weights import Attention, Matrix, Norm
 from ggufleet_worker.model.spec import Spec
 
 T = TypeVar("T")

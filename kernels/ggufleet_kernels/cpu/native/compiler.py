@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import binding as llvm  # type: ignore[import-untyped]
 
 from ggufleet.step import PAGE_TOKENS
-from ggufleet_kernels.cache import cached
+from ggufleet_kernels.code_cache import cached
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.native.kernel import Kernel
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ggufleet_kernels.cpu.native.ir import F32, I8, Value
 from ggufleet_kernels.cpu.native.kernel import Task
 from ggufleet_kernels.cpu.native.maths import exp, inverse_rms, largest_size, nearest
-from ggufleet_kernels.ops import Activation
+from ggufleet_kernels.weights import Activation
 
 SPAN = 32  # columns in a record. Zeros pad every row of activations to a whole number of them.
 TILE = 32  # rows that a product takes at a time
