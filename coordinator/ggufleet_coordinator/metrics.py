@@ -1,6 +1,5 @@
 """The coordinator's metrics. Label values come from workers or from this file, never a request."""
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -17,17 +16,16 @@ _LENGTH_BUCKETS = tuple(2**power for power in range(21))
 
 
 class Gaps:
-    """A histogram's series, for use at every token. With no lock, it belongs to the event loop."""
+    """The times between one model's tokens, counted in LATENCY_BUCKETS.
+
+    A Histogram's lock would be too slow for every token, so only the event loop may write these.
+    """
 
     __slots__ = ("counts", "seconds")
 
     def __init__(self) -> None:
         self.counts = [0] * (len(LATENCY_BUCKETS) + 1)
         self.seconds = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(LATENCY_BUCKETS, seconds)] += 1
-        self.seconds += seconds
 
 
 class _TokenGaps(Collector):

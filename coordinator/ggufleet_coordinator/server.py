@@ -17,21 +17,22 @@ from ggufleet.rpc.server import SERVER_OPTIONS, Addresses, bind
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.api.grpc.fleet_service import SERVICE_NAME as FLEET_SERVICE_NAME
 from ggufleet_coordinator.api.grpc.fleet_service import FleetService
-from ggufleet_coordinator.api.grpc.handling import Calls
+from ggufleet_coordinator.api.grpc.handling import RpcHandlers
 from ggufleet_coordinator.api.grpc.inference_service import SERVICE_NAME, InferenceService
 from ggufleet_coordinator.api.grpc.session_service import SERVICE_NAME as SESSION_SERVICE_NAME
 from ggufleet_coordinator.api.grpc.session_service import SessionService
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.requests.inference import Inference
+from ggufleet_coordinator.requests.model_text import ModelTexts
 from ggufleet_coordinator.sessions.sessions import Sessions
 from ggufleet_coordinator.settings import CoordinatorSettings
-from ggufleet_coordinator.workers.discovery import Roster
-from ggufleet_coordinator.workers.pools import Fleet
+from ggufleet_coordinator.workers.discovery import Discovery
+from ggufleet_coordinator.workers.pools import Pools
 
 __all__ = ["CoordinatorSettings", "run_coordinator"]
 
 _FLUSH_SECONDS = 0.5
-"""For the last replies and statuses to leave, once their handlers have returned."""
+"""The last replies and statuses get this long to leave, once their handlers have returned."""
 
 _SWITCH_SECONDS = 0.0002
 """A thread that renders a long chat would otherwise keep the GIL for 5 ms at each write."""
@@ -54,14 +55,15 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     metrics = Metrics()
     gate = Gate(settings, metrics)
     credentials = server_credentials(settings.tls_cert, settings.tls_key)
-    fleet = Fleet(settings, metrics)
-    inference = Inference(fleet, settings)
-    sessions = Sessions(inference, fleet, settings, metrics)
-    calls = Calls(gate)
+    texts = ModelTexts()
+    pools = Pools(settings, metrics, texts.load)
+    inference = Inference(pools, texts, settings)
+    sessions = Sessions(inference, settings, metrics)
+    rpc = RpcHandlers(gate)
     checks = health.aio.HealthServicer()
-    server = grpc.aio.server(interceptors=[calls], options=SERVER_OPTIONS)
-    InferenceService(inference).add_to(server, calls)
-    SessionService(sessions).add_to(server, calls)
+    server = grpc.aio.server(interceptors=[rpc], options=SERVER_OPTIONS)
+    InferenceService(inference).add_to(server, rpc)
+    SessionService(sessions).add_to(server, rpc)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = SERVICE_NAME, SESSION_SERVICE_NAME, FLEET_SERVICE_NAME, health.SERVICE_NAME
     reflection.enable_server_reflection((*names, reflection.SERVICE_NAME), server)
@@ -69,10 +71,10 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     async def report_health() -> None:
         statuses = health_pb2.HealthCheckResponse
         for name in ("", SERVICE_NAME, SESSION_SERVICE_NAME):
-            await checks.set(name, statuses.SERVING if fleet.attached() else statuses.NOT_SERVING)
+            await checks.set(name, statuses.SERVING if pools.attached() else statuses.NOT_SERVING)
 
-    roster = Roster(settings, fleet, metrics, report_health)
-    FleetService(roster, fleet).add_to(server, calls)
+    discovery = Discovery(settings, pools, metrics, report_health)
+    FleetService(discovery, pools).add_to(server, rpc)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(sessions.close)
@@ -88,11 +90,11 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
         addresses = Addresses(address, http.address if http else None, scheme)
         await report_health()
         await server.start()
-        stack.push_async_callback(_cancel, asyncio.create_task(roster.run()))
+        stack.push_async_callback(_cancel, asyncio.create_task(discovery.run()))
         stack.push_async_callback(server.stop, _FLUSH_SECONDS)
 
         async def start() -> None:
-            await roster.await_workers()
+            await discovery.await_workers()
             gc.freeze()  # Each full collection would otherwise walk every module and vocabulary.
             on_ready(addresses)
             await asyncio.Future()
@@ -105,7 +107,7 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
         async def drain() -> None:
             if http:
                 await http.drain()
-            await _first(stopping, calls.idle.wait())
+            await _first(stopping, rpc.idle.wait())
 
         await _first(drain(), asyncio.sleep(settings.grace_seconds), signals.get())
 

@@ -1,5 +1,6 @@
 """What an operator can set on a coordinator."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
@@ -8,6 +9,7 @@ from ggufleet.errors import GgufleetError
 
 Routing = Literal["affinity", "round-robin"]
 
+_ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", re.ASCII | re.IGNORECASE)
 _MAX_RUN_AHEAD = 1024
 _MIN_SILENCE_SECONDS = 0.5  # a worker's heartbeats are 0.2 s apart
 
@@ -15,15 +17,15 @@ _MIN_SILENCE_SECONDS = 0.5  # a worker's heartbeats are 0.2 s apart
 @dataclass(frozen=True)
 class CoordinatorSettings:
     workers: tuple[str, ...]
-    """Each as host:port."""
+    """The workers' addresses, each as host:port."""
 
     host: str = "127.0.0.1"
 
     port: int = 50051
-    """For gRPC. 0 is any free port."""
+    """The port for gRPC. 0 is any free port."""
 
     http_port: int | None = None
-    """For the HTTP API, probes and /metrics. 0 is any free port, and None is no HTTP."""
+    """The port for the HTTP API, probes and /metrics. 0 is any free port, and None is no HTTP."""
 
     run_ahead: int = 32
     """How many tokens a worker may guess beyond those committed. It changes speed, not tokens."""
@@ -47,7 +49,7 @@ class CoordinatorSettings:
     """How many requests may wait for a model whose workers are full. More are refused."""
 
     api_keys_file: Path | None = None
-    """Its lines are `NAME KEY`. Without it, callers need no key."""
+    """A file whose lines are `NAME KEY`. Without it, callers need no key."""
 
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -60,10 +62,10 @@ class CoordinatorSettings:
     """Whether to listen beyond loopback with no API keys."""
 
     worker_dns: tuple[str, ...] = ()
-    """Each as name:port. Every address of the name is a worker."""
+    """Names to look up, each as name:port. Every address of the name is a worker."""
 
     dns_seconds: float = 5.0
-    """How often those names are looked up."""
+    """How often the names in `worker_dns` are looked up."""
 
     silence_seconds: float = 5.0
     """How long a worker may be silent, or its engine stuck, before its requests move."""
@@ -81,6 +83,9 @@ class CoordinatorSettings:
 
     worker_tls_key: Path | None = None
 
+    cors_origins: tuple[str, ...] = ()
+    """The web origins whose pages may call the HTTP API, each as SCHEME://HOST[:PORT], or `*`."""
+
     def __post_init__(self) -> None:
         if not (self.workers or self.worker_dns):
             raise GgufleetError("a coordinator needs at least one worker; name it as HOST:PORT")
@@ -88,6 +93,12 @@ class CoordinatorSettings:
             host, _, port = worker.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) <= 65535):
                 raise GgufleetError(f"worker is {worker!r}; it must be HOST:PORT")
+        for origin in self.cors_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise GgufleetError(
+                    f"cors_origin is {origin!r}; it must be * or SCHEME://HOST[:PORT], "
+                    "with no path, such as http://localhost:3000"
+                )
         if not self.silence_seconds >= _MIN_SILENCE_SECONDS:
             raise GgufleetError(
                 f"silence_seconds is {self.silence_seconds:g}; "

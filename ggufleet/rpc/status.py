@@ -100,6 +100,12 @@ def check_request_id(request_id: str) -> None:
         )
 
 
+def status_of(error: GgufleetError) -> grpc.StatusCode:
+    """The status with which `error` ends a call. A subclass has the status of its base."""
+    kinds = (kind for kind in type(error).__mro__ if kind in STATUS_CODES)
+    return next((STATUS_CODES[kind] for kind in kinds), grpc.StatusCode.INTERNAL)
+
+
 def error_trailers(error: GgufleetError) -> dict[str, str]:
     """The trailing metadata from which `error_of` rebuilds `error`."""
     trailers = {ERROR_CODE: error.code}

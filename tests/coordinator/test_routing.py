@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.routing import BAR, reused_share
 from ggufleet.step import PAGE_TOKENS
-from ggufleet.v1.worker_pb2 import Hello, Status
+from ggufleet.v1.worker_pb2 import Hello, Start, Status
 from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.routing import Affinity
 
@@ -25,7 +25,9 @@ def pages(*tokens):
 
 def request(*tokens, reply=(), salt=b""):
     """Its prompt has a page of each token, and it goes one token further."""
-    return SimpleNamespace(prompt=pages(*tokens), reply=[*pages(*reply), 0], cache_salt=salt)
+    return SimpleNamespace(
+        prompt=pages(*tokens), reply=[*pages(*reply), 0], start=Start(cache_salt=salt)
+    )
 
 
 def test_the_longest_prefix_wins_and_replies_count():

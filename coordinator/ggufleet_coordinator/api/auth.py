@@ -5,14 +5,13 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass
 
 from grpc import StatusCode
 
 from ggufleet.rpc.credentials import check_exposure, read_keys
 from ggufleet.rpc.status import STATUS_CODES, UnauthenticatedError, check_request_id
 from ggufleet_coordinator.metrics import Metrics
+from ggufleet_coordinator.requests.context import RequestContext, current_request
 from ggufleet_coordinator.settings import CoordinatorSettings
 
 log = logging.getLogger(__name__)
@@ -27,27 +26,12 @@ _ROUTINE = {StatusCode.OK, StatusCode.CANCELLED, *_REFUSALS}
 """Any caller can bring these about by the thousand, so they are logged only for debugging."""
 
 
-@dataclass(slots=True)
-class Call:
-    peer: str
-    """The host that it came from."""
-    request_id: str
-    caller: str = ""
-    """The name of its API key. With no keys, all callers are one."""
-    status: StatusCode = StatusCode.CANCELLED
-    """How it ended, which is this unless an answer was given."""
-
-
-_current = ContextVar[Call]("call")
-
-
-def current_call() -> Call:
-    """The call that this task serves, or that the task which made it did."""
-    return _current.get()
-
-
 class Gate:
-    """GgufleetError if the keys cannot be read, or if the settings would let in the world."""
+    """Authenticates, counts and logs requests.
+
+    Making one raises GgufleetError if the keys cannot be read, or if the settings would open the
+    coordinator to the network with no keys.
+    """
 
     def __init__(self, settings: CoordinatorSettings, metrics: Metrics) -> None:
         path = settings.api_keys_file
@@ -60,15 +44,15 @@ class Gate:
         self._refused = {each: metrics.refusals.labels(why) for each, why in _REFUSALS.items()}
 
     @contextlib.contextmanager
-    def receive(self, method: str, peer: str) -> Iterator[Call]:
+    def receive(self, method: str, peer: str) -> Iterator[RequestContext]:
         """Make a call the current one, and count and log its end. `check` it before any work."""
         began = time.monotonic()
-        call = Call(peer, secrets.token_hex(16))
-        earlier = _current.set(call)
+        call = RequestContext(peer, secrets.token_hex(16))
+        earlier = current_request.set(call)
         try:
             yield call
         finally:
-            _current.reset(earlier)
+            current_request.reset(earlier)
             self._ended[call.status].inc()
             if call.status in self._refused:
                 self._refused[call.status].inc()
@@ -80,7 +64,9 @@ class Gate:
                 extra={"request_id": call.request_id},
             )
 
-    def check(self, call: Call, authorization: str | None, request_id: str | None) -> None:
+    def check(
+        self, call: RequestContext, authorization: str | None, request_id: str | None
+    ) -> None:
         """Fill in the call from its headers, or raise its refusal."""
         if request_id:
             check_request_id(request_id)

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from ggufleet.errors import RequestError
 from ggufleet.v1.inference_pb2 import Format
-from ggufleet_coordinator.requests import validation as limits
+from ggufleet_coordinator.json_text import parse_json, parse_json_at
 
 _ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
@@ -41,7 +41,7 @@ def lark_of(format: Format, field: str) -> str:
     """The grammar of any format but GBNF."""
     match format.WhichOneof("kind"):
         case "json_schema":
-            return f"start: {_json_rule(limits.parse_json(format.json_schema, field), field)}"
+            return f"start: {_json_rule(parse_json(format.json_schema, field), field)}"
         case "regex":
             regex = regex_to_lark(format.regex, "dw")  # \d and \w are ASCII, as in a schema
             return f"start: /{regex}/" if regex else 'start: ""'
@@ -101,7 +101,7 @@ def _checked_lark(lark: str, field: str) -> str:
         if word["attribute"]:
             raise _unsupported(word["attribute"], field)
         if word["schema"]:
-            schema, at = limits.parse_json_at(lark, at, f"%json in {field}")
+            schema, at = parse_json_at(lark, at, f"%json in {field}")
             parts += [lark[copied : word.start()], _json_rule(schema, f"%json in {field}")]
             copied = at
     return "".join([*parts, lark[copied:]])

@@ -1,4 +1,4 @@
-"""Which requests may wait for a model, and whose turn is next.
+"""Which requests may wait for a model, and which goes to a worker next.
 
 A worker serves in order of arrival. So it is given only what it can run, and a little more to keep
 it busy. The rest waits here, where callers take turns.
@@ -29,34 +29,35 @@ _MOST_RETRY_SECONDS = 30.0
 
 @dataclass(eq=False)
 class Ticket:
-    """A request's place in a line. Enter it with `with`, and `submit` the work before leaving."""
+    """A request's place in a queue. Enter it with `with`, and `submit` the work before leaving."""
 
-    line: "Line"
+    queue: "RequestQueue"
     pool: Pool
     caller: str
     arrival: float = field(default_factory=time.monotonic)
-    unbegun: list[Generation] = field(default_factory=list)
+    pending: list[Generation] = field(default_factory=list)
+    """The request's choices that have no token yet."""
     placed: bool = False
     refusal: OverloadedError | None = None
-    """Set if it has lost its place."""
+    """This is set if the request has lost its place to another caller."""
 
     def submit(self, choices: Sequence[Generation]) -> None:
-        self.unbegun = [each for each in choices if not each.ended]
-        if self.unbegun:
-            self.line.enqueue(self)
+        self.pending = [each for each in choices if not each.ended]
+        if self.pending:
+            self.queue.enqueue(self)
 
     def refuse(self, refusal: OverloadedError) -> None:
         self.refusal = refusal
-        self.line.forget(self)
-        for generation in list(self.unbegun):
+        self.queue.forget(self)
+        for generation in list(self.pending):
             generation.fail(refusal)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self.unbegun:
-            self.line.forget(self)
+        if not self.pending:
+            self.queue.forget(self)
 
 
 class _ByCaller(dict[str, dict[Ticket, None]]):
@@ -76,25 +77,26 @@ class _ByCaller(dict[str, dict[Ticket, None]]):
                 del self[ticket.caller]
 
 
-class Line:
-    """The requests for one model, from their arrival to their end."""
+class RequestQueue:
+    """Admits one model's requests, and shares its workers fairly between callers."""
 
     def __init__(self, pool: Pool, max_waiting: int) -> None:
         self._pool = pool
         self._max_waiting = max_waiting
         self._waiting = _ByCaller()
-        """Those with no token yet: being tokenized, queued, or on a worker."""
+        """The requests with no token yet: being tokenized, queued, or on a worker."""
         self._queued = _ByCaller()
+        """The requests that are ready for a worker and have not been given to one."""
         self._held = Counter[str]()
         """How many sequences each caller has on the workers."""
         self._held_total = 0
         self._starting = 0
-        """How many of those have no token yet."""
+        """How many sequences on the workers have no token yet."""
         self._loop = asyncio.get_running_loop()
         self._due: asyncio.Handle | None = None
 
     def join(self, pool: Pool, caller: str) -> Ticket:
-        """OverloadedError if the line is full, unless a greedier caller can give up a place."""
+        """Raises OverloadedError if the queue is full, unless a greedier caller loses a place."""
         self._pool = pool
         idle = max(self._capacity() - (self._held_total - self._starting), 0)
         if self._waiting.total >= self._max_waiting + idle:
@@ -107,16 +109,16 @@ class Line:
         return ticket
 
     def enqueue(self, ticket: Ticket) -> None:
-        for generation in ticket.unbegun:
+        for generation in ticket.pending:
             generation.on_advance = partial(self._advanced, ticket, generation)
-        if ticket.refusal:  # while it was being tokenized
+        if ticket.refusal:  # It lost its place while it was being tokenized.
             ticket.refuse(ticket.refusal)
         else:
             self._queued.add(ticket)
             self._release()
 
     def forget(self, ticket: Ticket) -> None:
-        """It waits no longer."""
+        """Stop counting a request as waiting, because it has begun, ended or been refused."""
         self._waiting.discard(ticket)
         self._queued.discard(ticket)
 
@@ -124,7 +126,7 @@ class Line:
         return sum(link.capacity for link in self._pool.links)
 
     def _overloaded(self) -> OverloadedError:
-        """Its delay is the longest wait so far, in which the line should have turned over."""
+        """The retry delay is the longest wait so far, in which the queue should turn over."""
         oldest = min(next(iter(tickets)).arrival for tickets in self._waiting.values())
         seconds = min(max(time.monotonic() - oldest, _LEAST_RETRY_SECONDS), _MOST_RETRY_SECONDS)
         return OverloadedError(
@@ -133,17 +135,17 @@ class Line:
         )
 
     def _advanced(self, ticket: Ticket, generation: Generation) -> None:
-        if generation in ticket.unbegun:
-            ticket.unbegun.remove(generation)
+        if generation in ticket.pending:
+            ticket.pending.remove(generation)
             self._starting -= ticket.placed
-        if ticket.placed or not ticket.unbegun:
+        if ticket.placed or not ticket.pending:
             self.forget(ticket)
         if ticket.placed and generation.ended:
             self._held_total -= 1
             self._held[ticket.caller] -= 1
             if not self._held[ticket.caller]:
                 del self._held[ticket.caller]
-        if self._queued:  # Not from here, since a link is in the middle of its step.
+        if self._queued:  # This is deferred, since a Link is in the middle of its step.
             self._release_after(0)
 
     def _release(self) -> None:
@@ -155,7 +157,7 @@ class Line:
             self._held_total < capacity or self._starting < spare or not capacity
         ):
             caller = min(self._queued, key=self._held.__getitem__)
-            self._queued[caller] = self._queued.pop(caller)  # last among equals, next time
+            self._queued[caller] = self._queued.pop(caller)  # It goes last among its equals.
             self._place(next(iter(self._queued[caller])))
         if self._queued:
             self._release_after(_RECHECK_SECONDS)
@@ -167,9 +169,9 @@ class Line:
 
     def _place(self, ticket: Ticket) -> None:
         self._queued.discard(ticket)
-        ticket.placed, count = True, len(ticket.unbegun)
+        ticket.placed, count = True, len(ticket.pending)
         self._held[ticket.caller] += count
         self._held_total += count
         self._starting += count
         ticket.pool.metrics.queue_time.observe(time.monotonic() - ticket.arrival)
-        ticket.pool.place_choices(list(ticket.unbegun))
+        ticket.pool.place_siblings(list(ticket.pending))

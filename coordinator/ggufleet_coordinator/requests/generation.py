@@ -1,9 +1,8 @@
-"""One reply in the making: its tokens, its text, its end, and what its reader has yet to see."""
+"""One reply in the making: when it ends, and when its reader is woken."""
 
 import asyncio
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ggufleet.errors import GgufleetError
 from ggufleet.rpc.status import INTERNAL_ERROR, DeadlineError, ServerError
@@ -11,156 +10,117 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Scores
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.requests.logprobs import Logprobs
+from ggufleet_coordinator.requests.output import ReplyOutput
 from ggufleet_coordinator.requests.pacing import Pacer
-from ggufleet_coordinator.requests.prepared import Plan
-from ggufleet_coordinator.requests.resume import Draft
+from ggufleet_coordinator.requests.prepared import PreparedRequest
+from ggufleet_coordinator.requests.recorder import MetricsRecorder
+from ggufleet_coordinator.workers.sequence import TokenSequence
 
 log = logging.getLogger(__name__)
 
 MAX_BACKLOG = 256
-"""Unread tokens at which a stream pauses. Those that the worker has run ahead come on top."""
+"""A stream pauses at this many unread tokens. Those that the worker has run ahead come on top."""
 
 
-class Generation:
-    """The truth of one sequence. A worker holds only what can be rebuilt from its tokens.
+class Generation(TokenSequence):
+    """Joins a choice's tokens (TokenSequence) to their text (ReplyOutput) and their metrics.
 
-    A link feeds it through `score`, `begin` and `accept`. One reader drains it through `watch` and
-    `take`, and calls `cancel` when it leaves, for whatever reason.
+    A Link feeds it. One reader drains it through `watch` and `take`, and calls `cancel` when it
+    leaves, for whatever reason. A resumed reply begins with the tokens that the caller `received`,
+    which `output` has replayed.
     """
 
     def __init__(
-        self, plan: Plan, draft: Draft, stall_seconds: float, pacer: Pacer, metrics: ModelMetrics
+        self,
+        request: PreparedRequest,
+        output: ReplyOutput,
+        received: Sequence[int],
+        stall_seconds: float,
+        pacer: Pacer,
+        metrics: ModelMetrics,
     ) -> None:
-        options, prompt, arrival = plan.options, plan.prompt, plan.arrival
-        self._choice = choice = draft.choice
-        self._text, self._turn, self._constraint = draft.text, draft.turn, draft.constraint
-        self._single_call = plan.chat is not None and plan.chat.single_call
-        opens = choice == 0 and not draft.tokens
-        self._logprobs = Logprobs(plan, opens=opens) if Logprobs.wanted(options) else None
-        self._stop_ids = frozenset(options.stop_ids)
-        self._end_ids = draft.end_ids
-        self._opening = api.Opening(seed=plan.seed, prompt_tokens=len(prompt), origin=plan.origin)
-
-        self.cache_salt = plan.cache_salt
-        """It may share cached prefixes only with generations that have the same."""
-        self.request_id = plan.request_id
-        self.prompt = prompt
-        self.reply = draft.tokens
-        self.length = len(prompt) + len(self.reply)
-        """Of both together."""
-        self.max_length, self._limit = plan.length_limit()
-        self.start = plan.start(choice, self._end_ids | self._text.stop_ids)
-        self.mask: bytes | None = None
-        """Under a grammar, what the next token may be, once that is known."""
-        self.ended = False
-        self.on_change: Callable[[], None] | None = None
-        """Tells its holder that it has ended, has a mask, or is no longer paused."""
-        self.on_begin: Callable[[], None] | None = None
-        """Called once, when a worker has read the prompt."""
-        self.on_advance: Callable[[], None] | None = None
-        """Tells its line that it has begun, and later that it has ended."""
-
-        self._arrival = arrival
-        self._first_token_seconds = 0.0
-        self._last_token_at = 0.0
-        self._finish: api.Finish | None = None
+        options, prompt = request.options, request.prompt
+        super().__init__(prompt, received, request.start(output.choice, output.stop_ids))
+        self.output = output
         self.error: GgufleetError | None = None
-        self._metrics = metrics
-        self._gauge = metrics.waiting
-        self._gauge.inc()
+        self.on_advance: Callable[[], None] | None = None
+        """Tells the RequestQueue that the reply has begun, and later that it has ended."""
+        self._request = request
+        self._recorder = MetricsRecorder(metrics, request.arrival, len(prompt))
+        self._logprobs = Logprobs(request) if Logprobs.wanted(options) else None
+        if self._logprobs and output.choice == 0 and not received:
+            self.prompt_logprobs_due = self._logprobs.begin_prompt()
+        self._cached_tokens = 0
+        self._finish: api.Finish | None = None
 
         self._loop = asyncio.get_running_loop()
         self._pacer = pacer
         self._reader: asyncio.Future[None] | None = None
         self._streamed = True
-        self._read_count = self._resumed_count = len(self.reply)
-        self._unread_text = ""
-        self._read_calls = len(self._turn.calls) if self._turn else 0
+        self._read_count = self._resumed_count = len(received)
         self._stall_seconds = stall_seconds
         self._stall_timer: asyncio.TimerHandle | None = None
         self._limit_timer: asyncio.TimerHandle | None = None
 
-        if self.length == self.max_length and not self.unscored:
+        if self.length == self.max_length and not self.prompt_logprobs_due:
             self._conclude(api.FINISH_REASON_LENGTH)
             return
         if options.time_limit_seconds:
-            left = arrival + options.time_limit_seconds - time.monotonic()
+            left = options.time_limit_seconds - self._recorder.elapsed()
             self._limit_timer = self._loop.call_later(
                 left, self._conclude, api.FINISH_REASON_DEADLINE
             )
-        if self._constraint and self.length < self.max_length:
-            self._constraint.next_mask().add_done_callback(self._offer)
-
-    @property
-    def paused(self) -> bool:
-        """Whether the reader is so far behind that the worker should be held back."""
-        return self._stall_timer is not None
-
-    @property
-    def unscored(self) -> range:
-        """The positions in the prompt that a worker has yet to score."""
-        return self._logprobs.unscored if self._logprobs else range(0)
-
-    def score(self, scores: Scores) -> None:
-        """Take the scores of the first of `unscored`. That may end the reply."""
-        assert self._logprobs
-        self._logprobs.add_scores(scores)
-        if self.length == self.max_length and not self.unscored:
-            self._metrics.prompt_tokens.inc(len(self.prompt))
-            self._conclude(api.FINISH_REASON_LENGTH)
+        if output.constraint and self.length < self.max_length:
+            output.constraint.next_mask().add_done_callback(self._set_mask)
 
     def begin(self, cached_tokens: int) -> None:
-        """Note that a worker is about to deliver its first token."""
-        self._gauge.dec()
-        self._gauge = self._metrics.running
-        self._gauge.inc()
+        self._recorder.set_running(True)
         if len(self.reply) == self._resumed_count:
-            self._opening.cached_tokens = min(cached_tokens, len(self.prompt))
-            self._first_token_seconds = time.monotonic() - self._arrival
-            self._metrics.first_token.observe(self._first_token_seconds)
-            self._metrics.prompt_tokens.inc(len(self.prompt))
+            self._cached_tokens = min(cached_tokens, len(self.prompt))
+            self._recorder.record_prompt()
+            self._recorder.record_first_token()
             if self.on_advance:
                 self.on_advance()
             if self.on_begin:
                 self.on_begin()
                 self.on_begin = None
 
-    def lose_worker(self) -> None:
-        self.on_change = None
-        self._gauge.dec()
-        self._gauge = self._metrics.waiting
-        self._gauge.inc()
-
-    def accept(self, token: int, logprob: float, alternatives: bytes | None) -> None:
-        """Append a token for good. It may end the reply."""
-        now = time.monotonic()
-        if self._last_token_at:
-            self._metrics.token_gaps.observe(now - self._last_token_at)
-        self._last_token_at = now
+    def accept(self, token: int, logprob: float, top_logprobs: bytes | None, now: float) -> None:
+        self._recorder.record_token(now)
         self.reply.append(token)
         self.length += 1
         if self._logprobs:
-            self._logprobs.add(token, logprob, alternatives)
-        if token in self._end_ids:
-            stopped = token in self._stop_ids
-            self._conclude(api.FINISH_REASON_STOP if stopped else api.FINISH_REASON_END_OF_TURN)
+            self._logprobs.add(token, logprob, top_logprobs)
+        output = self.output
+        reason = output.push(token)
+        if reason or self.length == self.max_length:
+            self._conclude(reason or api.FINISH_REASON_LENGTH)
             return
-        self._unread_text += self._text.push(token)
+        if output.constraint:
+            self.mask = None
+            output.constraint.next_mask().add_done_callback(self._set_mask)
+        if not self._streamed:
+            return
         count = len(self.reply)
-        if self._text.stop is not None:
-            self._conclude(api.FINISH_REASON_STOP)
-        elif (self._constraint or self._single_call) and self._completes(token):
-            self._conclude(api.FINISH_REASON_END_OF_TURN)
-        elif self.length == self.max_length:
-            self._conclude(api.FINISH_REASON_LENGTH)
-        elif not self._streamed:
-            pass
-        elif count == self._resumed_count + 1:
+        if count == self._resumed_count + 1:
             self._wake()
         elif count == self._read_count + 1 and self._reader:
             self._pacer.wake(self._reader)
         elif count == self._read_count + MAX_BACKLOG:
+            self.paused = True
             self._stall_timer = self._loop.call_later(self._stall_seconds, self._stall)
+
+    def accept_prompt_logprobs(self, scores: Scores) -> None:
+        assert self._logprobs
+        self._logprobs.add_prompt(self.prompt_logprobs_due, scores)
+        self.prompt_logprobs_due = self.prompt_logprobs_due[len(scores.logprobs) :]
+        if self.length == self.max_length and not self.prompt_logprobs_due:
+            self._recorder.record_prompt()
+            self._conclude(api.FINISH_REASON_LENGTH)
+
+    def lose_worker(self) -> None:
+        super().lose_worker()
+        self._recorder.set_running(False)
 
     def fail(self, error: GgufleetError) -> None:
         """End the reply. Its reader gets the tokens so far, and then `error`."""
@@ -174,7 +134,7 @@ class Generation:
             self._conclude(api.FINISH_REASON_CANCELLED)
 
     def watch(self, reader: asyncio.Future[None], *, streamed: bool) -> None:
-        """Resolve `reader` at the reply's end or, if it is streamed, once there is news."""
+        """Resolve `reader` at the reply's end or, if it is streamed, once a token is unread."""
         self._reader, self._streamed = reader, streamed
         if self.ended:
             self._wake()
@@ -182,55 +142,39 @@ class Generation:
             self._pacer.wake(reader)
 
     @property
-    def has_news(self) -> bool:
+    def readable(self) -> bool:
+        """Whether `take` has a piece or an error to give."""
         return self.ended or len(self.reply) > self._read_count
 
     def take(self) -> api.Reply:
-        """All that has come since the last piece. The last has `finish`, or `error` is raised."""
+        """Returns all since the last piece. The last has `finish`, or else `error` is raised."""
         if self.error and len(self.reply) == self._read_count:
             raise self.error
-        token_ids = self.reply[self._read_count :]
-        piece = api.Reply(text=self._unread_text, token_ids=token_ids, choice=self._choice)
+        piece = api.Reply(token_ids=self.reply[self._read_count :], choice=self.output.choice)
+        self.output.move_to(piece)
         if self._logprobs:
             self._logprobs.move_to(piece)
-        if self._turn:
-            piece.reasoning = self._turn.take_reasoning()
-            for call in self._turn.calls[self._read_calls : 1 if self._single_call else None]:
-                piece.tool_calls.add(
-                    id=call.id, name=call.name, arguments=call.arguments, index=call.index
-                )
-                self._read_calls += 1
         if self._read_count == 0:
-            piece.opening.CopyFrom(self._opening)
+            opening = piece.opening
+            opening.seed, opening.origin = self._request.seed, self._request.origin
+            opening.prompt_tokens, opening.cached_tokens = len(self.prompt), self._cached_tokens
         if self._finish:
             piece.finish.CopyFrom(self._finish)
-        self._read_count, self._unread_text, self._reader = len(self.reply), "", None
+        self._read_count, self._reader = len(self.reply), None
         if self._stall_timer:
             self._stall_timer.cancel()
-            self._stall_timer = None
+            self._stall_timer, self.paused = None, False
             if self.on_change:
                 self.on_change()
         return piece
 
-    def _completes(self, token: int) -> bool:
-        """Whether the reply now has all that it may. If not, its next mask is on the way."""
-        if self._single_call and self._turn and self._turn.calls:
-            return True
-        if self._constraint:
-            self.mask = None
-            if self._constraint.consume(token):
-                return True
-            if self.length < self.max_length:
-                self._constraint.next_mask().add_done_callback(self._offer)
-        return False
-
-    def _offer(self, mask: asyncio.Future[bytes]) -> None:
+    def _set_mask(self, mask: asyncio.Future[bytes]) -> None:
         try:
             self.mask = mask.result()
         except GgufleetError as error:
             self.fail(error)
         except Exception:
-            log.exception("a mask failed", extra={"request_id": self.request_id})
+            log.exception("a mask failed", extra={"request_id": self._request.request_id})
             self.fail(ServerError(INTERNAL_ERROR))
         if self.on_change:
             self.on_change()
@@ -248,27 +192,21 @@ class Generation:
         )
 
     def _conclude(self, reason: api.FinishReason.ValueType) -> None:
-        self._unread_text += self._text.flush()
-        if reason == api.FINISH_REASON_END_OF_TURN and self._turn and self._turn.calls:
-            reason = api.FINISH_REASON_TOOL_CALLS
-        elif self._text.stop is not None:  # it may have been among the text that was held back
-            reason = api.FINISH_REASON_STOP
-        by_id = reason == api.FINISH_REASON_STOP and self._text.stop is None
+        reason, stop = self.output.finish(reason), self.output.stop
         self._finish = api.Finish(
             reason=reason,
-            limit=self._limit
-            if reason == api.FINISH_REASON_LENGTH
-            else api.LENGTH_LIMIT_UNSPECIFIED,
-            stop=self._text.stop or "",
-            stop_id=self.reply[-1] if by_id else None,
-            seed=self._opening.seed,
+            stop=stop or "",
+            stop_id=self.reply[-1] if reason == api.FINISH_REASON_STOP and stop is None else None,
+            seed=self._request.seed,
             prompt_tokens=len(self.prompt),
-            cached_tokens=self._opening.cached_tokens,
+            cached_tokens=self._cached_tokens,
             completion_tokens=len(self.reply),
-            first_token_seconds=self._first_token_seconds,
-            total_seconds=time.monotonic() - self._arrival,
-            request_id=self.request_id,
+            first_token_seconds=self._recorder.first_token_seconds,
+            total_seconds=self._recorder.elapsed(),
+            request_id=self._request.request_id,
         )
+        if reason == api.FINISH_REASON_LENGTH:
+            self._finish.limit = self._request.length_limit()[1]
         self._end(api.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower())
 
     def _end(self, outcome: str) -> None:
@@ -277,11 +215,7 @@ class Generation:
         for timer in (self._stall_timer, self._limit_timer):
             if timer:
                 timer.cancel()
-        self._gauge.dec()
-        self._metrics.finished[outcome].inc()
-        self._metrics.prompt_length.observe(len(self.prompt))
-        self._metrics.reply_length.observe(len(self.reply))
-        self._metrics.latency.observe(time.monotonic() - self._arrival)
+        self._recorder.record_end(outcome, len(self.reply))
         if self.on_advance:
             self.on_advance()
         self.on_advance = self.on_begin = None

@@ -3,67 +3,46 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ggufleet.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from ggufleet.sampling import noise_key
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Start
 from ggufleet_coordinator.grammar.constraint import Grammar
+from ggufleet_coordinator.requests.chat import ReplyRules
+from ggufleet_coordinator.requests.model_text import ModelText
 from ggufleet_coordinator.requests.validation import defaulted
-from ggufleet_coordinator.text.reply import ReplyText
-from ggufleet_coordinator.text.tokenizer import Tokenizer
-from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
+
+MAX_PROMPT_LOGPROBS = 2**19
+"""This counts the prompt's top logprobs too. All travel in one message, at about 25 bytes each."""
+MAX_WHOLE_LOGPROBS = 3 * 2**19
+"""This limit is on all choices of an unstreamed reply. With the prompt's they fit one message."""
 
 
 @dataclass(frozen=True)
-class Answering:
-    """How a chat's reply is read."""
-
-    markup: Markup
-    tools: frozenset[str]
-    """The names of those that it may call."""
-    single_call: bool
-
-
-@dataclass(frozen=True)
-class Plan:
+class PreparedRequest:
     prompt: Sequence[int]
     options: api.GenerationOptions
     seed: int
-    tokenizer: Tokenizer
+    text: ModelText
     context: int
     arrival: float
     grammar: Grammar | None
-    chat: Answering | None
+    rules: ReplyRules | None
+    """These are a chat's. A raw prompt has none."""
     cache_salt: bytes
+    """The request shares cached prefixes only with those that have the same salt."""
     request_id: str
     origin: bytes
 
     def length_limit(self) -> tuple[int, api.LengthLimit.ValueType]:
-        """The most tokens that prompt and reply may have together, and what says so."""
+        """Returns the most tokens that prompt and reply may have, and which limit that is."""
         wanted = len(self.prompt) + self.options.max_tokens
         if self.options.HasField("max_tokens") and wanted <= self.context:
             return wanted, api.LENGTH_LIMIT_MAX_TOKENS
         return self.context, api.LENGTH_LIMIT_CONTEXT
 
-    def reader(self, choice: int) -> ReplyText:
-        """What makes text of a choice's tokens: a TurnParser only if there can be markup."""
-        stops = list(self.options.stop)
-        if self.chat is None:
-            return ReplyText(self.tokenizer, stops, self.prompt, constrained=bool(self.grammar))
-        if not (self.chat.tools or self.chat.markup.think_tags or self.grammar):
-            return ReplyText(self.tokenizer, stops)
-        return TurnParser(
-            self.chat.markup,
-            self.prompt,
-            stops,
-            tools=self.chat.tools,
-            seed=self.seed,
-            choice=choice,
-            constrained=self.grammar is not None,
-        )
-
     def start(self, choice: int, stop_ids: frozenset[int]) -> Start:
-        """The part of a choice's Start that is the same on any worker, at any time."""
+        """Returns the part of a choice's Start that is the same on any worker, at any time."""
         options = self.options
         temperature, top_p, repetition = defaulted(options)
         start = Start(
@@ -71,7 +50,7 @@ class Plan:
             stop_ids=sorted(stop_ids),
             noise_key=noise_key(self.seed, choice),
             temperature=temperature,
-            top_k=options.top_k if options.top_k < self.tokenizer.size else 0,
+            top_k=options.top_k if options.top_k < self.text.tokenizer.size else 0,
             top_p=top_p,
             min_p=options.min_p,
             repetition_penalty=repetition,
@@ -80,6 +59,37 @@ class Plan:
             alternatives=options.top_logprobs,
             masked=self.grammar is not None,
             score_alternatives=options.prompt_logprobs,
+            cache_salt=self.cache_salt,
+            request_id=self.request_id,
         )
         start.logit_bias.MergeFrom(options.logit_bias)
         return start
+
+
+def check_fit(length: int, context: int, options: api.GenerationOptions, *, whole: bool) -> None:
+    """Refuse a prompt of `length` tokens that outgrows the context, or a message of its reply."""
+    if length == 0:
+        raise RequestError("the prompt has 0 tokens; it must have at least 1")
+    if length > context:
+        raise RequestError(
+            f"the prompt has {length} tokens; the model's context holds {context}",
+            code=CONTEXT_LENGTH_EXCEEDED,
+        )
+    count = length * (1 + options.prompt_logprobs)
+    if options.HasField("prompt_logprobs") and count > MAX_PROMPT_LOGPROBS:
+        raise RequestError.about(
+            "prompt_logprobs",
+            f"is {options.prompt_logprobs}, which for {length} tokens makes "
+            f"{count} log-probabilities; the limit is {MAX_PROMPT_LOGPROBS}",
+        )
+    # A single choice is exempt, or on a long context top logprobs would always need max_tokens.
+    if whole and options.n > 1 and options.HasField("top_logprobs"):
+        most = MAX_WHOLE_LOGPROBS // (options.n * (1 + options.top_logprobs))
+        given = options.HasField("max_tokens")
+        if context - length > most and (options.max_tokens > most or not given):
+            raise RequestError.about(
+                "max_tokens",
+                f"is {options.max_tokens if given else 'not set'}; it must be at most "
+                f"{most} for a whole reply of {options.n} choices with {options.top_logprobs} "
+                "alternatives to a token",
+            )

@@ -22,7 +22,7 @@ class Replies:
         """The name of the model that answers, even if the request left it empty."""
         self.prompt = prompt
         self._open = list(generations)
-        self._with_news: list[Generation] = []
+        self._readable: list[Generation] = []
         self._loop = asyncio.get_running_loop()
 
     def __enter__(self) -> Self:
@@ -36,23 +36,23 @@ class Replies:
         return self
 
     async def __anext__(self) -> api.Reply:
-        """All that one choice has gained since its last piece."""
-        while not self._with_news:
+        """Returns all that one choice has gained since its last piece."""
+        while not self._readable:
             if not self._open:
                 raise StopAsyncIteration
             reader = self._loop.create_future()
             for generation in self._open:
                 generation.watch(reader, streamed=True)
             await reader
-            self._with_news = [each for each in reversed(self._open) if each.has_news]
-        generation = self._with_news.pop()
+            self._readable = [each for each in reversed(self._open) if each.readable]
+        generation = self._readable.pop()
         piece = generation.take()
         if generation.ended and not generation.error:
             self._open.remove(generation)
         return piece
 
     async def whole(self) -> list[api.Reply]:
-        """Every choice, in order, once all have ended."""
+        """Returns every choice, in order, once all have ended."""
         while True:
             for generation in self._open:
                 if generation.error:

@@ -10,62 +10,40 @@ from collections.abc import Sequence
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import UnavailableError
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet_coordinator.grammar.constraint import Constraint
-from ggufleet_coordinator.requests import validation as limits
-from ggufleet_coordinator.requests.prepared import Plan
-from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
-
-
-class Draft:
-    """A choice before its next token. With many `tokens`, make it on a thread."""
-
-    def __init__(self, plan: Plan, choice: int, tokens: Sequence[int] = ()) -> None:
-        self.choice = choice
-        self.tokens = list(tokens)
-        self.text = plan.reader(choice)
-        self.turn = self.text if isinstance(self.text, TurnParser) else None
-        self.constraint = Constraint(plan.grammar, self.turn) if plan.grammar else None
-        end_ids = frozenset() if plan.options.ignore_eos else plan.tokenizer.end_of_turn_ids
-        self.end_ids = end_ids - self.text.stop_ids | frozenset(plan.options.stop_ids)
-        if tokens:
-            self._replay(plan, f"resume.choices[{choice}].token_ids")
-
-    def _replay(self, plan: Plan, field: str) -> None:
-        limits.check_token_ids(field, self.tokens, plan.tokenizer.size)
-        too_long = len(plan.prompt) + len(self.tokens) > plan.length_limit()[0]
-        if too_long or any(map(self._ends, self.tokens)):
-            raise RequestError(f"{field} reaches the reply's end; it must be of an unfinished one")
-        if self.turn:
-            self.turn.take_reasoning()
-
-    def _ends(self, token: int) -> bool:
-        if self.constraint:
-            self.constraint.skip_mask()
-        self.text.push(token)
-        if token in self.end_ids or self.text.stop is not None:
-            return True
-        return self.constraint is not None and self.constraint.consume(token)
+from ggufleet_coordinator.requests.output import ReplyOutput
+from ggufleet_coordinator.requests.prepared import PreparedRequest
+from ggufleet_coordinator.requests.validation import check_token_ids
 
 
 def origin_of(fingerprint: str, prompt: Sequence[int]) -> bytes:
-    """Stands for a model's file and a prompt's tokens, which a template may render otherwise."""
+    """Hashes the model's file and the prompt's tokens, so that a resume can check both."""
     tokens = api.TokenIds(ids=prompt).SerializeToString()
     return hashlib.sha256(b"%b %b" % (fingerprint.encode(), tokens)).digest()[:16]
 
 
-def resumed_drafts(plan: Plan, resume: api.Resume) -> list[Draft]:
-    """Those of the choices that are unfinished."""
-    if not plan.options.HasField("seed"):
-        raise RequestError("seed is not set; with resume it must be the Opening's")
-    if (count := len(resume.choices)) != (wanted := plan.options.n or 1):
-        raise RequestError(f"resume.choices has {count} entries; it must have n, {wanted}")
-    if resume.origin != plan.origin:  # Another coordinator may have the right workers.
+def replay_choices(
+    request: PreparedRequest, resume: api.Resume
+) -> list[tuple[ReplyOutput, Sequence[int]]]:
+    """Returns the output and the tokens of each unfinished choice. It may run on a thread."""
+    if not request.options.HasField("seed"):
+        raise RequestError.about("seed", "is not set; with resume it must be the Opening's")
+    if (count := len(resume.choices)) != (wanted := request.options.n or 1):
+        raise RequestError.about("resume.choices", f"has {count} entries; it must have n, {wanted}")
+    if resume.origin != request.origin:  # Another coordinator may have the right workers.
         raise UnavailableError(
             "the stream began on a different file of this model, or with a different prompt, and "
             "cannot go on here; send the request anew"
         )
-    return [
-        Draft(plan, choice, received.token_ids)
-        for choice, received in enumerate(resume.choices)
-        if not received.finished
-    ]
+    unfinished: list[tuple[ReplyOutput, Sequence[int]]] = []
+    for choice, received in enumerate(resume.choices):
+        if received.finished:
+            continue
+        field, tokens = f"resume.choices[{choice}].token_ids", list(received.token_ids)
+        check_token_ids(field, tokens, request.text.tokenizer.size)
+        output = ReplyOutput(request, choice)
+        if len(request.prompt) + len(tokens) > request.length_limit()[0] or output.replay(tokens):
+            raise RequestError.about(
+                field, "reaches the reply's end; it must be of an unfinished one"
+            )
+        unfinished.append((output, tokens))
+    return unfinished

@@ -15,7 +15,7 @@ from ggufleet_coordinator.sessions.records import Record, Records
 
 LEASE_SECONDS = 5.0
 WAIT_SECONDS = 7.0
-"""Longer than a lease, so that a dead coordinator's fails nobody."""
+"""A turn waits longer than a lease lasts, so that a dead coordinator's lease fails nobody."""
 _RENEW_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.05
 class Lease:
     def __init__(self) -> None:
         self.wanted_until = math.inf
-        """By time.monotonic. Past it, the lease is left to run out."""
+        """After this monotonic time the lease is no longer renewed."""
 
 
 class Leases:
@@ -42,7 +42,7 @@ class Leases:
                 )
             await asyncio.sleep(_POLL_SECONDS)
         lease, over = Lease(), asyncio.Event()
-        # A task of its own, so that the caller's answer never waits for the release.
+        # Renewal has its own task, so that the caller's answer never waits for the release.
         keeper = asyncio.create_task(self._keep(record, holder, lease, over))
         self._keepers.add(keeper)
         keeper.add_done_callback(self._keepers.discard)

@@ -20,14 +20,14 @@ log = logging.getLogger(__name__)
 
 VERSION = b"1"
 MAX_STORED_BYTES = 32 * 2**20
-"""Of one session, with its token ids and the replies that are kept for retries."""
+"""This limit is on one session, with its token ids and the replies that are kept for retries."""
 
 _ID = re.compile("[0-9a-f]{32}")
 _LEADING_ENTRIES = 2
-"""The version and the head."""
+"""A session's list begins with the format version and the head, and then has the turns."""
 
 _QUIET_SECONDS = 30.0
-"""Between two lines in the log about the store."""
+"""An outage of the store is logged at most once in this time."""
 
 _Result = TypeVar("_Result")
 

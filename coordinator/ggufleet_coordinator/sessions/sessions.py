@@ -12,14 +12,13 @@ from ggufleet.v1 import session_pb2 as wire
 from ggufleet.v1.inference_pb2 import Reply
 from ggufleet.v1.stored_session_pb2 import StoredHead, StoredTurn
 from ggufleet_coordinator.metrics import Metrics
-from ggufleet_coordinator.requests import validation as limits
+from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.sessions.lease import Lease, Leases
 from ggufleet_coordinator.sessions.location import open_store
 from ggufleet_coordinator.sessions.records import Record, Records
 from ggufleet_coordinator.sessions.turn import Turn, TurnRequest
 from ggufleet_coordinator.settings import CoordinatorSettings
-from ggufleet_coordinator.workers.pools import Fleet
 
 DEFAULT_TTL_SECONDS = 24 * 3600
 MAX_TTL_SECONDS = 365 * 24 * 3600
@@ -30,13 +29,12 @@ Send = Callable[[Reply], Awaitable[None]]
 
 
 class Sessions:
-    """Its failures are those of ggufleet.rpc.status. `owner` is the caller's name."""
+    """It raises the errors of ggufleet.rpc.status. `owner` is the name of the caller's API key."""
 
     def __init__(
-        self, inference: Inference, fleet: Fleet, settings: CoordinatorSettings, metrics: Metrics
+        self, inference: Inference, settings: CoordinatorSettings, metrics: Metrics
     ) -> None:
         self._inference = inference
-        self._fleet = fleet
         self._stall_seconds = settings.stall_seconds
         self._store = open_store(settings.sessions)
         self._records = Records(self._store, metrics.session_store_errors)
@@ -45,10 +43,10 @@ class Sessions:
 
     async def create(self, request: wire.CreateSessionRequest, owner: str) -> wire.Session:
         if request.messages:
-            limits.check_messages(request.messages)
+            validation.check_messages(request.messages)
         head = StoredHead(
             ttl_seconds=_ttl(request, DEFAULT_TTL_SECONDS),
-            model=self._fleet.find(request.model).name,
+            model=self._inference.model(request.model).name,
             messages=request.messages,
         )
         record = await self._records.create(owner, head, [])
@@ -65,7 +63,9 @@ class Sessions:
         head, turns = original.head, original.turns
         if request.HasField("turns"):
             if not 0 <= request.turns <= len(turns):
-                raise RequestError(f"turns is {request.turns}; it must be from 0 to {len(turns)}")
+                raise RequestError.about(
+                    "turns", f"is {request.turns}; it must be from 0 to {len(turns)}"
+                )
             turns = turns[: request.turns]
         head.ttl_seconds = _ttl(request, head.ttl_seconds)
         copies = [
@@ -99,7 +99,7 @@ class Sessions:
         return turn.stored_replies()
 
     async def close(self) -> None:
-        """Call it once no call is under way."""
+        """Close the store. No call may be under way."""
         await self._leases.released()
         await self._store.close()
 
@@ -145,8 +145,8 @@ class Sessions:
 def _ttl(request: wire.CreateSessionRequest | wire.ForkSessionRequest, default: float) -> float:
     seconds = request.ttl_seconds if request.HasField("ttl_seconds") else default
     if not 0 < seconds <= MAX_TTL_SECONDS:
-        raise RequestError(
-            f"ttl_seconds is {seconds:g}; it must be above 0 and at most {MAX_TTL_SECONDS}"
+        raise RequestError.about(
+            "ttl_seconds", f"is {seconds:g}; it must be above 0 and at most {MAX_TTL_SECONDS}"
         )
     return seconds
 

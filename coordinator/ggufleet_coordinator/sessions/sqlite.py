@@ -31,7 +31,7 @@ _SCHEMA = (
 
 _SWEEP_SECONDS = 60.0
 _SWEEP_LISTS = 64
-"""In one transaction, so that other operations get their turn."""
+"""One transaction removes at most this many expired lists, so that other work can run."""
 _BUSY_SECONDS = 0.05
 """How long the thread waits for another process's lock before it goes on to other work."""
 

@@ -8,7 +8,7 @@ from ggufleet.errors import RequestError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.session_pb2 import ContinueSessionRequest, StreamContinueSessionRequest
 from ggufleet.v1.stored_session_pb2 import StoredTurn
-from ggufleet_coordinator.requests import validation as limits
+from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.sessions.records import Record
 
 MAX_REQUEST_ID_CHARACTERS = 128
@@ -20,29 +20,31 @@ class Turn:
     def __init__(self, request: TurnRequest, record: Record) -> None:
         self._request_id, self._chat, self._record = request.request_id, request.chat, record
         if (length := len(self._request_id)) > MAX_REQUEST_ID_CHARACTERS:
-            raise RequestError(
-                f"request_id has {length} characters; the limit is {MAX_REQUEST_ID_CHARACTERS}"
+            raise RequestError.about(
+                "request_id", f"has {length} characters; the limit is {MAX_REQUEST_ID_CHARACTERS}"
             )
         if self._chat.model not in ("", record.head.model):
-            raise RequestError(
-                f"model is {self._chat.model[:100]!r}; it must be empty or the session's, "
-                f"{record.head.model}"
+            raise RequestError.about(
+                "model",
+                f"is {self._chat.model[:100]!r}; it must be empty or the session's, "
+                f"{record.head.model}",
             )
         if self._chat.messages:
-            limits.check_messages(self._chat.messages)
+            validation.check_messages(self._chat.messages)
         self._digest = hashlib.sha256(self._chat.SerializeToString(deterministic=True)).digest()
         name = f"{record.id} {self._request_id or secrets.token_hex()}".encode()
         self.identity = hashlib.sha256(self._digest + name).hexdigest()
-        """The same for every attempt at this turn, so a retry need not wait for a dead one."""
+        """Every attempt at this turn holds the lease under this name, so a retry need not wait."""
 
     def stored_replies(self) -> Sequence[api.Reply]:
-        """Those of an earlier attempt, if it got as far as the store."""
+        """Returns the replies of an earlier attempt at this turn, if it was stored."""
         for turn in self._record.turns if self._request_id else ():
             if turn.request_id == self._request_id:
                 if turn.digest != self._digest:
-                    raise RequestError(
-                        f"request_id is {self._request_id!r}, which a different turn of this "
-                        "session has; send the same turn again, or give this one an id of its own"
+                    raise RequestError.about(
+                        "request_id",
+                        f"is {self._request_id!r}, which a different turn of this "
+                        "session has; send the same turn again, or give this one an id of its own",
                     )
                 return turn.replies
         return ()
@@ -52,10 +54,11 @@ class Turn:
         chat = api.ChatRequest(messages=self._record.messages())
         chat.MergeFrom(self._chat)
         chat.model = self._record.head.model
-        if (size := chat.ByteSize()) > limits.MAX_REQUEST_BYTES:
+        if (size := chat.ByteSize()) > validation.MAX_REQUEST_BYTES:
             raise RequestError(
                 f"the session and this turn have {size} bytes; the limit is "
-                f"{limits.MAX_REQUEST_BYTES}, so start another session, or fork at an earlier turn"
+                f"{validation.MAX_REQUEST_BYTES}, so start another session, "
+                "or fork at an earlier turn"
             )
         if not chat.options.HasField("seed"):
             # A retry then samples as the first attempt did, which may have stored nothing.

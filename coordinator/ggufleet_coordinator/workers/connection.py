@@ -14,10 +14,10 @@ from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.settings import CoordinatorSettings
-from ggufleet_coordinator.workers.crash_suspects import Parting
-from ggufleet_coordinator.workers.dialling import Dialler
+from ggufleet_coordinator.workers.crash_suspects import Disconnect
+from ggufleet_coordinator.workers.dialer import Dialer
 from ggufleet_coordinator.workers.link import Link, ProtocolError
-from ggufleet_coordinator.workers.pools import Fleet, Pool
+from ggufleet_coordinator.workers.pools import Pool, Pools
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ _AttachCall = grpc.aio.StreamStreamCall[wire.AttachRequest, wire.AttachResponse]
 _WORKER_SERVICE = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
 _HEALTH_SECONDS = 5.0
 _HELLO_SECONDS = 30.0
-_LOOKS = 25  # at a stream, in the silence that it is allowed
+_SILENCE_CHECKS = 25
+"""How often a stream is checked within the silence that it is allowed."""
 _FIRST_RETRY_SECONDS = 0.02
 _LAST_RETRY_SECONDS = 0.5
 _DRAINING = "is stopping"
@@ -37,7 +38,7 @@ class State(enum.StrEnum):
     UNREACHABLE = enum.auto()
     LOADING = enum.auto()
     REFUSED = enum.auto()
-    """It answers, but is no worker that this coordinator can use."""
+    """The address answers, but with no worker that this coordinator can use."""
     ATTACHED = enum.auto()
 
 
@@ -54,8 +55,8 @@ class Connection:
         self,
         address: str,
         name: str | None,
-        dialler: Dialler,
-        fleet: Fleet,
+        dialer: Dialer,
+        pools: Pools,
         settings: CoordinatorSettings,
         metrics: Metrics,
         on_change: Callable[[], Awaitable[None]],
@@ -65,8 +66,8 @@ class Connection:
         self.problem = "does not answer"
         self.attached: tuple[Pool, Link] | None = None
         self._name = name
-        self._dialler = dialler
-        self._fleet = fleet
+        self._dialer = dialer
+        self._pools = pools
         self._settings = settings
         self._gauges = {state: metrics.workers.labels(state) for state in State}
         self._gauges[self.state].inc()
@@ -74,10 +75,10 @@ class Connection:
         self._quiet = True
         self._logged = ""
         self._retired = False
-        self._silent_looks = 0
+        self._silent_checks = 0
 
     async def run(self) -> None:
-        """Until cancelled, or retired and rid of its sequences."""
+        """Keep dialling until this is cancelled, or is retired and has no sequences left."""
         retry = _FIRST_RETRY_SECONDS
         while not self._retired:
             began = time.monotonic()
@@ -94,12 +95,12 @@ class Connection:
             elif lasting and not self._quiet and problem != self._logged:
                 log.warning("worker %s %s", self.address, problem)
                 self._logged = problem
-            await self._become(state, problem)
+            await self._set_state(state, problem)
             await asyncio.sleep(_RETRY_SECONDS.get(state, retry))
             retry = min(2 * retry, _LAST_RETRY_SECONDS)
         self._gauges[self.state].dec()
 
-    def speak_up(self, logged: str = "") -> None:
+    def start_logging(self, logged: str = "") -> None:
         """From now on, log each lasting problem once, but for one that is already `logged`."""
         self._quiet, self._logged = False, logged
 
@@ -107,24 +108,24 @@ class Connection:
         """Give the worker no more requests, and hang up once it has finished those it has."""
         self._retired = True
         if self.attached:
-            self._fleet.retire(*self.attached)
+            self._pools.retire(*self.attached)
 
     async def _attempt(self) -> tuple[State, str]:
         # A new channel resolves the name again, and has no backoff of its own to wait out.
-        async with self._dialler.open(self.address, self._name) as channel:
+        async with self._dialer.open(self.address, self._name) as channel:
             try:
                 request = health_pb2.HealthCheckRequest(service=_WORKER_SERVICE)
                 check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
                 reply = await check(request, timeout=_HEALTH_SECONDS)
                 if reply.status != health_pb2.HealthCheckResponse.SERVING:
                     return State.LOADING, "is still loading"
-                call = WorkerServiceStub(channel).Attach(metadata=self._dialler.metadata)
+                call = WorkerServiceStub(channel).Attach(metadata=self._dialer.metadata)
                 return State.UNREACHABLE, await self._attach(call)
             except grpc.aio.AioRpcError as error:
                 log.debug("worker %s: %s", self.address, error.details())
-                if refusal := self._dialler.refusal(error):
+                if refusal := self._dialer.refusal(error):
                     return State.REFUSED, refusal
-                return State.UNREACHABLE, self._dialler.absence(error)
+                return State.UNREACHABLE, self._dialer.absence(error)
             except TimeoutError:
                 return State.UNREACHABLE, "does not introduce itself"
             except (GgufleetError, ProtocolError) as error:
@@ -143,73 +144,76 @@ class Connection:
             raise ProtocolError("it did not begin with a Hello and a Status")
         if unfit := self._unfit(second.status):
             return unfit[1]
-        await self._become(State.LOADING, "is still loading")
-        pool = await self._fleet.pool_for(first.hello)
+        await self._set_state(State.LOADING, "is still loading")
+        pool = await self._pools.pool_for(first.hello)
         if self._retired:
             return _RETIRED
         link = Link(
             self.address, first.hello, second.status, self._settings.run_ahead, pool.metrics
         )
         self.attached = pool, link
-        self._fleet.join(pool, link)
-        parting = Parting.AGREED  # if this is cancelled
+        self._pools.join(pool, link)
+        disconnect = Disconnect.AGREED  # if this is cancelled
         reader = asyncio.create_task(self._read(link, call))
         watcher = asyncio.create_task(self._watch(link))
-        sender = asyncio.create_task(_send_orders(link, call))
+        sender = asyncio.create_task(_send_commands(link, call))
         try:
             log.info("worker %s serves %s on %s", self.address, pool.name, link.device)
-            await self._become(State.ATTACHED, "")
+            await self._set_state(State.ATTACHED, "")
             await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
-            parting = Parting.FAULTY  # if the reader raised
-            parting, problem = (reader if reader.done() else watcher).result()
+            disconnect = Disconnect.FAULTY  # if the reader raised
+            disconnect, problem = (reader if reader.done() else watcher).result()
             return problem
         finally:
             for task in (reader, watcher, sender):
                 task.cancel()
             self.attached = None
-            self._fleet.leave(pool, link, parting)
+            self._pools.leave(pool, link, disconnect)
 
-    async def _read(self, link: Link, call: _AttachCall) -> tuple[Parting, str]:
+    async def _read(self, link: Link, call: _AttachCall) -> tuple[Disconnect, str]:
         try:
-            while isinstance(news := await call.read(), wire.AttachResponse):
-                self._silent_looks = 0
-                link.hear(news)
-                if news.HasField("status") and (unfit := self._unfit(news.status)):
+            while isinstance(event := await call.read(), wire.AttachResponse):
+                self._silent_checks = 0
+                link.handle_event(event)
+                if event.HasField("status") and (unfit := self._unfit(event.status)):
                     return unfit
         except grpc.aio.AioRpcError as error:
             log.debug("worker %s: %s", self.address, error.details())
-            return Parting.BROKEN, "does not answer"
-        return Parting.BROKEN, "closed its stream"
+            return Disconnect.BROKEN, "does not answer"
+        return Disconnect.BROKEN, "closed its stream"
 
-    async def _watch(self, link: Link) -> tuple[Parting, str]:
-        """Counts looks and not seconds: however long this process stalls, that is one look."""
+    async def _watch(self, link: Link) -> tuple[Disconnect, str]:
+        """Returns when the worker has been silent for too long, or is retired and idle.
+
+        It counts checks and not seconds, so that a stall of this process condemns no worker.
+        """
         seconds = self._settings.silence_seconds
-        self._silent_looks = 0
-        while self._silent_looks < _LOOKS - 1:
-            await asyncio.sleep(seconds / _LOOKS)
-            self._silent_looks += 1
+        self._silent_checks = 0
+        while self._silent_checks < _SILENCE_CHECKS - 1:
+            await asyncio.sleep(seconds / _SILENCE_CHECKS)
+            self._silent_checks += 1
             if self._retired and not link.load:
-                return Parting.AGREED, _RETIRED
-        return Parting.BROKEN, f"has been silent for {seconds:g} s"
+                return Disconnect.AGREED, _RETIRED
+        return Disconnect.BROKEN, f"has been silent for {seconds:g} s"
 
-    def _unfit(self, status: wire.Status) -> tuple[Parting, str] | None:
+    def _unfit(self, status: wire.Status) -> tuple[Disconnect, str] | None:
         seconds = self._settings.silence_seconds
         if status.draining:
-            return Parting.AGREED, _DRAINING
-        if status.stalled_seconds >= seconds * (_LOOKS - 1) / _LOOKS:
-            return Parting.FAULTY, f"has made no progress for {seconds:g} s (--silence-seconds)"
+            return Disconnect.AGREED, _DRAINING
+        if status.stalled_seconds >= seconds * (_SILENCE_CHECKS - 1) / _SILENCE_CHECKS:
+            return Disconnect.FAULTY, f"has made no progress for {seconds:g} s (--silence-seconds)"
         return None
 
-    async def _become(self, state: State, problem: str) -> None:
+    async def _set_state(self, state: State, problem: str) -> None:
         self._gauges[self.state].dec()
         self._gauges[state].inc()
         self.state, self.problem = state, problem
         await self._on_change()
 
 
-async def _send_orders(link: Link, call: _AttachCall) -> None:
+async def _send_commands(link: Link, call: _AttachCall) -> None:
     try:
         while True:
-            await call.write(await link.next_orders())
+            await call.write(await link.next_commands())
     except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
         return  # The stream has ended, which its reader reports.

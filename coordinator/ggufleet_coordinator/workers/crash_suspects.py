@@ -11,21 +11,21 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.workers.link import Link
+from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _DEATHS_TO_SUSPECT = 2
 
 
-class Parting(enum.Enum):
+class Disconnect(enum.Enum):
     """Why a worker's stream ended."""
 
     AGREED = enum.auto()
     """One side chose to stop."""
     BROKEN = enum.auto()
-    """It broke or fell silent: a death, or a cut link."""
+    """The stream broke or fell silent, because the worker died or the link was cut."""
     FAULTY = enum.auto()
-    """The worker is there, but hangs or talks nonsense."""
+    """The worker is there, but hangs or breaks the protocol."""
 
 
 @dataclass(eq=False)
@@ -42,42 +42,45 @@ class _Loss:
             self.died.set_result(died)
 
 
-class Blame:
-    """A worker that has not come back after `patience` seconds is taken for dead."""
+class CrashSuspects:
+    """Counts the worker deaths that each sequence was present at. Two make it a suspect.
+
+    A worker that has not come back after `patience` seconds is taken for dead.
+    """
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._open: set[_Loss] = set()
-        self._seen = weakref.WeakKeyDictionary[Generation, list[_Loss]]()
+        self._unsettled: set[_Loss] = set()
+        self._losses = weakref.WeakKeyDictionary[TokenSequence, list[_Loss]]()
 
-    def suspects(self, generation: Generation) -> bool:
-        return sum(map(_Loss.counts, self._seen.get(generation, ()))) >= _DEATHS_TO_SUSPECT
+    def is_suspect(self, sequence: TokenSequence) -> bool:
+        return sum(map(_Loss.counts, self._losses.get(sequence, ()))) >= _DEATHS_TO_SUSPECT
 
-    def clear(self, generation: Generation) -> None:
-        self._seen.pop(generation, None)
+    def clear(self, sequence: TokenSequence) -> None:
+        self._losses.pop(sequence, None)
 
-    def lose(
+    def record_loss(
         self,
         link: Link,
-        parting: Parting,
-        witnesses: Iterable[Generation],
+        disconnect: Disconnect,
+        batch: Iterable[TokenSequence],
         on_verdict: Callable[[bool], None],
     ) -> None:
-        """Count a loss against `witnesses`. `on_verdict` learns later whether it was a death."""
+        """Count a loss against `batch`. `on_verdict` learns later whether it was a death."""
         loop = asyncio.get_running_loop()
         loss = _Loss(link.address, link.instance, loop.create_future())
-        for generation in witnesses:
-            self._seen[generation] = [*filter(_Loss.counts, self._seen.get(generation, ())), loss]
+        for sequence in batch:
+            self._losses[sequence] = [*filter(_Loss.counts, self._losses.get(sequence, ())), loss]
         loss.died.add_done_callback(lambda died: on_verdict(died.result()))
-        if parting is Parting.BROKEN:
-            self._open.add(loss)
-            loss.died.add_done_callback(lambda _: self._open.remove(loss))
+        if disconnect is Disconnect.BROKEN:
+            self._unsettled.add(loss)
+            loss.died.add_done_callback(lambda _: self._unsettled.remove(loss))
             loop.call_later(self._patience, loss.settle, True)
         else:
-            loss.settle(parting is Parting.FAULTY)
+            loss.settle(disconnect is Disconnect.FAULTY)
 
-    def meet(self, link: Link) -> None:
-        """Settle what the arrival of a worker proves."""
-        for loss in self._open:
+    def record_attach(self, link: Link) -> None:
+        """The same process proves that a loss was a cut link, and a new one that it was a death."""
+        for loss in self._unsettled:
             if link.instance == loss.instance or link.address == loss.address:
                 loss.settle(link.instance != loss.instance)

@@ -11,19 +11,19 @@ from ggufleet.errors import GgufleetError
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.connection import Connection, State
-from ggufleet_coordinator.workers.dialling import Dialler
-from ggufleet_coordinator.workers.pools import Fleet
+from ggufleet_coordinator.workers.dialer import Dialer
+from ggufleet_coordinator.workers.pools import Pools
 
 log = logging.getLogger(__name__)
 
 
-class Roster:
-    """Keeps a connection to each address. GgufleetError if the credentials cannot be read."""
+class Discovery:
+    """Keeps a Connection to each address. Raises GgufleetError for unreadable credentials."""
 
     def __init__(
         self,
         settings: CoordinatorSettings,
-        fleet: Fleet,
+        pools: Pools,
         metrics: Metrics,
         on_change: Callable[[], Awaitable[None]],
     ) -> None:
@@ -33,8 +33,8 @@ class Roster:
             metrics.workers.labels(state)
         self._connect = partial(
             Connection,
-            dialler=Dialler(settings),
-            fleet=fleet,
+            dialer=Dialer(settings),
+            pools=pools,
             settings=settings,
             metrics=metrics,
             on_change=on_change,
@@ -54,7 +54,7 @@ class Roster:
         return [*self._listed.values(), *self._found.values(), *self._leaving]
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Dial the workers and look up their names until this is cancelled."""
         async with self._tasks:
             for connection in self._listed.values():
                 self._tasks.create_task(connection.run())
@@ -86,11 +86,11 @@ class Roster:
         if problems:
             log.warning("serving without some workers, which will join when they can: %s", problems)
         for connection in self.connections:
-            connection.speak_up(connection.problem)
+            connection.start_logging(connection.problem)
         self._started = True
 
     async def _follow(self, name: str) -> None:
-        """gRPC would look a name up again only once every address had failed."""
+        """Poll DNS. gRPC itself would look a name up again only once every address had failed."""
         failing = False
         while True:
             try:
@@ -116,7 +116,7 @@ class Roster:
         for address in sorted(wanted.keys() - self._found.keys() - self._listed.keys()):
             connection = self._found[address] = self._connect(address, wanted[address])
             if self._started:
-                connection.speak_up()
+                connection.start_logging()
             self._tasks.create_task(self._keep(connection))
 
     async def _keep(self, connection: Connection) -> None:

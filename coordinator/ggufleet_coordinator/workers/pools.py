@@ -3,179 +3,170 @@
 import asyncio
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import ServerError, UnavailableError, UnknownModelError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet.v1.worker_pb2 import Hello
-from ggufleet_coordinator.grammar.compiler import Compiler
 from ggufleet_coordinator.metrics import Metrics, ModelMetrics
-from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.settings import CoordinatorSettings
-from ggufleet_coordinator.text.template import ChatTemplate
-from ggufleet_coordinator.text.tokenizer import Tokenizer
-from ggufleet_coordinator.workers.crash_suspects import Blame, Parting
+from ggufleet_coordinator.workers.crash_suspects import CrashSuspects, Disconnect
 from ggufleet_coordinator.workers.link import Link
-from ggufleet_coordinator.workers.routing import Affinity, RoundRobin
+from ggufleet_coordinator.workers.routing import POLICIES
+from ggufleet_coordinator.workers.sequence import TokenSequence
 
 log = logging.getLogger(__name__)
 
-_DEADLY = (
+_KILLS_WORKERS = (
     "three workers died while they ran this request, the last with nothing else to run; "
     "their logs should say why"
 )
 
 
-class Text:
-    """A file's tokenizer, template and grammars, which can take a second to build."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.tokenizer = Tokenizer(vocabulary)
-        self.template = ChatTemplate(self.tokenizer)
-        self.grammars = Compiler(self.tokenizer)
-
-
 class Pool:
-    """The workers that serve one file under one name. A generation never leaves its pool."""
+    """The workers that serve one file under one name. A sequence never leaves its pool."""
 
-    def __init__(
-        self, hello: Hello, text: Text, metrics: ModelMetrics, settings: CoordinatorSettings
-    ) -> None:
+    def __init__(self, hello: Hello, metrics: ModelMetrics, settings: CoordinatorSettings) -> None:
         self.name = hello.model
         self.fingerprint = hello.fingerprint
         self.architecture = hello.architecture
         self.context = hello.context_length
-        """The least of its workers', so that what fits does not depend on the routing."""
-        self.text = text
+        """The shortest context of any worker, so that what fits does not depend on the routing."""
         self.metrics = metrics
         self.links: list[Link] = []
-        """Those that take requests."""
+        """The workers that take new sequences."""
         self._retired: list[Link] = []
         self._patience = settings.worker_wait_seconds
-        self._router = Affinity() if settings.routing == "affinity" else RoundRobin()
-        self._blame = Blame(self._patience)
-        self._unplaced: dict[Generation, asyncio.TimerHandle] = {}
+        self._router = POLICIES[settings.routing]()
+        self._suspects = CrashSuspects(self._patience)
+        self._unplaced: dict[TokenSequence, asyncio.TimerHandle] = {}
 
-    def place(self, generation: Generation) -> None:
-        """Start `generation` on a worker, or keep it until there is one."""
-        if links := [link for link in self.links if link.context >= generation.max_length]:
+    def place(self, sequence: TokenSequence) -> None:
+        """Start `sequence` on a worker, or keep it until there is one."""
+        if links := [link for link in self.links if link.context >= sequence.max_length]:
             # Suspects keep to one worker, so that the others go on serving.
-            alone = self._blame.suspects(generation)
-            links = [link for link in links if link.isolating == alone] or links
-            self._router.choose(links, generation).start(generation, alone=alone)
+            exclusive = self._suspects.is_suspect(sequence)
+            links = [link for link in links if link.isolating == exclusive] or links
+            self._router.choose(links, sequence).start(sequence, exclusive=exclusive)
             return
         error = UnavailableError(
             f"no worker has served {self.name} for {self._patience:g} s; try again later"
         )
-        timer = asyncio.get_running_loop().call_later(self._patience, generation.fail, error)
-        self._unplaced[generation] = timer
+        timer = asyncio.get_running_loop().call_later(self._patience, sequence.fail, error)
+        self._unplaced[sequence] = timer
 
         def forget_if_ended() -> None:
-            if generation.ended:
-                self._unplaced.pop(generation).cancel()
+            if sequence.ended:
+                self._unplaced.pop(sequence).cancel()
 
-        generation.on_change = forget_if_ended
+        sequence.on_change = forget_if_ended
 
-    def place_choices(self, choices: Sequence[Generation]) -> None:
-        """Start the first, and the others on its worker once the prompt is in its prefix cache."""
-        first, *others = choices
+    def place_siblings(self, siblings: Sequence[TokenSequence]) -> None:
+        """Place sequences that share a prompt, such as a request's choices.
+
+        The first starts at once, and the others on its worker when the prompt is in its cache.
+        """
+        first, *others = siblings
         if not others or first.length <= PAGE_TOKENS:  # too short for the cache to hold any of it
-            for generation in choices:
-                self.place(generation)
+            for sequence in siblings:
+                self.place(sequence)
             return
 
         def follow() -> None:
             link = next(link for link in self.links + self._retired if link.runs(first))
-            for generation in others:
-                if not generation.ended:
-                    link.start(generation)
+            for sequence in others:
+                if not sequence.ended:
+                    link.start(sequence)
 
         first.on_begin = follow
         self.place(first)
 
     def add(self, link: Link) -> None:
-        self._blame.meet(link)
+        self._suspects.record_attach(link)
         link.on_leave = self._left
         self.links.append(link)
         self._fit_context()
-        for generation in [each for each in self._unplaced if each.max_length <= link.context]:
-            self._unplaced.pop(generation).cancel()
-            self.place(generation)
+        for sequence in [each for each in self._unplaced if each.max_length <= link.context]:
+            self._unplaced.pop(sequence).cancel()
+            self.place(sequence)
 
     def retire(self, link: Link) -> None:
-        """Leave a worker the generations that it has, and give it no more."""
+        """Leave a worker the sequences that it has, and give it no more."""
         self.links.remove(link)
         self._retired.append(link)
         self._fit_context()
 
-    def remove(self, link: Link, parting: Parting) -> None:
-        """Move a lost worker's generations to the others."""
+    def remove(self, link: Link, disconnect: Disconnect) -> None:
+        """Move a lost worker's sequences to the others."""
         (self.links if link in self.links else self._retired).remove(link)
         self._fit_context()
-        held, witnesses, accused = link.abandon()
+        held, batch, ran_alone = link.abandon()
 
         def judge(died: bool) -> None:
-            if accused and died:
+            if ran_alone and died:
                 log.error(
                     "a request was running alone when worker %s died, and has failed",
                     link.address,
-                    extra={"request_id": accused.request_id},
+                    extra={"request_id": ran_alone.start.request_id},
                 )
-                accused.fail(ServerError(_DEADLY))
-            elif accused and not accused.ended:
-                self.place(accused)
+                ran_alone.fail(ServerError(_KILLS_WORKERS))
+            elif ran_alone and not ran_alone.ended:
+                self.place(ran_alone)
 
-        self._blame.lose(link, parting, witnesses, judge)
+        self._suspects.record_loss(link, disconnect, batch, judge)
         self.metrics.failovers.inc(len(held))
-        for generation in held:
-            generation.lose_worker()
-            if generation is not accused:
-                self.place(generation)
+        for sequence in held:
+            sequence.lose_worker()
+            if sequence is not ran_alone:
+                self.place(sequence)
 
-    def _left(self, link: Link, generation: Generation, cleared: bool) -> None:
+    def _left(self, link: Link, sequence: TokenSequence, cleared: bool) -> None:
         if len(self.links) > 1:  # a lone worker's requests should not pay for routing
-            self._router.remember(link, generation)
+            self._router.remember(link, sequence)
         if cleared:
-            self._blame.clear(generation)
-        if not generation.ended:
-            generation.lose_worker()
-            self.place(generation)
+            self._suspects.clear(sequence)
+        if not sequence.ended:
+            sequence.lose_worker()
+            self.place(sequence)
 
     def _fit_context(self) -> None:
         self.context = min((link.context for link in self.links), default=self.context)
 
 
-class Fleet:
+class Pools:
     """The pools, by name.
 
     Of different files with one name, the first to come gets every request for as long as it has a
     worker. A name whose workers are all lost stays known, so that requests wait for their return.
+
+    `load_vocabulary` is awaited before a worker joins its pool, and may refuse it with ModelError.
     """
 
-    def __init__(self, settings: CoordinatorSettings, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        settings: CoordinatorSettings,
+        metrics: Metrics,
+        load_vocabulary: Callable[[Pool, Vocabulary], Awaitable[None]],
+    ) -> None:
+        self._load_vocabulary = load_vocabulary
         self._settings = settings
         self._metrics = metrics
         self._serving: dict[str, Pool] = {}
-        # Held by their workers, their waiting generations and _serving, and forgotten after those.
+        # A pool lives for as long as a worker, a waiting sequence or _serving refers to it.
         self._pools = weakref.WeakValueDictionary[tuple[str, str], Pool]()
-        self._texts = weakref.WeakValueDictionary[str, Text]()
-        self._building = asyncio.Lock()
 
     async def pool_for(self, hello: Hello) -> Pool:
-        """The pool that a worker belongs in. ModelError if its vocabulary cannot be used."""
-        async with self._building:
-            text = self._texts.get(hello.fingerprint)
-            if text is None:
-                text = await asyncio.to_thread(Text, hello.vocabulary)
-                self._texts[hello.fingerprint] = text
-        pool = Pool(hello, text, ModelMetrics(self._metrics, hello.model), self._settings)
-        return self._pools.setdefault((hello.model, hello.fingerprint), pool)
+        """Returns the pool that a worker belongs in, or raises ModelError for its vocabulary."""
+        pool = Pool(hello, ModelMetrics(self._metrics, hello.model), self._settings)
+        pool = self._pools.setdefault((hello.model, hello.fingerprint), pool)
+        await self._load_vocabulary(pool, hello.vocabulary)
+        return pool
 
     def join(self, pool: Pool, link: Link) -> None:
         pool.add(link)
-        self._elect(pool.name)
+        self._choose_serving(pool.name)
         if self._serving[pool.name] is not pool:
             log.warning(
                 "workers serve different files as %s; those with the later file stand by "
@@ -185,11 +176,11 @@ class Fleet:
 
     def retire(self, pool: Pool, link: Link) -> None:
         pool.retire(link)
-        self._elect(pool.name)
+        self._choose_serving(pool.name)
 
-    def leave(self, pool: Pool, link: Link, parting: Parting) -> None:
-        pool.remove(link, parting)
-        self._elect(pool.name)
+    def leave(self, pool: Pool, link: Link, disconnect: Disconnect) -> None:
+        pool.remove(link, disconnect)
+        self._choose_serving(pool.name)
 
     def attached(self) -> list[Pool]:
         """The pools that take requests and have a worker, by name."""
@@ -204,12 +195,12 @@ class Fleet:
             raise UnavailableError("no worker is attached yet; try again later")
         names = ", ".join(pool.name for pool in pools)
         if name:
-            raise UnknownModelError(f"model is {name[:100]!r}; the fleet serves {names}")
+            raise UnknownModelError.about("model", f"is {name[:100]!r}; the fleet serves {names}")
         if len(pools) > 1:
-            raise RequestError(f"model is empty; it must be one of {names}")
+            raise RequestError.about("model", f"is empty; it must be one of {names}")
         return pools[0]
 
-    def _elect(self, name: str) -> None:
+    def _choose_serving(self, name: str) -> None:
         if name in self._serving and self._serving[name].links:
             return
         for pool in self._pools.values():

@@ -1,40 +1,53 @@
-"""Which of a pool's workers gets a request."""
+"""Routing policies, which choose the worker of a pool that gets a sequence.
+
+To add one, write a Policy, list it in POLICIES, and add its name to `Routing` in settings.py.
+"""
 
 import itertools
 import weakref
 from array import array
 from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from ggufleet.step import PAGE_TOKENS
-from ggufleet_coordinator.requests.generation import Generation
+from ggufleet_coordinator.settings import Routing
 from ggufleet_coordinator.workers.link import Link
+from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _MAX_KEYED_TOKENS = 2**16
-"""Of a sequence, which bounds the time that one request can take from the loop."""
+"""Only this many of a sequence's tokens are hashed, to bound its time on the event loop."""
 
 _MAX_KEYS = 2**16
-"""For each worker. They take about 130 bytes each."""
+"""The most page hashes that are kept for one worker. They take about 130 bytes each."""
 
 _SPARE_SEQUENCES = 4
 """A worker is much busier than another with twice its load and this many sequences more."""
 
 
+class Policy(Protocol):
+    def choose(self, links: Sequence[Link], sequence: TokenSequence) -> Link:
+        """Returns the one of `links`, which is never empty, that is to run `sequence`."""
+
+    def remember(self, link: Link, sequence: TokenSequence) -> None:
+        """Note that `link` has computed `sequence`, its reply included."""
+
+
 class RoundRobin:
     def __init__(self) -> None:
-        self._turns = itertools.count()
+        self._count = itertools.count()
 
-    def choose(self, links: Sequence[Link], generation: Generation) -> Link:
-        return links[next(self._turns) % len(links)]
+    def choose(self, links: Sequence[Link], sequence: TokenSequence) -> Link:
+        return links[next(self._count) % len(links)]
 
-    def remember(self, link: Link, generation: Generation) -> None:
-        """It goes by nothing."""
+    def remember(self, link: Link, sequence: TokenSequence) -> None:
+        """Round-robin keeps no prefix index, so there is nothing to record."""
 
 
 @dataclass
-class _Cache:
+class _PrefixIndex:
     """A guess at a worker's prefix cache. A key is never there without those before it."""
 
     keys: OrderedDict[int, None] = field(default_factory=OrderedDict)
@@ -54,40 +67,42 @@ class _Cache:
 class Affinity:
     """Prefers the worker that holds most of a request's tokens, unless it is much busier.
 
-    It goes by what this coordinator has sent. A wrong guess costs time and nothing else.
+    It knows only what this coordinator has sent. A wrong guess costs time and nothing else.
     """
 
     def __init__(self) -> None:
-        self._caches = weakref.WeakKeyDictionary[Link, _Cache]()
+        self._indexes = weakref.WeakKeyDictionary[Link, _PrefixIndex]()
         self._clock = itertools.count(1)
 
-    def choose(self, links: Sequence[Link], generation: Generation) -> Link:
+    def choose(self, links: Sequence[Link], sequence: TokenSequence) -> Link:
         if len(links) == 1:
             return links[0]
-        keys = _page_keys(generation)
+        keys = _page_keys(sequence)
         least = min(link.shared_load for link in links)
-        caches = {link: self._cache(link) for link in links if not _much_busier(link, least)}
-        # Ties go round, or an idle fleet would keep all its conversations in one cache.
+        indexes = {link: self._index(link) for link in links if not _much_busier(link, least)}
+        # Ties rotate, or an idle fleet would keep all its conversations in one cache.
         link = min(
-            caches,
+            indexes,
             key=lambda each: (
-                -caches[each].pages_of(keys),
+                -indexes[each].pages_of(keys),
                 each.shared_load,
-                caches[each].chosen_at,
+                indexes[each].chosen_at,
             ),
         )
-        caches[link].chosen_at = next(self._clock)
-        caches[link].add(keys, link.status.kv_tokens)
+        indexes[link].chosen_at = next(self._clock)
+        indexes[link].add(keys, link.status.kv_tokens)
         return link
 
-    def remember(self, link: Link, generation: Generation) -> None:
-        """Note that `link` has computed `generation`, its reply included."""
-        self._cache(link).add(_page_keys(generation), link.status.kv_tokens)
+    def remember(self, link: Link, sequence: TokenSequence) -> None:
+        self._index(link).add(_page_keys(sequence), link.status.kv_tokens)
 
-    def _cache(self, link: Link) -> _Cache:
-        if link not in self._caches:
-            self._caches[link] = _Cache()
-        return self._caches[link]
+    def _index(self, link: Link) -> _PrefixIndex:
+        if link not in self._indexes:
+            self._indexes[link] = _PrefixIndex()
+        return self._indexes[link]
+
+
+POLICIES: dict[Routing, Callable[[], Policy]] = {"affinity": Affinity, "round-robin": RoundRobin}
 
 
 def _much_busier(link: Link, least: float) -> bool:
@@ -96,12 +111,12 @@ def _much_busier(link: Link, least: float) -> bool:
     return load > 2 * least + _SPARE_SEQUENCES / link.capacity or int(load) > int(least)
 
 
-def _page_keys(generation: Generation) -> list[int]:
-    """One for each full page before the last token, standing for the salt and all tokens so far."""
-    tokens = array("i", generation.prompt[:_MAX_KEYED_TOKENS])
-    tokens.extend(generation.reply[: _MAX_KEYED_TOKENS - len(tokens)])
+def _page_keys(sequence: TokenSequence) -> list[int]:
+    """Returns a chained hash, salt included, of each full page before the last token."""
+    tokens = array("i", sequence.prompt[:_MAX_KEYED_TOKENS])
+    tokens.extend(sequence.reply[: _MAX_KEYED_TOKENS - len(tokens)])
     packed, size = tokens[:-1].tobytes(), PAGE_TOKENS * tokens.itemsize
-    key = hash(generation.cache_salt)
+    key = hash(sequence.start.cache_salt)
     return [
         key := hash((key, packed[end - size : end])) for end in range(size, len(packed) + 1, size)
     ]

@@ -5,27 +5,27 @@ from operator import attrgetter
 import grpc
 
 from ggufleet.v1 import fleet_pb2 as api
-from ggufleet_coordinator.api.grpc.handling import Calls
+from ggufleet_coordinator.api.grpc.handling import RpcHandlers
 from ggufleet_coordinator.workers.connection import Connection
-from ggufleet_coordinator.workers.discovery import Roster
-from ggufleet_coordinator.workers.pools import Fleet
+from ggufleet_coordinator.workers.discovery import Discovery
+from ggufleet_coordinator.workers.pools import Pools
 
 SERVICE_NAME: str = api.DESCRIPTOR.services_by_name["FleetService"].full_name
 
 
 class FleetService:
-    def __init__(self, roster: Roster, fleet: Fleet) -> None:
-        self._roster = roster
-        self._fleet = fleet
+    def __init__(self, discovery: Discovery, pools: Pools) -> None:
+        self._discovery = discovery
+        self._pools = pools
 
-    def add_to(self, server: grpc.aio.Server, calls: Calls) -> None:
-        handlers = {"ListWorkers": calls.unary(api.ListWorkersRequest, self._list_workers)}
+    def add_to(self, server: grpc.aio.Server, rpc: RpcHandlers) -> None:
+        handlers = {"ListWorkers": rpc.unary(api.ListWorkersRequest, self._list_workers)}
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
         )
 
     async def _list_workers(self, *_: object) -> api.ListWorkersResponse:
-        connections = sorted(self._roster.connections, key=attrgetter("address"))
+        connections = sorted(self._discovery.connections, key=attrgetter("address"))
         return api.ListWorkersResponse(workers=map(self._describe, connections))
 
     def _describe(self, connection: Connection) -> api.Worker:
@@ -34,7 +34,7 @@ class FleetService:
                 address=connection.address, health=connection.state, problem=connection.problem
             )
         pool, link = connection.attached
-        health = "serving" if pool in self._fleet.attached() else "standby"
+        health = "serving" if pool in self._pools.attached() else "standby"
         return api.Worker(
             address=connection.address,
             health=health if link in pool.links else "leaving",

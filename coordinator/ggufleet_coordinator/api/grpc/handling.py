@@ -14,13 +14,13 @@ from ggufleet.rpc.credentials import authorization
 from ggufleet.rpc.status import (
     INTERNAL_ERROR,
     REQUEST_ID,
-    STATUS_CODES,
     UnauthenticatedError,
     error_trailers,
+    status_of,
     task_is_cancelled,
 )
 from ggufleet_coordinator.api.auth import Gate
-from ggufleet_coordinator.requests import validation as limits
+from ggufleet_coordinator.requests import validation
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _Request = TypeVar("_Request", bound=Message)
 
 
-class Calls(grpc.aio.ServerInterceptor):
+class RpcHandlers(grpc.aio.ServerInterceptor):
     """Makes handlers. A generated servicer would parse a request before it could be refused.
 
     As an interceptor it keeps strangers from every service but health, and reads none of their
@@ -44,7 +44,7 @@ class Calls(grpc.aio.ServerInterceptor):
         self._gate = gate
         self._calls = 0
         self.idle = asyncio.Event()
-        """Set while no call is under way."""
+        """This is set while no call is under way."""
         self.idle.set()
 
     async def intercept_service(
@@ -92,7 +92,7 @@ class Calls(grpc.aio.ServerInterceptor):
             except grpc.aio.InternalError:  # A write found the caller gone.
                 return None
             except GgufleetError as error:
-                call.status = STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL)
+                call.status = status_of(error)
                 details = str(error)[:_MAX_DETAIL_CHARACTERS]
                 trailers = error_trailers(error)
             except (Exception, asyncio.CancelledError):
@@ -120,7 +120,7 @@ def _host(peer: str) -> str:
 
 
 def _parse(kind: type[_Request], payload: bytes) -> _Request:
-    limits.check_request_size(len(payload))
+    validation.check_request_size(len(payload))
     try:
         return kind.FromString(payload)
     except DecodeError:

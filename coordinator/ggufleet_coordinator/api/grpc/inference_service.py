@@ -3,7 +3,7 @@
 import grpc
 
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet_coordinator.api.grpc.handling import Calls, Context
+from ggufleet_coordinator.api.grpc.handling import Context, RpcHandlers
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.requests.replies import Replies
 
@@ -14,14 +14,16 @@ class InferenceService:
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
 
-    def add_to(self, server: grpc.aio.Server, calls: Calls) -> None:
+    def add_to(self, server: grpc.aio.Server, rpc: RpcHandlers) -> None:
         handlers = {
-            "Generate": calls.unary(api.GenerateRequest, self._generate),
-            "StreamGenerate": calls.stream(api.StreamGenerateRequest, self._stream_generate),
-            "Chat": calls.unary(api.ChatRequest, self._chat),
-            "StreamChat": calls.stream(api.StreamChatRequest, self._stream_chat),
-            "Tokenize": calls.unary(api.TokenizeRequest, self._tokenize),
-            "ListModels": calls.unary(api.ListModelsRequest, self._list_models),
+            "Generate": rpc.unary(api.GenerateRequest, self._generate),
+            "StreamGenerate": rpc.stream(api.StreamGenerateRequest, self._stream_generate),
+            "Chat": rpc.unary(api.ChatRequest, self._chat),
+            "StreamChat": rpc.stream(api.StreamChatRequest, self._stream_chat),
+            "Tokenize": rpc.unary(api.TokenizeRequest, self._tokenize),
+            "TokenizeChat": rpc.unary(api.TokenizeChatRequest, self._tokenize_chat),
+            "Detokenize": rpc.unary(api.DetokenizeRequest, self._detokenize),
+            "ListModels": rpc.unary(api.ListModelsRequest, self._list_models),
         }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
@@ -45,6 +47,16 @@ class InferenceService:
 
     async def _tokenize(self, request: api.TokenizeRequest, _: Context) -> api.TokenizeResponse:
         return await self._inference.tokenize(request)
+
+    async def _tokenize_chat(
+        self, request: api.TokenizeChatRequest, _: Context
+    ) -> api.TokenizeChatResponse:
+        return await self._inference.tokenize_chat(request.chat)
+
+    async def _detokenize(
+        self, request: api.DetokenizeRequest, _: Context
+    ) -> api.DetokenizeResponse:
+        return await self._inference.detokenize(request)
 
     async def _list_models(self, *_: object) -> api.ListModelsResponse:
         return api.ListModelsResponse(models=self._inference.models())

@@ -4,8 +4,8 @@ import grpc
 
 from ggufleet.v1 import session_pb2 as wire
 from ggufleet.v1.inference_pb2 import Reply
-from ggufleet_coordinator.api.auth import current_call
-from ggufleet_coordinator.api.grpc.handling import Calls, Context
+from ggufleet_coordinator.api.grpc.handling import Context, RpcHandlers
+from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.sessions.sessions import Sessions
 
 SERVICE_NAME: str = wire.DESCRIPTOR.services_by_name["SessionService"].full_name
@@ -15,14 +15,14 @@ class SessionService:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
 
-    def add_to(self, server: grpc.aio.Server, calls: Calls) -> None:
+    def add_to(self, server: grpc.aio.Server, rpc: RpcHandlers) -> None:
         handlers = {
-            "CreateSession": calls.unary(wire.CreateSessionRequest, self._create),
-            "ContinueSession": calls.unary(wire.ContinueSessionRequest, self._continue),
-            "StreamContinueSession": calls.stream(wire.StreamContinueSessionRequest, self._stream),
-            "GetSession": calls.unary(wire.GetSessionRequest, self._get),
-            "ForkSession": calls.unary(wire.ForkSessionRequest, self._fork),
-            "DeleteSession": calls.unary(wire.DeleteSessionRequest, self._delete),
+            "CreateSession": rpc.unary(wire.CreateSessionRequest, self._create),
+            "ContinueSession": rpc.unary(wire.ContinueSessionRequest, self._continue),
+            "StreamContinueSession": rpc.stream(wire.StreamContinueSessionRequest, self._stream),
+            "GetSession": rpc.unary(wire.GetSessionRequest, self._get),
+            "ForkSession": rpc.unary(wire.ForkSessionRequest, self._fork),
+            "DeleteSession": rpc.unary(wire.DeleteSessionRequest, self._delete),
         }
         server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)]
@@ -31,36 +31,36 @@ class SessionService:
     async def _create(
         self, request: wire.CreateSessionRequest, context: Context
     ) -> wire.CreateSessionResponse:
-        session = await self._sessions.create(request, current_call().caller)
+        session = await self._sessions.create(request, current_request.get().caller)
         return wire.CreateSessionResponse(session=session)
 
     async def _continue(
         self, request: wire.ContinueSessionRequest, context: Context
     ) -> wire.ContinueSessionResponse:
-        first, *others = await self._sessions.take_turn(request, current_call().caller)
+        first, *others = await self._sessions.take_turn(request, current_request.get().caller)
         return wire.ContinueSessionResponse(reply=first, other_choices=others)
 
     async def _stream(self, request: wire.StreamContinueSessionRequest, context: Context) -> None:
         async def send(piece: Reply) -> None:
             await context.write(wire.StreamContinueSessionResponse(reply=piece))
 
-        for piece in await self._sessions.take_turn(request, current_call().caller, send):
+        for piece in await self._sessions.take_turn(request, current_request.get().caller, send):
             await send(piece)
 
     async def _get(
         self, request: wire.GetSessionRequest, context: Context
     ) -> wire.GetSessionResponse:
-        session = await self._sessions.read(request, current_call().caller)
+        session = await self._sessions.read(request, current_request.get().caller)
         return wire.GetSessionResponse(session=session)
 
     async def _fork(
         self, request: wire.ForkSessionRequest, context: Context
     ) -> wire.ForkSessionResponse:
-        session = await self._sessions.fork(request, current_call().caller)
+        session = await self._sessions.fork(request, current_request.get().caller)
         return wire.ForkSessionResponse(session=session)
 
     async def _delete(
         self, request: wire.DeleteSessionRequest, context: Context
     ) -> wire.DeleteSessionResponse:
-        await self._sessions.delete(request, current_call().caller)
+        await self._sessions.delete(request, current_request.get().caller)
         return wire.DeleteSessionResponse()

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from ggufleet.rpc.server import listen
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.api.http.app import make_app
+from ggufleet_coordinator.api.http.cors import allow_origins
 from ggufleet_coordinator.api.http.gate import Gated
 from ggufleet_coordinator.api.openai.completions import Calls
 from ggufleet_coordinator.requests.inference import Inference
@@ -43,8 +44,9 @@ async def serve_http(
     """Listen on the settings' `http_port`. GgufleetError if it is busy."""
     assert settings.http_port is not None
     calls = Calls()
+    app = Gated(make_app(inference, registry, calls), gate)
     config = uvicorn.Config(
-        Gated(make_app(inference, registry, calls), gate),
+        allow_origins(app, settings.cors_origins),
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         http="h11",  # httptools would take headers of any size

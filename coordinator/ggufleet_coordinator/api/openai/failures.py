@@ -19,7 +19,7 @@ from ggufleet.rpc.status import (
     UnavailableError,
     UnknownModelError,
 )
-from ggufleet_coordinator.api.auth import current_call
+from ggufleet_coordinator.requests.context import current_request
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ _HTTP_NAMES = {
 
 def respond(failure: BaseException) -> JSONResponse:
     """The answer that ends the current call. A fault of our own is logged, and is not told."""
-    call, headers = current_call(), dict[str, str]()
+    call, headers = current_request.get(), dict[str, str]()
     call.status = StatusCode.INTERNAL
     status, code = _STATUSES.get(type(failure), (500, None))
     if isinstance(failure, HTTPException):

@@ -11,8 +11,8 @@ from ggufleet_coordinator.settings import CoordinatorSettings
 _HANG_UP = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream")
 
 
-class Dialler:
-    """GgufleetError if a file of the credentials cannot be used."""
+class Dialer:
+    """Opens channels to workers. Raises GgufleetError if a credentials file cannot be used."""
 
     def __init__(self, settings: CoordinatorSettings) -> None:
         token_file = settings.worker_token_file
@@ -49,7 +49,10 @@ class Dialler:
         return None
 
     def absence(self, error: grpc.aio.AioRpcError) -> str:
-        """A TLS server that dislikes its caller just hangs up, as a proxy for a dead one does."""
+        """Says why a worker cannot be reached.
+
+        A TLS server that rejects a client just hangs up, but so does a proxy for a dead worker.
+        """
         if not _HANG_UP.search(error.details() or ""):
             return "does not answer"
         if self._tls:

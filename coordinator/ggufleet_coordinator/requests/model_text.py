@@ -1,0 +1,39 @@
+"""Each model's text side, which is built from the vocabulary that its workers announce."""
+
+import asyncio
+import weakref
+
+from ggufleet.v1.vocabulary_pb2 import Vocabulary
+from ggufleet_coordinator.grammar.compiler import Compiler
+from ggufleet_coordinator.text.template import ChatTemplate
+from ggufleet_coordinator.text.tokenizer import Tokenizer
+from ggufleet_coordinator.workers.pools import Pool
+
+
+class ModelText:
+    """A model file's tokenizer, template and grammars, which can take a second to build."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.tokenizer = Tokenizer(vocabulary)
+        self.template = ChatTemplate(self.tokenizer)
+        self.grammars = Compiler(self.tokenizer)
+
+
+class ModelTexts:
+    """Keeps a ModelText for as long as its pool lives. Pools of one file share one."""
+
+    def __init__(self) -> None:
+        self._by_pool = weakref.WeakKeyDictionary[Pool, ModelText]()
+        self._by_file = weakref.WeakValueDictionary[str, ModelText]()
+        self._building = asyncio.Lock()
+
+    async def load(self, pool: Pool, vocabulary: Vocabulary) -> None:
+        """Raises ModelError if the vocabulary cannot be used."""
+        async with self._building:
+            text = self._by_file.get(pool.fingerprint)
+            if text is None:
+                text = await asyncio.to_thread(ModelText, vocabulary)
+            self._by_pool[pool] = self._by_file[pool.fingerprint] = text
+
+    def __getitem__(self, pool: Pool) -> ModelText:
+        return self._by_pool[pool]

@@ -1,0 +1,98 @@
+"""What a reply's tokens spell: its text, reasoning and tool calls, and where they end it."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from ggufleet.v1 import inference_pb2 as api
+from ggufleet_coordinator.grammar.constraint import Constraint
+from ggufleet_coordinator.requests.prepared import PreparedRequest
+from ggufleet_coordinator.text.reply import ReplyText
+from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
+
+Reason: TypeAlias = api.FinishReason.ValueType
+
+
+class ReplyOutput:
+    """The output of one choice. It is a function of the tokens alone, so `replay` rebuilds it."""
+
+    def __init__(self, request: PreparedRequest, choice: int) -> None:
+        self.choice = choice
+        self._text = _text_reader(request, choice)
+        self.parser = self._text if isinstance(self._text, TurnParser) else None
+        self.constraint = Constraint(request.grammar, self.parser) if request.grammar else None
+        """Under a grammar, the Generation asks this for a mask before each token."""
+        options, tokenizer = request.options, request.text.tokenizer
+        self._caller_stop_ids = frozenset(options.stop_ids)
+        turn_ends = frozenset() if options.ignore_eos else tokenizer.end_of_turn_ids
+        self._end_ids = turn_ends - self._text.stop_ids | self._caller_stop_ids
+        self.stop_ids = self._end_ids | self._text.stop_ids
+        """The tokens that end the reply, past which a worker need not run ahead."""
+        self._single_call = request.rules is not None and request.rules.single_call
+        self._unread_text = ""
+        self._read_calls = 0
+
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._text.stop
+
+    def push(self, token: int) -> Reason | None:
+        """Take the next token. Returns the finish reason if the token ends the reply."""
+        if token in self._end_ids:
+            stopped = token in self._caller_stop_ids
+            return api.FINISH_REASON_STOP if stopped else api.FINISH_REASON_END_OF_TURN
+        self._unread_text += self._text.push(token)
+        if self._text.stop is not None:
+            return api.FINISH_REASON_STOP
+        if self._single_call and self.parser and self.parser.calls:
+            return api.FINISH_REASON_END_OF_TURN
+        if self.constraint and self.constraint.consume(token):
+            return api.FINISH_REASON_END_OF_TURN
+        return None
+
+    def replay(self, tokens: Sequence[int]) -> bool:
+        """Take tokens whose output the caller already has. Returns whether they end the reply."""
+        for token in tokens:
+            if self.constraint:
+                self.constraint.skip_mask()
+            if self.push(token):
+                return True
+        self.move_to(api.Reply())
+        return False
+
+    def finish(self, reason: Reason) -> Reason:
+        """Release what was held back at the reply's end. Returns the reason, which may change."""
+        self._unread_text += self._text.flush()
+        if reason == api.FINISH_REASON_END_OF_TURN and self.parser and self.parser.calls:
+            return api.FINISH_REASON_TOOL_CALLS
+        # A stop string may have been among the text that was held back.
+        return reason if self._text.stop is None else api.FINISH_REASON_STOP
+
+    def move_to(self, piece: api.Reply) -> None:
+        """Hand over the text, reasoning and calls that have come since the last piece."""
+        piece.text, self._unread_text = self._unread_text, ""
+        if self.parser:
+            piece.reasoning = self.parser.take_reasoning()
+            for call in self.parser.calls[self._read_calls : 1 if self._single_call else None]:
+                piece.tool_calls.add(
+                    id=call.id, name=call.name, arguments=call.arguments, index=call.index
+                )
+                self._read_calls += 1
+
+
+def _text_reader(request: PreparedRequest, choice: int) -> ReplyText:
+    """Returns a parser only where the reply can have markup, since plain text is read faster."""
+    tokenizer, rules, stops = request.text.tokenizer, request.rules, list(request.options.stop)
+    if rules is None:
+        return ReplyText(tokenizer, stops, request.prompt, constrained=bool(request.grammar))
+    if not (rules.tools or rules.markup.think_tags or request.grammar):
+        return ReplyText(tokenizer, stops)
+    return TurnParser(
+        rules.markup,
+        request.prompt,
+        stops,
+        tools=rules.tools,
+        seed=request.seed,
+        choice=choice,
+        constrained=request.grammar is not None,
+    )

@@ -1,0 +1,55 @@
+"""A sequence as the workers' side of the coordinator sees it: token ids, and no text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from ggufleet.errors import GgufleetError
+from ggufleet.v1.worker_pb2 import Scores, Start
+
+
+class TokenSequence(ABC):
+    """The committed tokens of one sequence. All that a worker holds can be rebuilt from them.
+
+    A Link reads the attributes and reports through the methods. The subclass decides what a token
+    means and when the sequence ends.
+    """
+
+    def __init__(self, prompt: Sequence[int], reply: Sequence[int], start: Start) -> None:
+        self.prompt = prompt
+        self.reply = list(reply)
+        self.length = len(prompt) + len(reply)
+        """The number of tokens in the prompt and the reply together."""
+        self.max_length = start.max_length
+        self.start = start
+        """The fields of a Start command that are the same on any worker, at any time."""
+        self.mask: bytes | None = None
+        """The tokens that a grammar allows next. It is None while that is being worked out."""
+        self.prompt_logprobs_due = range(0)
+        """The positions in the prompt whose log-probabilities a worker has yet to send."""
+        self.paused = False
+        """While this is set the Link withholds commits, so the worker stops at its run-ahead."""
+        self.ended = False
+        self.on_change: Callable[[], None] | None = None
+        """Tells the Link or Pool that holds the sequence that it ended, got a mask or unpaused."""
+        self.on_begin: Callable[[], None] | None = None
+        """Tells the Pool, once, that a worker has computed the prompt."""
+
+    @abstractmethod
+    def begin(self, cached_tokens: int) -> None:
+        """A worker is about to deliver its first token. This happens again after a failover."""
+
+    @abstractmethod
+    def accept(self, token: int, logprob: float, top_logprobs: bytes | None, now: float) -> None:
+        """Commit a token that arrived at the monotonic time `now`. It may end the sequence."""
+
+    @abstractmethod
+    def accept_prompt_logprobs(self, scores: Scores) -> None:
+        """Take the first of `prompt_logprobs_due`. That may end the sequence."""
+
+    def lose_worker(self) -> None:
+        """The sequence has left its worker unfinished, and waits for another."""
+        self.on_change = None
+
+    @abstractmethod
+    def fail(self, error: GgufleetError) -> None:
+        """End the sequence with `error`, unless it has ended."""
