@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # tests/release compares with a released commit.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

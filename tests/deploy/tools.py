@@ -32,9 +32,9 @@ def bare_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith("GGUFLEET_")}
 
 
-def render(*arguments, status=0, **values):
+def render(*arguments, status=0, chart="helm", **values):
     """The chart's objects by kind and name, for the release `ggufleet` in the namespace `llm`."""
-    command = "template", "ggufleet", "helm", "--namespace", "llm", "--values", "-", *arguments
+    command = "template", "ggufleet", chart, "--namespace", "llm", "--values", "-", *arguments
     text = run("helm", *command, input=json.dumps(values), status=status)
     if status:
         return text

@@ -1,0 +1,139 @@
+"""Every name, signature, flag, variable, proto field and chart value of the release still holds."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ggufleet.aliases import ALIASES
+from tests.deploy.tools import render
+from tests.release.trees import PACKAGE_FOLDERS
+
+SERVER_MODULES = [
+    f"{role}/ggufleet_{role}/{module}.py"
+    for role in ("coordinator", "worker")
+    for module in ("server", "settings")
+]
+
+
+def public_names(path):
+    """What a module defines or lists in `__all__`, without what it merely imports."""
+    names = set()
+    for node in ast.parse(path.read_text()).body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id="__all__")]):
+                names.update(ast.literal_eval(node.value))
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.add(node.name)
+            case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+                names.add(name)
+    return sorted(name for name in names if not name.startswith(("_", "GRPC_")))
+
+
+def broken(old, new):
+    """The facts of `old` that `new` does not uphold. It may offer more, and require less."""
+
+    def holds(key):
+        if key.endswith(" offers"):
+            return set(old[key]) <= set(new[key])
+        if key.endswith(" requires"):
+            return set(old[key]) >= set(new[key])
+        return old[key] == new[key] or old[key] == "defined"
+
+    return {key: (old[key], new.get(key)) for key in old if key not in new or not holds(key)}
+
+
+@pytest.fixture(scope="module")
+def facts(release, today):
+    paths = [path.relative_to(release.root) for path in release.root.glob("ggufleet/**/*.py")]
+    names = {}
+    for path in [*paths, *map(Path, SERVER_MODULES)]:
+        parts = path.with_suffix("").parts[path.parts[0] != "ggufleet" :]
+        names[".".join(parts).removesuffix(".__init__")] = public_names(release.root / path)
+    probe = Path(__file__).with_name("surface.py")
+    return [json.loads(tree.python(probe, input=json.dumps(names))) for tree in (release, today)]
+
+
+def test_names_signatures_flags_and_protos(facts):
+    assert broken(*facts) == {}
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "ggufleet.client:Client.chat(timeout=)",
+        "ggufleet.retelling:Retelling.news",
+        "ggufleet.asking:Options offers",
+        "ggufleet_worker.settings:WorkerSettings.__init__(3)",
+        "ggufleet serve --port",
+        "GenerationOptions.top_k",
+    ],
+)
+def test_a_break_of_each_kind_would_be_seen(facts, key):
+    old, _ = facts
+    assert list(broken(old, {k: v for k, v in old.items() if k != key})) == [key]
+
+
+def test_old_paths_load_nothing_until_used_and_give_todays_objects(today):
+    script = """
+import importlib, sys
+import ggufleet, ggufleet.client
+assert not {"grpc", "numpy", "google.protobuf"} & set(sys.modules)
+def find(path):
+    module, _, name = path.partition(":")
+    found = importlib.import_module(module)
+    return getattr(found, name) if name else found
+assert ggufleet.status.ServerError is ggufleet.ServerError
+print(sum(find(old) is find(new) for old, new in ggufleet.aliases.ALIASES.items()))
+"""
+    assert int(today.python("-c", script)) == len(ALIASES)
+
+
+def test_variables_that_belong_to_no_flag(release, today):
+    def variables(tree):
+        patterns = (f"{folder}/ggufleet*/**/*.py" for folder in PACKAGE_FOLDERS)
+        sources = (path.read_text() for each in patterns for path in tree.root.glob(each))
+        return {name for text in sources for name in re.findall(r'"(GGUFLEET_\w+)"', text)}
+
+    assert "GGUFLEET_KERNEL_CACHE" in variables(release)
+    assert variables(release) <= variables(today)
+
+
+def test_documented_metrics(release, today):
+    """This covers the GPU's too, which no server in these tests has."""
+    old, new = (
+        set(re.findall(r"^\| `(\w+)", (tree.root / "docs/metrics.md").read_text(), re.MULTILINE))
+        for tree in (release, today)
+    )
+    assert len(old) > 20
+    assert old <= new
+
+
+def test_chart_values_keep_their_defaults(release, today):
+    def leaves(value, path=""):
+        if isinstance(value, dict) and value:
+            return {k: v for key in value for k, v in leaves(value[key], f"{path}.{key}").items()}
+        return {path: value}
+
+    old, new = (
+        leaves(yaml.safe_load((tree.root / "helm/values.yaml").read_text()))
+        for tree in (release, today)
+    )
+    assert broken(old, new) == {}
+
+
+def test_the_chart_takes_the_releases_values_and_keeps_its_selectors(release):
+    """Kubernetes refuses an upgrade that changes a Deployment's selector."""
+    values = "--values", release.root / "tests/deploy/everything.yaml"
+    old, new = render(*values, chart=release.root / "helm"), render(*values)
+    assert old.keys() <= new.keys()
+    for key, each in old.items():
+        assert each.get("spec", {}).get("selector") == new[key].get("spec", {}).get("selector")
+
+
+def test_the_workflow_fetches_the_history(today):
+    workflow = yaml.safe_load((today.root / ".github/workflows/ci.yml").read_text())
+    assert workflow["jobs"]["checks"]["steps"][0]["with"]["fetch-depth"] == 0
