@@ -32,7 +32,7 @@ def _coordinator(field: str, kind: Any, help: str) -> Decorator:
 
 def _read_text(_: click.Context, __: click.Parameter, path: Path | None) -> str | None:
     try:
-        return path.read_text("utf-8") if path else None
+        return path.read_text("utf-8-sig") if path else None
     except OSError as error:
         raise click.BadParameter(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

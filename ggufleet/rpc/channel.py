@@ -1,7 +1,7 @@
-"""How to dial a ggufleet server. Apart from `serving`, so that a client loads no server code."""
+"""Options for dialling. They stand apart from rpc.server, so that a client loads no server code."""
 
 MAX_MESSAGE_BYTES = 64 * 2**20
-"""Several times the largest vocabulary. gRPC's own limit of 4 MiB is below Llama 3's."""
+"""This is several times the largest vocabulary. gRPC's own limit of 4 MiB is below Llama 3's."""
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

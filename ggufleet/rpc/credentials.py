@@ -19,7 +19,7 @@ _DATE_FAULTS = {9: "is not valid yet", 10: "has expired"}  # by OpenSSL's codes
 
 
 class Keys:
-    """Secrets by name. Checking one takes the same time however close it comes."""
+    """Holds secrets by name. A check takes the same time however close a guess comes."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
         self._digests = {name: _digest(secret) for name, secret in secrets.items()}
@@ -33,7 +33,7 @@ class Keys:
 
 
 def is_secret(text: str) -> bool:
-    """Whether it has the form of a key or a token."""
+    """Whether the text has the form of a key or a token."""
     return bool(_SECRET.fullmatch(text))
 
 
@@ -48,26 +48,28 @@ def authorization(metadata: Iterable[tuple[str, str | bytes]] | None) -> str | N
 
 
 def read_token(path: Path) -> str:
-    """The one word in the file of --worker-token-file."""
-    token = _read(path, "--worker-token-file").decode("latin-1").strip()
+    """Read the one word in the file of --worker-token-file."""
+    token = _read(path, "--worker-token-file").strip()
     if not _SECRET.fullmatch(token):
         raise GgufleetError(
             f"--worker-token-file {path} must hold one word of up to 1024 ASCII characters; "
-            "`openssl rand -hex 32` makes one"
+            "`openssl rand -hex 32` makes one, to be saved as UTF-8"
         )
     return token
 
 
 def read_keys(path: Path) -> Keys:
-    """From the file of --api-keys-file: `NAME KEY` lines, blank ones and # comments."""
+    """Read the file of --api-keys-file: `NAME KEY` lines, blank ones and # comments."""
     secrets: dict[str, str] = {}
-    for number, line in enumerate(_read(path, "--api-keys-file").splitlines(), 1):
-        words = [word.decode("latin-1") for word in line.split()]
+    for number, line in enumerate(_read(path, "--api-keys-file").split("\n"), 1):
+        words = line.split()
         if not words or words[0].startswith("#"):
             continue
         where = f"line {number} of --api-keys-file {path}"
         if len(words) != 2 or not all(map(_SECRET.fullmatch, words)):
-            raise GgufleetError(f"{where} must be a name and a key: two words in ASCII")
+            raise GgufleetError(
+                f"{where} must be a name and a key: two words in ASCII, saved as UTF-8"
+            )
         if words[0] in secrets or words[1] in secrets.values():
             raise GgufleetError(f"{where} repeats a name or a key; give each once")
         secrets[words[0]] = words[1]
@@ -79,7 +81,7 @@ def read_keys(path: Path) -> Keys:
 def server_credentials(
     cert: Path | None, key: Path | None, ca: Path | None = None
 ) -> grpc.ServerCredentials | None:
-    """From --tls-cert and --tls-key; None without them. With --tls-ca, clients need their own."""
+    """Read --tls-cert and --tls-key, if given. With --tls-ca, clients need a certificate too."""
     identity = _read_identity(cert, key, "--tls")
     if identity is None:
         if ca:
@@ -92,7 +94,7 @@ def server_credentials(
 def channel_credentials(
     ca: Path | None, cert: Path | None = None, key: Path | None = None, *, flags: str = "--tls"
 ) -> grpc.ChannelCredentials | None:
-    """For dialling with TLS; None with no files. Errors name `flags`-ca, -cert and -key."""
+    """Read the files for dialling with TLS, if any. Errors name `flags`-ca, -cert and -key."""
     identity = _read_identity(cert, key, flags)
     if not (ca or identity):
         return None
@@ -121,9 +123,9 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
-def _read(path: Path, flag: str) -> bytes:
+def _read(path: Path, flag: str) -> str:
     try:
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             contents = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise GgufleetError(f"cannot read {flag} {path}: {error.strerror}") from None
@@ -133,7 +135,7 @@ def _read(path: Path, flag: str) -> bytes:
 
 
 def _read_certificates(path: Path, flag: str) -> bytes:
-    pem = _read(path, flag)
+    pem = _read(path, flag).encode()
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
     except ssl.SSLError:
@@ -142,12 +144,12 @@ def _read_certificates(path: Path, flag: str) -> bytes:
 
 
 def _read_identity(cert: Path | None, key: Path | None, flags: str) -> tuple[bytes, bytes] | None:
-    """(key, certificate chain). gRPC would find a fault in them late, and not say which."""
+    """Read and check (key, certificate chain). gRPC would fail late, and not say in which."""
     if not (cert and key):
         if cert or key:
             raise GgufleetError(f"{flags}-cert and {flags}-key go together; give both")
         return None
-    identity = _read(key, f"{flags}-key"), _read_certificates(cert, f"{flags}-cert")
+    identity = _read(key, f"{flags}-key").encode(), _read_certificates(cert, f"{flags}-cert")
 
     def refuse_password() -> str:
         raise GgufleetError(f"{flags}-key {key} is encrypted; give one with no password")

@@ -47,7 +47,7 @@ LATENCY_BUCKETS = (
     *(0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
     *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0),
 )
-"""Seconds. prometheus-client's own start at 5 ms, which is several decode steps."""
+"""Histogram bounds in seconds. prometheus-client's start at 5 ms, which is several decode steps."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Addresses:
     grpc: str
     http: str | None
     scheme: str = "http"
-    """Or "https", for that port."""
+    """The scheme of the `http` address: "http" or "https"."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class _QuietHandler(WSGIRequestHandler):
     timeout = 30  # for a peer that connects and says nothing
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        """Probes and scrapes would drown the log."""
+        """Log nothing, because probes and scrapes would drown the log."""
 
 
 class _HttpServer(ThreadingMixIn, WSGIServer):

@@ -6,7 +6,7 @@ from pathlib import Path
 from ggufleet import Client
 
 address, keys, *authority = sys.argv[1:]
-lines = [line.split() for line in Path(keys).read_text().splitlines()]
+lines = [line.split() for line in Path(keys).read_text("utf-8-sig", "replace").splitlines()]
 key = next(words[1] for words in lines if words and not words[0].startswith("#"))
 
 with Client(address, api_key=key, tls_ca=authority[0] if authority else None) as client:

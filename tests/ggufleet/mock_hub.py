@@ -12,11 +12,16 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}  # OWNER/REPO -> file name -> bytes
         self.answers = {}  # the start of a path -> (status, headers, body), in place of the usual
+        self.tags = {}  # a revision's name -> file name -> bytes, in every repository
         self.requests = []
         self.downloads = []
 
     def commit(self, repository):
-        return hashlib.sha1(repr(self.repositories[repository]).encode()).hexdigest()
+        return commit_of(self.repositories[repository])
+
+
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -42,9 +47,16 @@ class _Handler(BaseHTTPRequestHandler):
             if path.startswith(start):
                 return answer
         repository, _, rest = path.removeprefix("/api/models").strip("/").partition("/resolve/")
+        repository, _, revision = repository.partition("/revision/")
         if repository not in hub.repositories:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        files, commit = hub.repositories[repository], hub.commit(repository)
+        revisions = {"main": hub.repositories[repository], **hub.tags}
+        revisions |= {commit_of(files): files for files in revisions.values()}
+        if rest:
+            revision, _, name = rest.partition("/")
+        if (files := revisions.get(revision or "main")) is None:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+        commit = commit_of(files)
         if not rest:
             siblings = [{"rfilename": name} for name in files]
             return (
@@ -52,7 +64,6 @@ class _Handler(BaseHTTPRequestHandler):
                 {},
                 json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode(),
             )
-        name = rest.removeprefix(f"{commit}/")
         if name not in files:
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
         if self.command == "GET":

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from ggufleet.errors import ModelError
 from ggufleet.hub import resolve_model
 from ggufleet.modelfile import read_model
 from tests.ggufleet.convert.folders import SHAPES, edit_json
-from tests.ggufleet.mock_hub import MockHub
+from tests.ggufleet.mock_hub import MockHub, commit_of
 from tests.worker.model.oracles import run_llama_cpp
 
 SCRIPT = """
@@ -42,10 +43,10 @@ def hub():
 def resolve(hub, tmp_path):
     """Gives a line for each spec: its path or its error."""
 
-    def run(*specs, **variables):
+    def run(*specs, script=SCRIPT, **variables):
         kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
         ours = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
-        command = [sys.executable, "-c", SCRIPT, *specs]
+        command = [sys.executable, "-c", script, *specs]
         output = subprocess.check_output(command, env=kept | ours | variables, text=True)
         assert len(output.splitlines()) == len(specs)
         return output.splitlines()
@@ -148,6 +149,61 @@ def test_a_cached_model_needs_no_network_and_never_changes(hub, resolve):
     assert resolve("hf:o/r", "hf:o/r:f16", "hf:o/r:Q4_K_M") == [default, half, new]
     assert resolve("hf:o/r", HF_HUB_OFFLINE="1") == [default]
     assert hub.requests == []
+
+
+def test_a_pinned_revision_stays_and_leaves_the_bare_name_alone(hub, resolve):
+    hub.repositories["o/r"] = {"m-Q8_0.gguf": b"latest"}
+    hub.tags = {"v1": {"m-Q8_0.gguf": b"first"}, "refs/pr/7": {"m-Q8_0.gguf": b"proposed"}}
+    specs = "hf:o/r@v1", "hf:o/r@refs/pr/7:q8_0", f"hf:o/r@{commit_of(hub.tags['v1'])}", "hf:o/r"
+    paths = resolve(*specs)
+    assert [Path(path).read_text() for path in paths] == ["first", "proposed", "first", "latest"]
+    assert resolve(*specs, HF_HUB_OFFLINE="1") == paths
+    absent, last, other = resolve("hf:o/r@v2", "hf:o/r:Q8_0@v1", "hf:o/r@v1:F16")
+    assert "has no such revision" in absent
+    assert "write hf:OWNER/REPO@REVISION:QUANT" in last
+    assert "use hf:o/r@v1:CHOICE" in other
+
+
+def test_a_drafter_is_taken_only_by_its_name(hub, resolve):
+    drafters = [f"{mark}-m-Q4_K_M.gguf" for mark in ("mtp", "dflash", "eagle3", "dspark", "MTP")]
+    hub.repositories = {
+        "o/r": named("m-MTP-Q8_0.gguf", "m-dflash-Q8_0.gguf", *drafters[:4]),
+        "o/whole": named("m-mtp-Q8_0.gguf", drafters[4]),
+        "o/none": named(drafters[0]),
+    }
+    *paths, none = resolve(
+        "hf:o/r", "hf:o/r:Q8_0", f"hf:o/r:{drafters[0]}", "hf:o/whole", "hf:o/none"
+    )
+    expected = ["m-MTP-Q8_0.gguf", "m-MTP-Q8_0.gguf", drafters[0], "m-mtp-Q8_0.gguf"]
+    assert [Path(path).read_text() for path in paths] == expected
+    assert "neither a GGUF model" in none
+
+
+def test_offline_it_finds_what_another_program_downloaded(hub, resolve, folder, tmp_path):
+    hub.repositories = {"o/r": named("a/m-Q8_0.gguf", "m-Q4_K_M.gguf"), "o/M": contents(folder)}
+    hub.tags["v1"] = {"m-Q8_0.gguf": b"first"}
+    script = (
+        "from huggingface_hub import hf_hub_download as get; get('o/r', 'a/m-Q8_0.gguf');"
+        "get('o/r', 'm-Q8_0.gguf', revision='v1');"
+        f"[get('o/M', name) for name in {list(contents(folder))}]"
+    )
+    resolve(script=script)
+    offline = {"HF_HUB_OFFLINE": "1"}
+    main, first, converted, *absent = resolve(
+        "hf:o/r", "hf:o/r@v1", "hf:o/M", "hf:o/r:Q4_K_M", "hf:o/r@v2", **offline
+    )
+    assert [Path(path).read_text() for path in (main, first)] == ["a/m-Q8_0.gguf", "first"]
+    assert len(read_model(Path(converted)).tensors) == len(SHAPES)
+    assert all("not cached and HF_HUB_OFFLINE is set" in line for line in absent)
+    hub.answers["/api/"] = 503, {}, b""
+    assert resolve("hf:o/r") == [main]
+
+    # The hub's own list wins when it is back, and its downloads need no list of ours.
+    hub.answers.clear()
+    [best] = resolve("hf:o/r")
+    shutil.rmtree(tmp_path / "home/assets")
+    assert resolve("hf:o/r", **offline) == [best]
+    assert best.endswith("m-Q4_K_M.gguf")
 
 
 def test_safetensors_are_converted_once(hub, resolve, folder):
