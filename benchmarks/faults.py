@@ -6,10 +6,11 @@ import os
 import random
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
+from benchmarks.relay import Relay
 from benchmarks.servers import metric, ready
 from ggufleet.errors import GgufleetError
 from ggufleet_cli.logs import LogStyle
@@ -21,54 +22,6 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIG
 CUT_LINK = "cut link"
 
 _PATIENCE_SECONDS = 60
-
-
-class Relay:
-    """Stands between coordinators and a worker. While it is cut, bytes and hang-ups vanish."""
-
-    def __init__(self) -> None:
-        self.target = ""
-        self.cut = False
-        self._writers: set[asyncio.StreamWriter] = set()
-        self._tasks: list[asyncio.Task[None]] = []
-
-    async def open(self) -> str:
-        def accept(near: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
-            self._tasks.append(asyncio.create_task(self._join(near, back)))
-
-        self._server = await asyncio.start_server(accept, "127.0.0.1", 0)
-        return f"127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
-
-    def reset(self) -> None:
-        """Hang up on both ends of every connection."""
-        for writer in self._writers:
-            writer.transport.abort()
-        self._writers.clear()
-
-    def close(self) -> None:
-        self._server.close()
-        for task in self._tasks:
-            task.cancel()
-        self.reset()
-
-    async def _join(self, near: asyncio.StreamReader, back: asyncio.StreamWriter) -> None:
-        host, _, port = self.target.rpartition(":")
-        try:
-            far, forth = await asyncio.open_connection(host, int(port))
-        except OSError:
-            back.close()
-            return
-        self._writers |= {back, forth}
-        await asyncio.gather(self._carry(near, forth), self._carry(far, back))
-
-    async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError):
-            while (data := await reader.read(2**16)) and not writer.is_closing():
-                if not self.cut:
-                    writer.write(data)
-        if not self.cut:
-            self._writers.discard(writer)
-            writer.close()
 
 
 class Fleet:
@@ -87,7 +40,7 @@ class Fleet:
         for index, kind in self._struck.items():
             if kind == CUT_LINK:
                 self._relays[index].reset()
-                self._relays[index].cut = False
+                self._relays[index].silent = False
             elif kind == "freeze":
                 os.kill(self.workers[index].pid, signal.SIGCONT)
             else:
@@ -98,7 +51,7 @@ class Fleet:
         for index in set(range(len(self._relays))) - set(self.workers):
             self.workers[index] = Child(f"worker {index}", self._worker, logs)
         for index, relay in enumerate(self._relays):
-            relay.target = (await asyncio.to_thread(ready, self.workers[index])).grpc
+            relay.targets = [(await asyncio.to_thread(ready, self.workers[index])).grpc]
         for index in set(range(coordinators)) - set(self.coordinators):
             self.coordinators[index] = Child(f"coordinator {index}", self._coordinator, logs)
         await _until("every worker is attached", partial(self._attached, operator.eq))
@@ -116,7 +69,7 @@ class Fleet:
             return 0
         self._struck[index] = kind
         if kind == CUT_LINK:
-            self._relays[index].cut = True
+            self._relays[index].silent = True
             if abrupt:
                 self._relays[index].reset()
         else:
@@ -151,7 +104,7 @@ async def open_fleet(
 ) -> AsyncIterator[Fleet]:
     """Nothing runs until `start`. `coordinator` holds the other CoordinatorSettings."""
     relays = [Relay() for _ in range(workers)]
-    addresses = tuple([await relay.open() for relay in relays])
+    addresses = tuple(relay.address for relay in relays)
     fleet = Fleet(worker, CoordinatorSettings(addresses, **coordinator), relays)
     try:
         yield fleet

@@ -2,9 +2,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.relay import Relay
 from tests.coordinator.mock_worker import MockWorker
 from tests.coordinator.processes import Server, eventually
-from tests.coordinator.relay import Relay
 from tests.coordinator.thinker import write_thinker
 
 

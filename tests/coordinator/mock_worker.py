@@ -99,8 +99,8 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.sequences = []
         """Every one that it was ever given."""
         self.breaches = []
-        """Orders that broke the protocol."""
-        self.order_messages = self.beats = 0
+        """Commands that broke the protocol."""
+        self.command_messages = self.beats = 0
         self.scripts = []
         """For the next Starts, one each, ahead of what `say` has set."""
         self.say()
@@ -168,8 +168,8 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 )
                 if ended.is_set():
                     return
-                news = self._step(live) if ready else []
-            for message in news:
+                events = self._step(live) if ready else []
+            for message in events:
                 if message is DIE:
                     self.hello.instance = secrets.token_hex()
                 if message is DIE or message is CUT:
@@ -177,7 +177,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 yield message
 
     def _obey(self, request, live):
-        self.order_messages += 1
+        self.command_messages += 1
         for start in request.starts:
             if self._run_ahead is not None:
                 start.run_ahead = self._run_ahead
@@ -213,13 +213,13 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 sequence.released = True
 
     def _step(self, live):
-        proposals, news = wire.Proposals(), []
+        proposals, events = wire.Proposals(), []
         for id, sequence in list(live.items()):
             if not sequence.is_ready():
                 continue
             if sequence.start.exclusive and not sequence.called:
                 sequence.called = True
-                news.append(wire.AttachResponse(turn=wire.Turn(id=id)))
+                events.append(wire.AttachResponse(turn=wire.Turn(id=id)))
                 continue
             position = len(sequence.tokens)
             token = sequence.script[position]
@@ -228,7 +228,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 if isinstance(token, wire.Failure):
                     token = wire.AttachResponse(failure=token)
                     token.failure.id = id
-                news.append(token)
+                events.append(token)
                 continue
             if WRONG in sequence.tokens[sequence.committed :]:
                 token = WRONG
@@ -240,7 +240,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
             proposals.epochs.append(sequence.epoch)
             proposals.positions.append(position)
             proposals.records += _record(token, guess)
-        return [wire.AttachResponse(proposals=proposals), *news]
+        return [wire.AttachResponse(proposals=proposals), *events]
 
 
 def _record(token, guess):

@@ -156,9 +156,12 @@ def _check_tools(request: api.ChatRequest | api.StreamChatRequest) -> None:
             raise RequestError.about(
                 "ignore_eos", "is true; it must be false when a tool is required"
             )
-    elif request.options.ignore_eos and mode != api.TOOL_MODE_NONE:
-        if any(tool.strict for tool in request.tools):
-            raise RequestError.about("ignore_eos", "is true; it must be false with a strict tool")
+    elif (
+        request.options.ignore_eos
+        and mode != api.TOOL_MODE_NONE
+        and any(tool.strict for tool in request.tools)
+    ):
+        raise RequestError.about("ignore_eos", "is true; it must be false with a strict tool")
 
 
 def check_token_ids(field: str, ids: Sequence[int], vocabulary_size: int) -> None:

@@ -9,7 +9,7 @@ import pytest
 from ggufleet import Client, DeadlineError, UnavailableError
 from tests.coordinator.mock_worker import CACHED_TOKENS
 from tests.coordinator.processes import eventually, free_port
-from tests.coordinator.test_readers import ENDLESS, cancelling
+from tests.coordinator.requests.test_readers import ENDLESS, cancelling
 
 
 def test_leaving_a_loop_cancels(coordinator, worker, client):

@@ -7,7 +7,7 @@ import pytest
 from ggufleet.rpc.status import INTERNAL_ERROR
 from tests.coordinator.api.openai.wire import COMPLETIONS, call, send
 from tests.coordinator.processes import eventually
-from tests.coordinator.test_bad_requests import FAULTY_TOKENIZER
+from tests.coordinator.requests.test_validation import FAULTY_TOKENIZER
 from tests.tiny import IM_END
 
 

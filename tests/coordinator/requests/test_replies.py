@@ -117,10 +117,10 @@ def test_a_wrong_guess_is_rewound_and_never_seen(worker, coordinator, generate, 
 
 def test_commits_are_batched(worker, client):
     worker.say(b"a" * 400)
-    before = worker.order_messages
+    before = worker.command_messages
     client.generate("x", max_tokens=400)
     assert released(worker).committed == 401
-    assert worker.order_messages - before < 400 / 4
+    assert worker.command_messages - before < 400 / 4
 
 
 def test_a_worker_that_does_not_run_ahead_still_gets_its_commits(worker, client):

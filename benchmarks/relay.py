@@ -1,4 +1,4 @@
-"""A loopback TCP proxy whose link can be cut."""
+"""A loopback TCP proxy whose link can be cut, for tests and benchmarks of faults."""
 
 import socket
 import threading
@@ -8,30 +8,30 @@ from contextlib import suppress
 class Relay:
     """Leads to the first of `targets` that takes a connection. With none it hangs up."""
 
-    def __init__(self, *targets, host="127.0.0.1", port=0):
+    def __init__(self, *targets: str, host: str = "127.0.0.1", port: int = 0) -> None:
         self.targets = list(targets)
         self.silent = False
         """While this is set, bytes and hang-ups vanish."""
         self.dials = 0
-        self._ends = []
+        self._ends: list[socket.socket] = []
         self._listener = socket.create_server((host, port))
-        self.port = self._listener.getsockname()[1]
+        self.port: int = self._listener.getsockname()[1]
         self.address = f"{host}:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def reset(self):
+    def reset(self) -> None:
         """Hang up on both ends of every connection."""
         ends, self._ends = self._ends, []
         for end in ends:
             _hang_up(end)
             end.close()
 
-    def close(self):
+    def close(self) -> None:
         _hang_up(self._listener)
         self._listener.close()
         self.reset()
 
-    def _accept(self):
+    def _accept(self) -> None:
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
@@ -44,14 +44,14 @@ class Relay:
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._carry, args=ends, daemon=True).start()
 
-    def _dial(self):
+    def _dial(self) -> socket.socket | None:
         for target in self.targets:
             host, _, port = target.rpartition(":")
             with suppress(OSError):
-                return socket.create_connection((host, port))
+                return socket.create_connection((host, int(port)))
         return None
 
-    def _carry(self, source, sink):
+    def _carry(self, source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             while data := source.recv(2**16):
                 if not self.silent:
@@ -60,6 +60,6 @@ class Relay:
             _hang_up(sink)
 
 
-def _hang_up(end):
+def _hang_up(end: socket.socket) -> None:
     with suppress(OSError):
         end.shutdown(socket.SHUT_RDWR)

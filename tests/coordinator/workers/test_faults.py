@@ -7,7 +7,7 @@ import pytest
 from benchmarks.schemas import array, integer
 from ggufleet import ServerError
 from tests.coordinator.processes import eventually
-from tests.coordinator.test_failover import timeless
+from tests.coordinator.workers.test_failover import timeless
 
 HELD_AT = 6
 HOLD = f"""
