@@ -16,9 +16,10 @@ from ggufleet_kernels.cpu.pool import Pool, Program
 from ggufleet_kernels.cpu.recorder import PASS_ROWS, Recorder, heads_of
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
+from ggufleet_kernels.dense_only import DenseOnly
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
-from ggufleet_kernels.reference.ops import check_kv_type
+from ggufleet_kernels.reference.kv_cache import check_kv_type
 from ggufleet_kernels.weights import Floats
 
 
@@ -49,7 +50,7 @@ class CpuBackend:
         forward(inventory)
         check_kv_type(inventory.attentions, capacity.kv_type)
         storage = self._storage
-        storage.reserve_weights(inventory.matrices)
+        storage.reserve_weights(inventory.tables + inventory.matrices)
         page_bytes = {layer: heads_of(layer, capacity).page_bytes for layer in inventory.attentions}
         self._pages = _count_pages(capacity, storage.sizes["weights"], sum(page_bytes.values()))
         caches = {
@@ -57,7 +58,7 @@ class CpuBackend:
             for layer, size in page_bytes.items()
         }
         self._plan = Recorder(storage, caches, capacity)
-        self._logits: Floats = forward(self._plan).values
+        self._logits: Floats = forward(DenseOnly(self._plan)).values
         self._layers = Program(self._plan.layers, self._instructions)
         self._head = Program(self._plan.head, self._instructions)
 

@@ -8,6 +8,7 @@ from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import Recorder, repack_kernel
 from ggufleet_kernels.cuda.storage import Storage
+from ggufleet_kernels.dense_only import DenseOnly
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Matrix
 
@@ -44,7 +45,7 @@ class Plan:
         }
         for size in sorted(sizes):
             recorder = Recorder(self.storage, target, *size)
-            self.logits = forward(recorder)
+            self.logits = forward(DenseOnly(recorder))
             recorder.select(self.logits)
             self.launches[size] = recorder.launches
         self.task_rows = recorder.task_rows

@@ -1,4 +1,4 @@
-"""The reference's matrix products, in which a vector's result cannot depend on those beside it.
+"""The reference's matmuls, in which a vector's result cannot depend on those beside it.
 
 BLAS picks its order of summation from the shapes of a call, and some builds from its addresses
 too. So each vector gets calls of its own, whose shapes follow from the weights alone and whose

@@ -6,8 +6,9 @@ from gguf import GGMLQuantizationType
 from ggufleet.sampling import propose
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.reference.kv_cache import new_kv_cache
 from ggufleet_kernels.reference.matmul import decode_tiles
-from ggufleet_kernels.reference.ops import ReferenceOps, new_kv_cache
+from ggufleet_kernels.reference.ops import ReferenceOps
 
 FLOAT_TYPES = [GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")]
 

@@ -47,7 +47,7 @@ def test_a_layer_compiles_to_vector_code_that_calls_no_library(target):
     layer = Layer(Shape(64, 64, 2, 1, 32, (Type.Q8_0, Type.F16, Type.IQ4_NL, Type.Q5_0)))
     inventory, storage = Inventory(), Storage()
     layer.forward(inventory)
-    storage.reserve_weights(inventory.matrices)
+    storage.reserve_weights(inventory.tables + inventory.matrices)
     recorder = Recorder(storage, {layer.attention: np.empty(0)}, Capacity(16, 1, 1))
     layer.forward(recorder)
     bytes_product, floats_product = VECTOR_INSTRUCTIONS[target.architecture, target.name]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ggufleet_kernels.reference.ops import Q8_0, decode_kv, encode_kv
+from ggufleet_kernels.reference.kv_cache import Q8_0, decode_kv, encode_kv
 
 
 def test_an_element_is_stored_as_the_nearest_multiple_of_its_blocks_half_scale():

@@ -6,7 +6,8 @@ from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.cuda.recorder import Recorder
-from ggufleet_kernels.reference.ops import Q8_0, ReferenceOps, Residual, new_kv_cache
+from ggufleet_kernels.reference.kv_cache import Q8_0, new_kv_cache
+from ggufleet_kernels.reference.ops import ReferenceOps, Residual
 
 # Rounding to a half is off by 3e-4 at most in the mean. An operation does it up to four times: to
 # its input, a block's scale, a weight and its output.

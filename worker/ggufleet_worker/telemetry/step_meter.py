@@ -21,8 +21,7 @@ class StepMeter:
     def __init__(self, model: str, forward: Forward, kv_type: KvType) -> None:
         inventory = Inventory()
         forward(inventory)
-        _, *factors = inventory.matrices  # of the embeddings, a step reads only a few rows
-        self._weight_bytes = sum(matrix.data.nbytes for matrix in factors)
+        self._weight_bytes = sum(matrix.nbytes for matrix in inventory.matrices)
         self._position_bytes = Counter[int | None]()  # of all the layers that have one window
         for layer in inventory.attentions:
             elements = layer.k.rows + layer.v.rows

@@ -14,7 +14,7 @@ from ggufleet_kernels.cpu.native.ir import F32, I8, I16, I32, I64, Operand, Valu
 from ggufleet_kernels.cpu.native.kernel import Task
 from ggufleet_kernels.cpu.native.maths import exp, inverse_rms, largest_size, nearest
 from ggufleet_kernels.cpu.native.rows import SPAN
-from ggufleet_kernels.reference.ops import KV_BLOCK
+from ggufleet_kernels.reference.kv_cache import KV_BLOCK
 
 _CHUNK = 16 * PAGE_TOKENS  # positions whose scores are held at a time
 _SCORES = F32 * PAGE_TOKENS
