@@ -5,6 +5,7 @@ from gguf import GGMLQuantizationType as Type
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import KvType
+from ggufleet_kernels.grids import GRID_TYPES, grid_of
 from ggufleet_kernels.weights import Matrix
 
 CHUNK = 128  # columns that a product takes at a time
@@ -34,6 +35,14 @@ _FORMATS = {
     Type.Q6_K: (6, 3),
     Type.IQ4_NL: (4, 2),
     Type.IQ4_XS: (4, 2),
+    Type.MXFP4: (4, 1),
+    Type.IQ3_S: (4, 1),
+    Type.IQ3_XXS: (4, 1),
+    Type.IQ2_S: (3, 2),
+    Type.IQ2_XS: (3, 2),
+    Type.IQ2_XXS: (3, 1),
+    Type.IQ1_S: (2, 1),
+    Type.IQ1_M: (2, 2),
 }
 TYPES = tuple(_FORMATS)
 
@@ -53,6 +62,18 @@ def chunk_bytes(matrix: Matrix) -> int:
         raise DeviceError(f"{matrix.name} is {matrix.type.name}; the CUDA kernels take {names}")
     bits, header_words = _FORMATS[matrix.type]
     return CHUNK * bits // 8 + 4 * header_words
+
+
+def repack_defines(matrix: Matrix) -> dict[str, str | int]:
+    """The macros with which src/repack.cu is compiled for this matrix's type."""
+    defines: dict[str, str | int] = {
+        "FORMAT": matrix.type.name,
+        "STRIP_BYTES": 16 * chunk_bytes(matrix),
+    }
+    if matrix.type in GRID_TYPES:
+        digits = grid_of(matrix.type).ranks + ord("0")
+        defines["GRID"] = f'"{digits.tobytes().decode()}"'
+    return defines
 
 
 def matrix_bytes(matrix: Matrix) -> int:

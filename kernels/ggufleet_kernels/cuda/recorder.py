@@ -301,4 +301,4 @@ def _pad_parts(bias: Floats, matrices: Sequence[Matrix]) -> Floats:
 
 
 def repack_kernel(matrix: Matrix) -> Kernel:
-    return Kernel.of("repack", FORMAT=matrix.type.name, STRIP_BYTES=16 * layout.chunk_bytes(matrix))
+    return Kernel.of("repack", **layout.repack_defines(matrix))

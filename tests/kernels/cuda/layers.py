@@ -7,9 +7,10 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ggufleet_kernels.grids import GRID_TYPES
 from ggufleet_kernels.weights import Attention, Matrix, Norm, Rope
 
-# Where the types that the gguf package cannot quantize keep their half-precision scales.
+# Where the types that the gguf package cannot quantize keep their fp16 scales.
 _SCALES_AT = {
     Type.Q2_K: (80, 82),
     Type.Q3_K: (108,),
@@ -18,8 +19,19 @@ _SCALES_AT = {
     Type.Q6_K: (208,),
     Type.IQ4_NL: (0,),
     Type.IQ4_XS: (0,),
+    **dict.fromkeys(GRID_TYPES, (0,)),  # but see set_scale for IQ1_M
 }
 _POOL_WEIGHTS = 1 << 19
+
+
+def set_scale(blocks, kind, scales):
+    """Write the fp16 fields of blocks of random bytes. `scales` is a column."""
+    if kind == Type.IQ1_M:  # Its scale is the top nibbles of the last four 16-bit words.
+        nibbles = scales.astype(np.float16).view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+        return
+    for at in _SCALES_AT[kind]:
+        blocks[:, at : at + 2] = (scales * (1 + at % 4)).astype(np.float16).view(np.uint8)
 
 
 @functools.cache
@@ -33,8 +45,7 @@ def _blocks(kind):
     blocks = random.integers(0, 256, (_POOL_WEIGHTS // weights, size), np.uint8)
     scales = random.uniform(0.5, 1, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
     for _ in range(2):  # the first pass measures what scales near 1 give
-        for at in _SCALES_AT[kind]:
-            blocks[:, at : at + 2] = (scales * (1 + at % 4)).astype(np.float16).view(np.uint8)
+        set_scale(blocks, kind, scales)
         scales *= 0.03 / gguf.dequantize(blocks, kind).std()
     return blocks
 
@@ -67,6 +78,8 @@ SHAPES = {
     "window": Shape(
         768, 1280, 8, 8, 96, (Type.Q2_K, Type.Q3_K, Type.Q5_K, Type.IQ4_XS), window=100
     ),
+    "mxfp4": Shape(2880, 736, 4, 2, 64, (Type.MXFP4,)),
+    "grids": Shape(768, 1280, 4, 2, 64, GRID_TYPES),
     "gemma": Shape(1152, 1696, 4, 1, 256, extras=True, window=300),
     "qwen": Shape(896, 992, 7, 1, 128, extras=True),
     "q8_0-cache": Shape(512, 512, 20, 1, 96, kv_type="q8_0"),

@@ -27,6 +27,8 @@ CASES = {
     "odd": [Size(8, True)],
     "smollm2": [Size(16, True)],
     "window": [Size(32, False)],
+    "mxfp4": [],
+    "grids": [Size(8, True)],
     "q8_0-cache-qwen": [Size(8, True)],
     "8b-Q4_K_M": [Size(128, True), Size(2048, False)],
 }

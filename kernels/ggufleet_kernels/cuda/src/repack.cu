@@ -1,14 +1,21 @@
 // Rewrites rows of a GGUF matrix as strips, a warp to a strip. It runs once for each matrix, behind
 // a copy from the host that is many times slower, so it reads single bytes and stays simple.
 //
-// Defines: FORMAT, STRIP_BYTES
+// Defines: FORMAT, STRIP_BYTES, and for the types in formats_grid.cuh, GRID
 #include "strip.cuh"
 
 static_assert(Strip<FORMAT>::BYTES == STRIP_BYTES, "layout.py and formats.cuh disagree");
 
 __device__ const u8 ZERO_BLOCK[FORMAT::BYTES] = {};
 
-// The grid is (chunks, panels).
+#ifdef GRID
+__device__ const char GRID_DIGITS[] = GRID;
+inline u32 code_of(const u8* block, int i) { return FORMAT::code(block, i, Grid{GRID_DIGITS}); }
+#else
+inline u32 code_of(const u8* block, int i) { return FORMAT::code(block, i); }
+#endif
+
+// The launch grid is (chunks, panels).
 extern "C" __global__ void __launch_bounds__(128)
     repack(u8* matrix, const u8* file, u64 rows, u64 columns) {
   const int top = blockIdx.y * PANEL_ROWS + warp() * 16, k = blockIdx.x * CHUNK;
@@ -22,11 +29,9 @@ extern "C" __global__ void __launch_bounds__(128)
 #pragma unroll
   for (int pair = 0; pair < 32; ++pair) {
     auto code = [&](int column) {
-      return FORMAT::code(row_of(pair).block(column), column % FORMAT::BLOCK);
+      return code_of(row_of(pair).block(column), column % FORMAT::BLOCK);
     };
-    const u32 codes = code(k + pair_column(pair)) | code(k + pair_column(pair) + 1) << 16;
-    strip.low.set(pair, codes);
-    strip.high.set(pair, codes >> FORMAT::LOW);
+    strip.set(pair, code(k + pair_column(pair)) | code(k + pair_column(pair) + 1) << 16);
   }
 
   u8* out = matrix + strip_offset<FORMAT>(top, blockIdx.x, gridDim.x);

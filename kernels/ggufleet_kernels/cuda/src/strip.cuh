@@ -10,6 +10,7 @@
 // A lane owns 32 pairs of neighbouring weights, four in each 16-column step.
 #pragma once
 #include "formats.cuh"
+#include "formats_grid.cuh"
 
 constexpr int CHUNK = 128;
 constexpr int STEPS = CHUNK / 16;
@@ -87,25 +88,64 @@ struct Strip {
     }
   }
 
-  // Two codes as halves, less the format's zero.
+  // Puts a pair's codes, which lie 16 bits apart, into a strip that began as zeros.
+  void set(int pair, u32 codes) {
+    if constexpr (Format::CODING == Coding::SIGN_MAGNITUDE) {
+      u32& signs = Format::HIGH ? high.words[High::word_of(pair)] : low.words[Low::word_of(pair)];
+#pragma unroll
+      for (int i = 0; i < 2; ++i, codes >>= 16) {
+        low.words[Low::word_of(pair)] |= codes % SIGN_BIT
+                                         << (index_shift(pair) + pair % 2 * 8 + i * 4);
+        signs |= u32(bool(codes & SIGN_BIT)) << (pair % 2 * 16 + i * 8 + 7 - sign_shift(pair));
+      }
+    } else {
+      low.set(pair, codes);
+      high.set(pair, codes >> Format::LOW);
+    }
+  }
+
+  // Sign-magnitude codes have their own order in the planes, and are decoded two pairs at a time.
+  // Shifted right, the low plane has their four indices as nibbles, ready for a byte permute.
+  // Shifted left, the high plane (or else those nibbles' spare bits) has a sign atop each byte.
+  static constexpr int index_shift(int pair) {
+    return pair / 2 % 2 * 16 + (Format::LOW == 2 ? pair / 4 % 2 * 2 : 0);
+  }
+  static constexpr int sign_shift(int pair) {
+    return Format::HIGH ? pair / 2 % 8 : pair / 2 % 2 * 4;
+  }
+  half2 signed_magnitudes(int pair) const {
+    using Table = typename Format::Magnitudes;
+    const u32 word = low.words[Low::word_of(pair)], shift = index_shift(pair);
+    const u32 signs = Format::HIGH ? high.words[High::word_of(pair)] : word;
+    const u32 mask = Format::LOW == 2 ? 0x33333333 : 0x77777777;
+    const u32 indices = and_or(word >> shift % 16, mask, 0) >> shift / 16 * 16;  // one mask for 8
+    const u32 high_bytes =
+        and_or(signs << sign_shift(pair), 0x80808080, Table::template look_up<1>(indices));
+    return __byte_perm(Table::template look_up<0>(indices), high_bytes, pair % 2 ? 0x7362 : 0x5140);
+  }
+
+  // The values of a pair's codes, in fp16.
   half2 codes(int pair) const {
     const u32 word = low.words[Low::word_of(pair)];
     if constexpr (Format::LOW == 16) return word;
     else if constexpr (Format::LOW == 8)
       return two_bytes(word, pair % 2, pair % 2 + 2, Format::ZERO);
-    else if constexpr (Format::TABLE) {
+    else if constexpr (Format::CODING == Coding::SIGN_MAGNITUDE) return signed_magnitudes(pair);
+    else if constexpr (Format::CODING == Coding::IQ4) {
       const u32 both =
-          __byte_perm(iq4_values(word), iq4_values(word >> 16), pair & 2 ? 0x7362 : 0x5140);
+          __byte_perm(iq4_values(word, 0), iq4_values(word, 1), pair & 2 ? 0x7362 : 0x5140);
       return two_bytes(both, pair % 2 * 2, pair % 2 * 2 + 1, 128);
     } else {
-      // A half's bit 0 is worth 1 from 1024 up, and its bit 4 from 64 up.
+      // An fp16's bit 0 is worth 1 from 1024 up, and its bit 4 from 64 up.
       const int at = pair % 2 * 4;
       const half2 base = HALVES_1024 - at * 0x04000400;
       const half2 biased = high.insert(pair, at + Format::LOW, low.insert(pair, at, base));
       return hsub(biased, base + (Format::ZERO << at) * 0x10001);
     }
   }
-  half2 weights(int pair) const { return Format::weights(codes(pair), header[pair % 2], pair / 4); }
+  half2 weights(int pair) const {
+    return Format::weights(codes(pair), header[pair % 2], pair / 2 * 8);
+  }
 
   // The 16 x 16 left operand of one tensor-core step.
   uint4 fragment(int step) const {
