@@ -1,13 +1,17 @@
 """Reads the text side of a GGUF file into the message that a worker announces."""
 
 import logging
-from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import ModelFile
+from ggufleet.modelfile.pre_tokenizers import PRE_TOKENIZERS as PRE_TOKENIZERS
+from ggufleet.modelfile.pre_tokenizers import PreTokenizer as PreTokenizer
+from ggufleet.modelfile.sampling_defaults import read_sampling_defaults
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -15,62 +19,27 @@ T = TypeVar("T")
 
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
-
-
-@dataclass(frozen=True)
-class PreTokenizer:
-    """How byte-level BPE cuts text into the words that it merges within."""
-
-    patterns: tuple[str, ...]  # each cuts the pieces that the one before left
-    whole_words: bool = False  # a word that is a token is taken as it is, without merging
-    add_bos: bool = False  # for files that do not say
-
-
-_SUFFIX = r"(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORD = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-
-_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)"
-_GPT4 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_QWEN2 = rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS}[\r\n]*|{_SPACES}"
-_GPT4O = rf"(?:{_CASED_WORD}){_SUFFIX}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_SPACES}"
-
-# By the value of tokenizer.ggml.pre.
-PRE_TOKENIZERS = {
-    name: pre_tokenizer
-    for names, pre_tokenizer in {
-        "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-        "gpt-2 phi-2 olmo": PreTokenizer((_GPT2,)),
-        "smollm refact starcoder": PreTokenizer((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": PreTokenizer((_GPT4,), whole_words=True, add_bos=True),
-        "dbrx smaug-bpe": PreTokenizer((_GPT4,)),
-        "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN2,)),
-        "gpt-4o": PreTokenizer((_GPT4O,)),
-        "tekken": PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
-    }.items()
-    for name in names.split()
-}
+GEMMA4 = "gemma4"
 
 # Files often declare one end of a turn while the model emits another, and some give these
 # markers an ordinary type, so they are known by their spelling.
-_TURN_STARTS = frozenset({"<|im_start|>", "<start_of_turn>"})
+_TURN_STARTS = frozenset({"<|im_start|>", "<start_of_turn>", "<|turn>"})
 _TURN_ENDS = frozenset(
-    {
-        "<|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|end|>",
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<end_of_turn>",
-        "<\uff5cend\u2581of\u2581sentence\uff5c>",
-    }
+    {"<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"}
+    | {"<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "[e~["}
+    | {"<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>"}
+    | {"<|return|>", "<|call|>", "<|calls|>", "<|flush|>"}
+    # A code model that starts on another file has finished this one.
+    | {"<|file_sep|>", "<|repo_name|>", "<|fim_repo|>", "<|fim_pad|>", "<|plamo:file_separator|>"}
 )
+# These end a turn only as control tokens. To Qwen and Gemma, "</s>" is an HTML tag.
+_CONTROL_TURN_ENDS = frozenset(
+    {"</s>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<PAD>", "[PAD]"}
+    | {"<fim-pad>", "<fim_pad>", "<fim-repo>", "<REPO>", "<reponame>"}
+)
+# Where a vocabulary has either pair (gpt-oss, Solar Open), a reply is several messages, and
+# <|end|> closes one of them without ending the turn.
+_CHANNEL_ENDS = ({"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"})
 
 
 def read_vocabulary(file: ModelFile) -> Vocabulary:
@@ -86,12 +55,15 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
     bos = _token_id(file, "bos", tokens, "<s>" if sentencepiece else None)
     eos = _token_id(file, "eos", tokens, "</s>" if sentencepiece else None)
     unknown = _token_id(file, "unknown", tokens, "<unk>" if sentencepiece else None)
-    usually_add_bos = sentencepiece or PRE_TOKENIZERS[pre_tokenizer].add_bos
-    declared_ends = (eos, _token_id(file, "eot", tokens), _token_id(file, "eom", tokens))
-    ends = _marker_ids(tokens, declared_ends, _TURN_ENDS)
+    usually_add_bos = kind != BYTE_LEVEL or PRE_TOKENIZERS[pre_tokenizer].add_bos
+    # Early Gemma 4 files say that the model takes no BOS, and it writes nonsense without one.
+    add_bos = kind == GEMMA4 or _flag(file, "add_bos_token", usually_add_bos)
     types = _token_types(file, len(tokens))
+    ends = _end_ids(file, tokens, types, eos)
     for i in ends + _marker_ids(tokens, (bos,), _TURN_STARTS):
         types[i] = TokenType.CONTROL
+    if any(pair <= {tokens[i] for i in ends} for pair in _CHANNEL_ENDS):
+        ends = [i for i in ends if tokens[i] != "<|end|>"]
 
     vocabulary = Vocabulary(
         kind=kind,
@@ -104,10 +76,13 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
         eos_id=eos,
         unknown_id=unknown,
         end_of_turn_ids=ends,
-        add_bos=_flag(file, "add_bos_token", usually_add_bos) and bos is not None,
+        add_bos=add_bos and bos is not None,
         add_space_prefix=sentencepiece and _flag(file, "add_space_prefix", True),
         chat_template=file.text("tokenizer.chat_template", ""),
         tool_template=file.text("tokenizer.chat_template.tool_use", ""),
+        normalize_nfc=_flag(file, "normalizer.nfc", False),
+        suppressed_ids=_suppressed_ids(file, len(tokens)),
+        sampling_defaults=read_sampling_defaults(file),
     )
     # GGUF has no key for this property of Phi-3's added tokens.
     if sentencepiece and file.architecture == "phi3":
@@ -120,12 +95,19 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
     return vocabulary
 
 
+def sampling_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
+    """Whether each token may be sampled: all but the unused ones and those the file suppresses."""
+    mask: NDArray[np.bool_] = np.array(vocabulary.token_types) != TokenType.UNUSED
+    mask[list(vocabulary.suppressed_ids)] = False
+    return mask
+
+
 def check_supported(kind: str, pre_tokenizer: str) -> None:
     """Raises ModelError for a kind or pre-tokenizer that this release does not know."""
-    if kind not in (BYTE_LEVEL, SENTENCEPIECE):
+    if kind not in (BYTE_LEVEL, SENTENCEPIECE, GEMMA4):
         raise ModelError(
             f"the tokenizer {kind[:80]!r} is not supported: use a model with "
-            f"{BYTE_LEVEL!r} (byte-level BPE) or {SENTENCEPIECE!r} (SentencePiece)"
+            f"{BYTE_LEVEL!r} (byte-level BPE), {SENTENCEPIECE!r} (SentencePiece) or {GEMMA4!r}"
         )
     if kind == BYTE_LEVEL and pre_tokenizer not in PRE_TOKENIZERS:
         raise ModelError(
@@ -143,6 +125,22 @@ def _pre_tokenizer(file: ModelFile) -> str:
         file.path,
     )
     return "default"
+
+
+def _end_ids(file: ModelFile, tokens: list[str], types: list[int], eos: int | None) -> list[int]:
+    keys = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+    declared = [_token_id(file, key, tokens) for key in keys]
+    controls = [
+        i for i in _marker_ids(tokens, (), _CONTROL_TURN_ENDS) if types[i] == TokenType.CONTROL
+    ]
+    return _marker_ids(tokens, (eos, *declared, *controls), _TURN_ENDS)
+
+
+def _suppressed_ids(file: ModelFile, count: int) -> list[int]:
+    if "tokenizer.ggml.suppress_tokens" not in file.metadata:
+        return []
+    # A file with only a model's text side may still list the ids of its image tokens.
+    return sorted({i for i in _list(file, "suppress_tokens", int) if 0 <= i < count})
 
 
 def _marker_ids(
@@ -175,7 +173,7 @@ def _token_id(
 
 def _list(file: ModelFile, key: str, item: type[T], count: int | None = None) -> list[T]:
     value = file.metadata.get(f"tokenizer.ggml.{key}")
-    # A GGUF array has one type, so its first item speaks for all.
+    # A GGUF array has one type, so only its first item is checked.
     if not isinstance(value, list) or (value and type(value[0]) is not item):
         raise _damaged(file, key, f"is missing or is not a list of {item.__name__}")
     if count is not None and len(value) != count:

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from ggufleet.v1 import sampling_pb2 as _sampling_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -39,10 +40,15 @@ class Vocabulary(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     SPACE_ABSORBING_IDS_FIELD_NUMBER: _builtins.int
     TOOL_TEMPLATE_FIELD_NUMBER: _builtins.int
+    NORMALIZE_NFC_FIELD_NUMBER: _builtins.int
+    SUPPRESSED_IDS_FIELD_NUMBER: _builtins.int
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """tokenizer.ggml.model: "gpt2" for byte-level BPE, "llama" for SentencePiece."""
+    """tokenizer.ggml.model: "gpt2" for byte-level BPE, "llama" for SentencePiece, "gemma4" for BPE
+    over characters. A coordinator refuses a kind or a pre-tokenizer that it does not know.
+    """
     pre_tokenizer: _builtins.str
-    """tokenizer.ggml.pre, which names the split pattern of byte-level BPE. Empty for SentencePiece."""
+    """tokenizer.ggml.pre, which names the split pattern of byte-level BPE. Otherwise empty."""
     bos_id: _builtins.int
     """The beginning-of-sequence token."""
     eos_id: _builtins.int
@@ -57,6 +63,8 @@ class Vocabulary(_message.Message):
     """The Jinja chat template. Empty when the file has none."""
     tool_template: _builtins.str
     """The template for chats with tools, where the file has a separate one. Otherwise empty."""
+    normalize_nfc: _builtins.bool
+    """Whether text is put in Unicode's composed form (NFC) before it is tokenized."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each token's spelling, by id."""
@@ -81,6 +89,14 @@ class Vocabulary(_message.Message):
     def space_absorbing_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that absorb the white space written after them, as Phi-3's turn markers do."""
 
+    @_builtins.property
+    def suppressed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens that are never sampled, although they have an ordinary type."""
+
+    @_builtins.property
+    def sampling_defaults(self) -> _sampling_pb2.SamplingDefaults:
+        """The sampling settings that the file recommends, from general.sampling.*."""
+
     def __init__(
         self,
         *,
@@ -99,10 +115,13 @@ class Vocabulary(_message.Message):
         chat_template: _builtins.str = ...,
         space_absorbing_ids: _abc.Iterable[_builtins.int] | None = ...,
         tool_template: _builtins.str = ...,
+        normalize_nfc: _builtins.bool = ...,
+        suppressed_ids: _abc.Iterable[_builtins.int] | None = ...,
+        sampling_defaults: _sampling_pb2.SamplingDefaults | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "bos_id", b"bos_id", "eos_id", b"eos_id", "unknown_id", b"unknown_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "bos_id", b"bos_id", "eos_id", b"eos_id", "sampling_defaults", b"sampling_defaults", "unknown_id", b"unknown_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "add_bos", b"add_bos", "add_space_prefix", b"add_space_prefix", "bos_id", b"bos_id", "chat_template", b"chat_template", "end_of_turn_ids", b"end_of_turn_ids", "eos_id", b"eos_id", "kind", b"kind", "merges", b"merges", "pre_tokenizer", b"pre_tokenizer", "scores", b"scores", "space_absorbing_ids", b"space_absorbing_ids", "token_types", b"token_types", "tokens", b"tokens", "tool_template", b"tool_template", "unknown_id", b"unknown_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "add_bos", b"add_bos", "add_space_prefix", b"add_space_prefix", "bos_id", b"bos_id", "chat_template", b"chat_template", "end_of_turn_ids", b"end_of_turn_ids", "eos_id", b"eos_id", "kind", b"kind", "merges", b"merges", "normalize_nfc", b"normalize_nfc", "pre_tokenizer", b"pre_tokenizer", "sampling_defaults", b"sampling_defaults", "scores", b"scores", "space_absorbing_ids", b"space_absorbing_ids", "suppressed_ids", b"suppressed_ids", "token_types", b"token_types", "tokens", b"tokens", "tool_template", b"tool_template", "unknown_id", b"unknown_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bos_id: _TypeAlias = _typing.Literal["bos_id"]  # noqa: Y015
     _WhichOneofArgType__bos_id: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id"]  # noqa: Y015

@@ -45,7 +45,7 @@ class Tokenizer:
         return self.encode_parts(parts, add_bos=add_bos)
 
     def encode_parts(self, parts: Sequence[str], *, add_bos: bool) -> list[int]:
-        """The ids of plain text (even places, first and last) and control tokens (odd places)."""
+        """Encodes alternating plain text and control tokens. The first and last parts are text."""
         controls = [self.control_ids[spelling] for spelling in parts[1::2]]
         texts = [parts[0]] + [
             text.lstrip() if control in self._space_absorbing_ids else text
@@ -82,7 +82,8 @@ class Tokenizer:
         return {marker: token for marker, token in found.items() if token is not None}
 
     def _encode_plain(self, texts: list[str]) -> Iterator[list[int]]:
-        # Only the batch form releases the GIL. It holds it to wrap the results, hence the slices.
+        # Only the batch form releases the GIL. It takes the GIL again to wrap the results,
+        # so a long list is encoded in slices.
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             batch = texts[start : start + _TEXTS_AT_ONCE]
             for encoding in self._encoder.encode_batch_fast(batch, add_special_tokens=False):

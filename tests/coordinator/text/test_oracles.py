@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import synthetic
 from ggufleet.modelfile import read_model
-from ggufleet.modelfile.vocabulary import PRE_TOKENIZERS
+from ggufleet.modelfile.pre_tokenizers import PRE_TOKENIZERS
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.text.template import ChatTemplate
 from tests.coordinator.text.vocabularies import (
@@ -41,10 +41,22 @@ def llama_cpp_ids(path, text):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_listed_ids_and_back(name, shared, request):
     tokenizer = request.getfixturevalue(name.replace("-", "_"))
-    folder = shared / "tokenizer-vectors"
-    *texts, _ = (folder / f"{name}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    check_vectors(tokenizer, shared / "tokenizer-vectors", name)
+
+
+@pytest.mark.parametrize("name", ["deepseek-coder", "deepseek-llm", "gemma-4", "qwen35"])
+def test_the_listed_ids_of_llama_cpp_s_vocabulary_files(name, shared):
+    path = shared / f"llama-cpp-vocabularies/ggml-vocab-{name}.gguf"
+    if not path.exists():
+        pytest.skip(f"{path} is absent: copy it and its vectors from llama.cpp's models folder")
+    check_vectors(tokenizer_of(read_model(path)), path.parent, path.name)
+
+
+def check_vectors(tokenizer, folder, name):
+    separator = "\n__ggml_vocab_test__\n"
+    texts = (folder / f"{name}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = (folder / f"{name}.out").read_text().splitlines()
-    assert len(texts) == 46
+    assert len(texts) >= 46
     for text, line in zip(texts, lines, strict=True):
         ids = [int(token) for token in line.split()]
         assert plain(tokenizer, text) == ids
@@ -69,6 +81,9 @@ def test_every_pre_tokenizer_cuts_as_in_llama_cpp(pre, tmp_path):
     if pre in ("tekken", "gpt-4o"):
         texts = [text.encode("ascii", "ignore").decode() for text in texts]
     text = "".join(texts)
+    if pre in ("deepseek-llm", "deepseek-coder"):
+        # Their ranges of characters include this space, which llama.cpp replaces before it matches.
+        text = text.replace("\u3000", "")
     # Every pair of neighbours merges, so a cut in the wrong place shows.
     spelled = [BYTES[byte] for byte in text.encode()]
     merges = sorted(set(map(" ".join, itertools.pairwise(spelled))))
@@ -78,6 +93,26 @@ def test_every_pre_tokenizer_cuts_as_in_llama_cpp(pre, tmp_path):
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     path = write_tiny_model(tmp_path / "model.gguf", metadata=metadata)
     assert plain(tokenizer_of(read_model(path)), text) == llama_cpp_ids(path, text)
+
+
+def test_gemma_4_merges_characters_as_in_llama_cpp(tmp_path):
+    text = "".join(random_texts(400))
+    # The rarer characters are left to the byte tokens, and no merge makes the run of newlines.
+    spelled = [c.replace(" ", "\u2581") if c < "\u0500" else None for c in text]
+    pairs = {pair for pair in itertools.pairwise(spelled) if all(pair)}
+    merges = sorted(map(" ".join, pairs))
+    normal = sorted({*filter(None, spelled), *map("".join, pairs), "\n\n\n"})
+    tokens = ["<bos>", "<eos>", *(f"<0x{byte:02X}>" for byte in range(256)), *normal]
+    keys = {"model": "gemma4", "pre": None, "tokens": tokens, "merges": merges}
+    keys |= {"token_type": [3, 3] + [6] * 256 + [1] * len(normal)}
+    keys |= {"bos_token_id": 0, "eos_token_id": 1}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    path = write_tiny_model(tmp_path / "model.gguf", metadata=metadata)
+    tokenizer = tokenizer_of(read_model(path))
+    ids = plain(tokenizer, text)
+    assert tokens.index("\n\n\n") in ids
+    assert ids == llama_cpp_ids(path, text)
+    assert streamed(tokenizer, ids) == text
 
 
 def test_smollm2_as_in_transformers(smollm2, smollm2_source):

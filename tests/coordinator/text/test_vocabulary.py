@@ -5,7 +5,7 @@ from gguf import TokenType
 
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import read_model
-from ggufleet.modelfile.vocabulary import read_vocabulary
+from ggufleet.modelfile.vocabulary import read_vocabulary, sampling_mask
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 from tests import tiny
@@ -71,6 +71,41 @@ def test_every_end_of_turn_is_known_whatever_eos_is_declared(llama_bpe, phi_3):
 def test_declared_ends_of_turn_need_no_known_spelling():
     file = byte_level_file(controls=["<a>", "<b>", "<c>"], eos_token_id=256, eot_token_id=258)
     assert tokenizer_of(file).end_of_turn_ids == {256, 258}
+
+
+@pytest.mark.parametrize(
+    ("controls", "user_defined", "ends"),
+    [
+        (["<eos>", "</s>", "<|file_sep|>", "<pad>"], [], ["<eos>", "</s>", "<|file_sep|>"]),
+        (["<|end|>", "<|return|>", "<|call|>", "<|start|>"], [], ["<|return|>", "<|call|>"]),
+        (["<|end|>", "<|flush|>", "<|calls|>"], [], ["<|flush|>", "<|calls|>"]),
+        (["<|end|>", "<|call|>"], [], ["<|end|>", "<|call|>"]),
+        (["<turn|>"], ["<|tool_response>", "</s>", "[EOS]"], ["<turn|>", "<|tool_response>"]),
+    ],
+    ids=["undeclared", "gpt-oss", "Solar Open", "no channels", "Gemma 4"],
+)
+def test_ends_of_turn_by_their_spelling(controls, user_defined, ends):
+    tokenizer = tokenizer_of(byte_level_file(controls=controls, user_defined=user_defined))
+    assert spellings(tokenizer, sorted(tokenizer.end_of_turn_ids)) == ends
+    assert set(controls) <= tokenizer.control_ids.keys()
+
+
+def test_unused_and_suppressed_tokens_may_not_be_sampled():
+    file = byte_level_file(token_type=[1] * 255 + [5], suppress_tokens=[7, 3, 7, 256, -1])
+    assert (~sampling_mask(read_vocabulary(file))).nonzero()[0].tolist() == [3, 7, 255]
+    assert sampling_mask(read_vocabulary(byte_level_file())).all()
+
+
+@pytest.mark.parametrize(("nfc", "text"), [(True, "\u00e9"), (False, "e\u0301"), (None, "e\u0301")])
+def test_text_is_composed_if_the_file_asks(nfc, text):
+    tokenizer = tokenizer_of(byte_level_file(pre="qwen35", **{"normalizer.nfc": nfc}))
+    assert plain(tokenizer, "e\u0301") == list(text.encode())
+
+
+def test_gemma_4_gets_a_bos_whatever_its_file_says():
+    keys = {"tokens": ["<bos>", "\u2581", "a"], "merges": [], "bos_token_id": 0}
+    tokenizer = tokenizer_of(model_file(model="gemma4", add_bos_token=False, **keys))
+    assert tokenizer.encode("a a", add_bos=True, parse_control=True) == [0, 2, 1, 2]
 
 
 def test_turn_markers_of_an_ordinary_type_become_control_tokens():
