@@ -25,13 +25,13 @@ _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
 class Client:
-    """Any number of threads may share one.
+    """A blocking client, which any number of threads may share.
 
     Of several addresses it uses one until that is unavailable, and then the next. A stream
     goes on there from the last token received, and any other call is sent again.
 
     `model` may be left out while the fleet serves only one. `timeout` is in seconds, and covers the
-    whole call. Every failure is a GgufleetError with the server's message.
+    whole call. Every failure is a GgufleetError with the server's message, code and field.
     """
 
     def __init__(
@@ -109,13 +109,38 @@ class Client:
         attempts = Attempts(self._coordinators, timeout)
         return list(attempts.call(_sender("Tokenize", request)).token_ids)
 
+    def tokenize_chat(
+        self,
+        messages: Conversation,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
+        """The token ids of the prompt that `chat` would answer. It may exceed the context."""
+        request = api.TokenizeChatRequest(chat=chat_request(api.ChatRequest, messages, options))
+        attempts = Attempts(self._coordinators, timeout)
+        return list(attempts.call(_sender("TokenizeChat", request)).token_ids)
+
+    def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        model: str = "",
+        spell_control: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        """The tokens' text. Without `spell_control`, a control token adds none."""
+        fields = {"model": model, "token_ids": token_ids, "spell_control": spell_control}
+        send = _sender("Detokenize", build(api.DetokenizeRequest, **fields))
+        return str(Attempts(self._coordinators, timeout).call(send).text)
+
     def models(self, *, timeout: float | None = None) -> list[Model]:
         """The models that have a worker, by name."""
         attempts = Attempts(self._coordinators, timeout)
         return read_models(attempts.call(_sender("ListModels", api.ListModelsRequest())))
 
     def close(self) -> None:
-        """Hang up, which ends any call under way."""
+        """Close the connections, which ends any call under way."""
         for channel in self._coordinators.retire():
             channel.close()
 
@@ -201,6 +226,29 @@ class AsyncClient:
         request = build(api.TokenizeRequest, model=model, text=text, **flags)
         attempts = Attempts(self._coordinators, timeout)
         return list((await attempts.call_async(_sender("Tokenize", request))).token_ids)
+
+    async def tokenize_chat(
+        self,
+        messages: Conversation,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
+        request = api.TokenizeChatRequest(chat=chat_request(api.ChatRequest, messages, options))
+        attempts = Attempts(self._coordinators, timeout)
+        return list((await attempts.call_async(_sender("TokenizeChat", request))).token_ids)
+
+    async def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        model: str = "",
+        spell_control: bool = False,
+        timeout: float | None = None,
+    ) -> str:
+        fields = {"model": model, "token_ids": token_ids, "spell_control": spell_control}
+        send = _sender("Detokenize", build(api.DetokenizeRequest, **fields))
+        return str((await Attempts(self._coordinators, timeout).call_async(send)).text)
 
     async def models(self, *, timeout: float | None = None) -> list[Model]:
         request = api.ListModelsRequest()

@@ -1,4 +1,4 @@
-"""The coordinators that a client was given, and a call's way from one to the next."""
+"""A client's connections to its coordinators, and the failover of a call between them."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ from ggufleet.rpc.status import (
 )
 
 _PAUSE_SECONDS = 0.1
-"""For each further round of the addresses."""
+"""A call pauses this long in each further round of the addresses."""
 
 Send = Callable[..., Any]
 """Makes a gRPC call, given a channel and the call's keywords."""
@@ -50,7 +50,10 @@ class ConnectionOptions(TypedDict, total=False):
 
 
 class Coordinators:
-    """Calls go to one of them until it fails. `library` is grpc, or grpc.aio."""
+    """Holds a channel to each coordinator. Calls go to one of them until it fails.
+
+    `library` is the module grpc, or grpc.aio.
+    """
 
     def __init__(
         self,
@@ -78,18 +81,18 @@ class Coordinators:
         self._dialling = threading.Lock()
         self.current = 0
         self.answered = False
-        """Until one has, the addresses may simply be wrong, and no call waits for them."""
+        """Until a coordinator has answered, the addresses may be wrong, so no call waits."""
         self.closed = False
 
     @property
     def channels(self) -> list[Any]:
-        """Opened on first use, because one for asyncio belongs to the loop that opens it."""
+        """Channels open on first use, because an asyncio one belongs to the loop that opens it."""
         with self._dialling:
             self._channels = self._channels or [self._dial(each) for each in self.addresses]
         return self._channels
 
     def retire(self) -> list[Any]:
-        """The channels, to close. The calls that this ends are not tried again."""
+        """Stop all retries, and return the channels for the caller to close."""
         self.closed = True
         return self.channels
 
@@ -100,9 +103,9 @@ class Coordinators:
 
 
 class Attempts:
-    """One call, on its way round the coordinators. Its timeout covers all the attempts.
+    """Retries one call on each coordinator in turn. Its timeout covers all the attempts.
 
-    If each of them says that it cannot serve the call, that is the end. If one is lost, the call
+    The call fails once every coordinator has refused it. If one is lost, the call
     goes on round for `reconnect_seconds`: a name may lead to another, or the same may come back.
     """
 
@@ -117,9 +120,9 @@ class Attempts:
         self._index = coordinators.current
         self._lost_at: float | None = None
         self._refusal: GgufleetError | None = None
-        """A coordinator's own words, which say more than a failure to connect."""
+        """The last error that a coordinator sent. It says more than a failure to connect."""
         self.failures = 0
-        """Since the last answer."""
+        """How many attempts have failed since the last answer."""
 
     def send(self, send: Send) -> Any:
         if self._coordinators.closed:
@@ -138,7 +141,7 @@ class Attempts:
         error = error_of(failure, coordinators.addresses[self._index])
         count = len(coordinators.addresses)
         self.failures += 1
-        # The others may be full of a lost one's calls for a moment.
+        # A lost coordinator's calls may overload the others for a moment.
         crowded = isinstance(error, OverloadedError) and self._lost_at is not None
         if coordinators.closed or not (crowded or isinstance(error, UnavailableError)):
             raise error from None

@@ -1,12 +1,11 @@
-"""What a client's caller may ask for, and the requests that it becomes."""
+"""Builds protobuf requests from the client's keyword options."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, Literal, Protocol, Required, TypedDict, TypeVar, runtime_checkable
 
 from google.protobuf.message import Message as Proto
 
+from ggufleet.client.messages import function_fields, json_text, message_fields
 from ggufleet.client.replies import Reply, ToolCall
 from ggufleet.errors import RequestError
 from ggufleet.rpc.channel import MAX_MESSAGE_BYTES
@@ -21,16 +20,22 @@ class _PydanticModel(Protocol):
     def model_json_schema(cls) -> dict[str, Any]: ...
 
 
+class _PydanticObject(Protocol):
+    def model_dump(self) -> dict[str, Any]: ...
+
+
 Schema = Mapping[str, Any] | str | type[_PydanticModel]
 """A JSON Schema, its JSON text, or a Pydantic model's class."""
 
 
 class Tool(TypedDict, total=False):
-    """A function that the model may call."""
+    """A function that the model may call. OpenAI's {"type": "function", ...} will do as well."""
 
     name: Required[str]
     description: str
     parameters: Schema
+    strict: bool
+    """Holds a call's arguments to `parameters`, even where the model was free not to call."""
 
 
 class Message(TypedDict, total=False):
@@ -45,8 +50,8 @@ class Message(TypedDict, total=False):
     name: str
 
 
-Conversation = str | Sequence[Message | Mapping[str, str] | Reply]
-"""The turns so far, or one user's message."""
+Conversation = str | Sequence[Message | Mapping[str, Any] | Reply | _PydanticObject]
+"""The turns so far, or one user's message. Turns may be OpenAI's, as dicts or its SDK's objects."""
 
 
 class Options(TypedDict, total=False):
@@ -87,15 +92,17 @@ class Options(TypedDict, total=False):
     logprobs: bool | None
     """Fills Reply.logprobs."""
     top_logprobs: int | None
-    """Fills Reply.tokens, each with this many alternatives."""
+    """Fills Reply.tokens, each with this many top logprobs."""
     prompt_logprobs: int | None
     """Fills Reply.prompt likewise. With it, max_tokens=0 only scores the prompt."""
     json_schema: Schema | None
-    """The text is JSON that fits this; {} allows any. Give one at most of the last five options."""
+    """The text is JSON that fits this; {} allows any. It excludes regex, choices, lark and gbnf."""
     regex: str | None
     """The whole text matches this."""
     choices: Sequence[str] | None
     """The text is one of these."""
+    choice_probabilities: bool | None
+    """With `choices`, fills Reply.choice_probabilities."""
     lark: str | None
     """The text follows this grammar, in llguidance's dialect of Lark."""
     gbnf: str | None
@@ -103,18 +110,30 @@ class Options(TypedDict, total=False):
 
 
 class ChatOptions(Options, total=False):
-    """Options, and what only a chat has."""
+    """The Options of any request, and those that only a chat has."""
 
-    tools: Sequence[Tool] | None
-    tool_choice: Literal["auto", "none", "required"] | Tool | None
+    tools: Sequence[Tool | Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Tool | Mapping[str, Any] | None
     """Whether the model calls a tool, or the one that it must call. Default "auto"."""
     single_call: bool | None
     """The reply makes at most one call."""
     template_options: Mapping[str, Any] | None
     """Variables for the chat template, such as {"enable_thinking": False}."""
+    stream_arguments: bool | None
+    """A call comes in parts as it is made. One that is cut short may then not be valid JSON."""
+    calls_with_format: bool | None
+    """With tools and a format, the model may still call a tool rather than answer."""
+    continue_final_message: bool | None
+    """The reply goes on from the last message, which is the assistant's and is unfinished."""
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    """How hard the model thinks, if its template reads this."""
+    max_reasoning_tokens: int | None
+    """After this many tokens the reasoning is closed, and the model answers."""
 
 
 _FORMATS = tuple(field.name for field in api.Format.DESCRIPTOR.fields)
+_CHAT_FIELDS = "continue_final_message", "reasoning_effort", "max_reasoning_tokens"
+_TOOL_SWITCHES = "single_call", "stream_arguments", "calls_with_format"
 _TOOL_MODES = {
     "auto": api.TOOL_MODE_UNSPECIFIED,
     "none": api.TOOL_MODE_NONE,
@@ -133,24 +152,26 @@ def chat_request(kind: type[_Proto], messages: Conversation, options: ChatOption
         messages = [{"role": "user", "content": messages}]
     given = _given(options)
     variables = given.pop("template_options", None)
+    switches = {name: given.pop(name, None) for name in _TOOL_SWITCHES}
     return _request(
         kind,
         given,
-        messages=[_turn(message) for message in messages],
-        tools=[_tool(tool) for tool in given.pop("tools", ())],
-        tool_choice=_tool_choice(given.pop("tool_choice", "auto"), given.pop("single_call", None)),
-        template_options=_json("template_options", variables) if variables else None,
+        messages=[message_fields(each, f"messages[{i}]") for i, each in enumerate(messages)],
+        tools=[_tool(each, f"tools[{i}]") for i, each in enumerate(given.pop("tools", ()))],
+        tool_choice=_tool_choice(given.pop("tool_choice", "auto"), switches),
+        template_options=json_text("template_options", variables) if variables else None,
+        **{name: given.pop(name, None) for name in _CHAT_FIELDS},
     )
 
 
 def build(kind: type[_Proto], /, **fields: Any) -> _Proto:
-    """A message, made one field at a time so that a refusal can name the field."""
+    """Make a message one field at a time so that a refusal can name the field."""
     message = kind()
     for name, value in fields.items():
         try:
             message.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError, OverflowError) as error:
-            raise RequestError(f"{name} cannot be sent: {error}") from None
+            raise RequestError.about(name, f"cannot be sent: {error}") from None
     if (size := message.ByteSize()) > MAX_MESSAGE_BYTES:
         raise RequestError(f"the request has {size} bytes, which is too many to send")
     return message
@@ -164,12 +185,15 @@ def _request(kind: type[_Proto], given: dict[str, Any], **fields: Any) -> _Proto
     model = given.pop("model", None)
     if isinstance(stop := given.get("stop"), str):
         given["stop"] = [stop]
+    probabilities = given.pop("choice_probabilities", False)
+    if probabilities and "choices" not in given:
+        raise RequestError.about("choice_probabilities", "is true; it needs choices")
     if formats := {name: given.pop(name) for name in _FORMATS if name in given}:
-        given["format"] = _format(formats)
+        given["format"] = _format(formats, probabilities)
     return build(kind, model=model, options=build(api.GenerationOptions, **given), **fields)
 
 
-def _format(formats: dict[str, Any]) -> api.Format:
+def _format(formats: dict[str, Any], probabilities: bool) -> api.Format:
     if len(formats) > 1:
         raise RequestError(f"{' and '.join(formats)} are given; a reply has only one format")
     [(name, value)] = formats.items()
@@ -177,58 +201,39 @@ def _format(formats: dict[str, Any]) -> api.Format:
         value = _schema(name, value)
     elif name == "choices":
         if isinstance(value, str):  # Protobuf would make a choice of each character.
-            raise RequestError("choices is a string; it must be a list of strings")
-        value = {"texts": value}
+            raise RequestError.about("choices", "is a string; it must be a list of strings")
+        value = {"texts": value, "probabilities": probabilities}
     return build(api.Format, **{name: value})
 
 
-def _turn(message: object) -> object:
-    if isinstance(message, Reply):
-        message = Message(
-            role="assistant",
-            content=message.text,
-            reasoning=message.reasoning,
-            tool_calls=message.tool_calls,
-        )
-    if not isinstance(message, Mapping):
-        return message  # `build` refuses it
-    calls = message.get("tool_calls") or ()
-    return {**message, "tool_calls": [asdict(c) if isinstance(c, ToolCall) else c for c in calls]}
+def _tool(tool: object, path: str) -> object:
+    fields = function_fields(tool, path)
+    if isinstance(fields, dict) and fields.get("parameters") is not None:
+        fields["parameters"] = _schema(f"{path}.parameters", fields["parameters"])
+    return fields
 
 
-def _tool(tool: object) -> object:
-    if not isinstance(tool, Mapping) or tool.get("parameters") is None:
-        return tool
-    return {**tool, "parameters": _schema("a tool's parameters", tool["parameters"])}
-
-
-def _tool_choice(choice: object, single_call: bool | None) -> api.ToolChoice:
-    match choice:
+def _tool_choice(choice: object, switches: dict[str, Any]) -> api.ToolChoice:
+    match function_fields(choice, "tool_choice"):
         case {"name": name}:
-            return build(api.ToolChoice, name=name, single_call=single_call)
-        case str() if choice in _TOOL_MODES:
-            return build(api.ToolChoice, mode=_TOOL_MODES[choice], single_call=single_call)
-    raise RequestError(f"tool_choice is {choice!r}; it must be auto, none, required or a tool")
+            return build(api.ToolChoice, name=name, **switches)
+        case str(mode) if mode in _TOOL_MODES:
+            return build(api.ToolChoice, mode=_TOOL_MODES[mode], **switches)
+    raise RequestError.about(
+        "tool_choice", f"is {choice!r}; it must be auto, none, required or a tool"
+    )
 
 
 def _schema(field: str, schema: Schema) -> str:
     if isinstance(schema, str):
         return schema
-    return _json(field, _closed(schema) if isinstance(schema, _PydanticModel) else schema)
+    return json_text(field, _closed(schema) if isinstance(schema, _PydanticModel) else schema)
 
 
 def _closed(model: _PydanticModel) -> dict[str, Any]:
-    """Its schema, without the keys that Pydantic would drop. A model can invent them for ever."""
+    """Forbid the extra keys that Pydantic would drop, since a model can invent them for ever."""
     schema = model.model_json_schema()
     for each in (schema, *schema.get("$defs", {}).values()):
         if "properties" in each:
             each.setdefault("additionalProperties", False)
     return schema
-
-
-def _json(field: str, value: object) -> str:
-    try:
-        plain = dict(value) if isinstance(value, Mapping) else value
-        return json.dumps(plain, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{field} cannot be sent: {error}") from None

@@ -1,10 +1,11 @@
-"""What a client gets back, and how it is read from the server's messages."""
+"""The results that a client returns, and the functions that read them from protobuf messages."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ggufleet.v1 import inference_pb2 as api
+from ggufleet.v1.sampling_pb2 import SamplingDefaults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,8 @@ class Model:
     context_length: int
     vocabulary_size: int
     devices: list[str]
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    """The options that its file recommends, such as {"temperature": 0.6, "top_k": 20}."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +33,7 @@ class Finish:
     stop_id: int | None = None
     """With "stop", the one of `stop_ids` that came."""
     seed: int | None
-    """None, and the counts 0, only when a stream was cancelled before its first piece."""
+    """It is None, and the counts are 0, only when a stream was cancelled before its first piece."""
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
@@ -80,6 +83,8 @@ class _Content:
     """With `top_logprobs`, one for each of `token_ids`."""
     prompt: list[Token]
     """With `prompt_logprobs`, the prompt's tokens. Only choice 0 has them, in its first piece."""
+    choice_probabilities: dict[str, float] = field(default_factory=dict)
+    """With the option of that name, the probability of each of `choices`, in the last piece."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +112,18 @@ def read_models(response: api.ListModelsResponse) -> list[Model]:
             context_length=model.context_length,
             vocabulary_size=model.vocabulary_size,
             devices=list(model.devices),
+            sampling_defaults=read_sampling(model.sampling_defaults),
         )
         for model in response.models
     ]
+
+
+def read_sampling(defaults: SamplingDefaults) -> dict[str, float]:
+    """Seven digits turn a float32 back into the 0.6 that its author wrote."""
+    return {
+        option.name: float(f"{value:.7g}") if isinstance(value, float) else value
+        for option, value in defaults.ListFields()
+    }
 
 
 def read_response(response: api.GenerateResponse | api.ChatResponse) -> Reply:
@@ -161,6 +175,7 @@ def _read_content(reply: api.Reply) -> dict[str, Any]:
         "logprobs": list(reply.logprobs),
         "tokens": _read_tokens(reply.tokens),
         "prompt": _read_tokens(reply.prompt),
+        "choice_probabilities": {c.text: c.probability for c in reply.choice_probabilities},
     }
 
 

@@ -1,4 +1,4 @@
-"""Streams that outlive their coordinator."""
+"""Resumes a streaming call on another coordinator when its own is lost."""
 
 import asyncio
 import threading
@@ -18,17 +18,17 @@ _INSTANT_SECONDS = 1e-6
 
 
 class StreamProgress(Protocol):
-    """What a stream has delivered, and so what its next attempt is to deliver."""
+    """Tracks what a stream has delivered, so that its next attempt repeats nothing."""
 
     def news(self, piece: api.Reply) -> api.Reply | None:
-        """As much of a piece as the reader has not had."""
+        """Record a piece, and return the part of it that is new to the reader, if any."""
 
     def rewind(self) -> None:
         """Get ready for another attempt."""
 
 
 class ResumeCursor:
-    """A StreamProgress that has `request` ask for the rest of the reply."""
+    """A StreamProgress that fills in `request.resume`, to ask for only the rest of the reply."""
 
     def __init__(self, request: api.StreamChatRequest | api.StreamGenerateRequest) -> None:
         self._request = request
@@ -53,7 +53,7 @@ class ResumeCursor:
 
 
 class _Resuming:
-    """A streaming call through all its attempts. All of it but the waiting."""
+    """The state of a streaming call across attempts, shared by the blocking and async kinds."""
 
     def __init__(
         self, send: Send, attempts: Attempts, memory: StreamProgress, choices: int
@@ -67,7 +67,7 @@ class _Resuming:
         self._error: GgufleetError | None = None
 
     def cancel(self) -> None:
-        """Its pieces end there, with no error."""
+        """End the stream where it is, with no error."""
         with self._changing:
             self._cancelled = True
             self._call.cancel()

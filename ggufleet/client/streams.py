@@ -21,7 +21,7 @@ _Call = TypeVar("_Call", ResumingCall, AsyncResumingCall)
 
 
 class _Reading(Generic[_Call]):
-    """All of a stream but the waiting."""
+    """Collects a stream's pieces, for both the blocking and the async kind."""
 
     def __init__(self, call: _Call) -> None:
         self._call: _Call = call
@@ -64,7 +64,10 @@ class _Reading(Generic[_Call]):
 
 
 class Stream(_Reading[ResumingCall]):
-    """Leaving a loop over it, or its `with` block, cancels the rest. Any thread may `cancel` it."""
+    """A reply to iterate over. Leaving the loop or the `with` block cancels the rest.
+
+    Any thread may call `cancel`.
+    """
 
     def __iter__(self) -> Iterator[Piece]:
         try:
@@ -86,7 +89,7 @@ class Stream(_Reading[ResumingCall]):
 
 
 class AsyncStream(_Reading[AsyncResumingCall]):
-    """Leaving a loop over it, or its `async with` block, cancels the rest."""
+    """A reply to iterate over. Leaving the loop or the `async with` block cancels the rest."""
 
     _looped = False
 

@@ -82,7 +82,7 @@ def test_bad_prompts(worker, client, prompt, message):
         ([], "messages has 0 entries"),
         ([{"role": "user"}] * 4097, "messages has 4097 entries; .* 4096"),
         ([{"content": "hi"}], r"messages\[0\].role is empty"),
-        ([{"role": "user", "text": "hi"}], 'messages cannot be sent.*"text"'),
+        ([{"role": "user", "text": "hi"}], "content is missing; is 'text' meant"),
     ],
 )
 def test_bad_messages(client, messages, message):

@@ -46,7 +46,8 @@ def test_the_options_cover_the_protocol():
         return set(kind.DESCRIPTOR.fields_by_name)
 
     fields = names(api.GenerationOptions) | names(api.Format) | names(api.ChatRequest)
-    expected = fields - {"format", "options", "messages"} | {"single_call"}
+    fields |= names(api.ToolChoice) - {"mode", "name"}
+    expected = fields - {"format", "options", "messages"} | {"choice_probabilities"}
     assert set(ChatOptions.__annotations__) == expected
 
 
