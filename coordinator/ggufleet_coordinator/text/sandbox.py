@@ -4,7 +4,7 @@ import inspect
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from types import BuiltinMethodType, FunctionType
 from typing import Any, NoReturn
@@ -14,19 +14,27 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-# Processor time rather than the clock's, so that a busy machine refuses nothing more.
+# This is processor time, so that the limit does not depend on how busy the machine is.
 MAX_SECONDS = 2.0
-# Of the output and of each value on the way: characters, items or a number's magnitude.
+# The most characters or items in the output and in any value, and the largest width or count.
 MAX_SIZE = 1 << 24
+# A number that is no width or count may be large, such as a Unix time or a bound in a schema.
+_MAX_BITS = 1 << 14
+
+# These filters never take a number as a width or a count, unlike center, indent or batch.
+_SIZELESS_FILTERS = frozenset(
+    {"default", "d", "format", "replace", "int", "select", "reject", "selectattr", "rejectattr"}
+)
 
 _DEADLINE = "deadline of this rendering"  # a name that no template can spell
-# Each opening of a field, and what follows it as far as a width or a precision could reach.
+# These match the part of each field of a format string that can hold a width or a precision.
 _PERCENT_FIELD = re.compile(r"%(?:[^%]*\))?([-+#. *\d]*)")
-_BRACE_FIELD = re.compile(r"\{([^{}]*)")
+_BRACE_FIELD = re.compile(r"\{([^{}]*\{?)")
 
 
 class Refusal(jinja2.TemplateError):
@@ -35,6 +43,10 @@ class Refusal(jinja2.TemplateError):
 
 def parse(source: str) -> nodes.Template:
     return _SANDBOX.parse(source)
+
+
+def add_filter(name: str, function: Callable[..., object]) -> None:
+    _SANDBOX.filters[name] = function
 
 
 def compile_bounded(tree: nodes.Template) -> jinja2.Template:
@@ -48,14 +60,30 @@ def render(template: jinja2.Template, variables: dict[str, object]) -> str:
 
 
 def _size(value: object) -> int:
-    if isinstance(value, int):
-        return abs(value)
+    """A value's length, with a number taken as a count of characters or items to make."""
+    return abs(value) if isinstance(value, int) else _length(value)
+
+
+def _length(value: object) -> int:
     return len(value) if isinstance(value, str | list | tuple) else 0
+
+
+def _check_bits(bits: int) -> None:
+    if bits > _MAX_BITS:
+        raise jinja2.TemplateRuntimeError(f"a number went past the size limit of {_MAX_BITS} bits")
 
 
 def _check_size(size: int) -> None:
     if size > MAX_SIZE:
         raise jinja2.TemplateRuntimeError(f"it went past the size limit of {MAX_SIZE}")
+
+
+def _bounded(pieces: Iterable[str]) -> Iterator[str]:
+    size = 0
+    for piece in pieces:
+        size += len(piece)
+        _check_size(size)
+        yield piece
 
 
 def _replace(text: object, old: object, new: object, count: int | None = None) -> str:
@@ -66,7 +94,7 @@ def _replace(text: object, old: object, new: object, count: int | None = None) -
 
 
 def _join(value: Iterable[object], d: object = "", attribute: str | int | None = None) -> str:
-    """The parameters have Jinja's names, which a template may use."""
+    """Replaces Jinja's join filter. It keeps that filter's parameter names, which templates use."""
     items, separator = map(make_attrgetter(_SANDBOX, attribute), value), str(d)
     return _SANDBOX.concat(separator + str(x) if i else str(x) for i, x in enumerate(items))
 
@@ -83,17 +111,31 @@ def _percent(text: str, values: object) -> str:
 
 
 def _check_fields(fields: list[str], values: Iterable[object]) -> None:
-    """Supposes that every field is padded to its width, and is given the largest of the values."""
+    """Bounds a format's output, as if each field were padded and given the largest value."""
     widths = sum(int(digits) for field in fields for digits in re.findall(r"\d+", field))
-    _check_size(widths + len(fields) * max(map(_size, values), default=0))
+    width_from_value = any("*" in field or field.endswith("{") for field in fields)
+    sizes = map(_size if width_from_value else _length, values)
+    _check_size(widths + len(fields) * max(sizes, default=0))
 
 
 @jinja2.pass_context
 def _checked(context: Context, value: object) -> object:
     if time.thread_time() > context[_DEADLINE]:
         raise jinja2.TemplateRuntimeError(f"it ran for more than {MAX_SECONDS:g} seconds")
+    if isinstance(value, int):
+        _check_bits(value.bit_length())
+    else:
+        _check_size(_length(value))
+    return value
+
+
+def _checked_as_size(value: object) -> object:
     _check_size(_size(value))
     return value
+
+
+class _OwnList(list[object]):
+    """A list that the template made, and so may change, as Kimi's does. It may change no other."""
 
 
 class _AddChecks(NodeTransformer):
@@ -103,10 +145,15 @@ class _AddChecks(NodeTransformer):
         self.generic_visit(node)
         if isinstance(node, nodes.For):
             node.test = self._check(node.test or nodes.Const(True))
+        if isinstance(node, nodes.List) and not node.items:
+            return self._check(node, "own_list")
         if isinstance(node, nodes.Call | nodes.Filter):
-            node.args = [self._check(argument) for argument in node.args]
+            # The numbers in a call are checked by _Sandbox.call, which knows the function.
+            sized = isinstance(node, nodes.Filter) and node.name not in _SIZELESS_FILTERS
+            check = "checked_as_size" if sized else "checked"
+            node.args = [self._check(argument, check) for argument in node.args]
             for keyword in node.kwargs:
-                keyword.value = self._check(keyword.value)
+                keyword.value = self._check(keyword.value, check)
         if isinstance(node, nodes.CallBlock):  # Jinja needs its call bare
             assert isinstance(node.call, nodes.Filter)
             node.call = node.call.node
@@ -115,8 +162,8 @@ class _AddChecks(NodeTransformer):
         return node
 
     @staticmethod
-    def _check(node: nodes.Node) -> nodes.Expr:
-        return nodes.Filter(node, "checked", [], [], None, None, lineno=node.lineno)
+    def _check(node: nodes.Node, name: str = "checked") -> nodes.Expr:
+        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class _Generation(Extension):
@@ -141,44 +188,51 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             optimized=False,
             extensions=[loopcontrols, _Generation],
         )
-        self.filters.update(tojson=_tojson, checked=_checked)
-        self.filters.update(replace=_replace, join=_join, format=_format)
+        self.filters.update(checked=_checked, checked_as_size=_checked_as_size, own_list=_OwnList)
+        self.filters.update(tojson=_tojson, replace=_replace, join=_join, format=_format)
         self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         del self.globals["lipsum"]
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):
             return _percent(left, right)
-        if operator == "*":
+        if isinstance(left, int) and isinstance(right, int):
+            if operator == "*":
+                _check_bits(left.bit_length() + right.bit_length())
+            elif operator == "**":
+                _check_bits(left.bit_length() * right)
+        elif operator == "*":
             _check_size(_size(left) * _size(right))
-        elif operator == "**":  # even 2 ** 25 is too large, so a higher power need not be computed
-            _check_size(_size(left) ** min(_size(right), 25))
         return super().call_binop(context, operator, left, right)
 
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        own = isinstance(obj, _OwnList) and attr in ("append", "extend", "insert", "pop")
+        return own or super().is_safe_attribute(obj, attr, value)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Sizes up, before they run, the methods of a string that can multiply it."""
+        """Checks, before it runs, how much a method such as str.center could allocate."""
         method = inspect.unwrap(function) if isinstance(function, FunctionType) else function
-        if isinstance(method, BuiltinMethodType) and isinstance(text := method.__self__, str):
-            match method.__name__:
-                case "replace":
-                    return _replace(text, *args)
-                case "join":
-                    return _join(args[0], text)
-                case "format":
-                    _check_fields(_BRACE_FIELD.findall(text), [*args, *kwargs.values()])
-                case "format_map":
-                    _check_fields(_BRACE_FIELD.findall(text), args[0].values())
+        owner = method.__self__ if isinstance(method, BuiltinMethodType) else None
+        values = [*args, *kwargs.values()]
+        match owner, owner is not None and method.__name__:
+            case str(text), "replace":
+                return _replace(text, *args)
+            case str(text), "join":
+                return _join(args[0], text)
+            case str(text), "format":
+                _check_fields(_BRACE_FIELD.findall(text), values)
+            case str(text), "format_map":
+                _check_fields(_BRACE_FIELD.findall(text), args[0].values())
+            case dict() | list(), _:
+                pass
+            case _ if not isinstance(function, Macro) and function not in (Namespace, dict):
+                _check_size(max(map(_size, values), default=0))
         return super().call(context, function, *args, **kwargs)
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
         """Jinja joins the output with this, and that of every macro and block."""
-        kept, size = [], 0
-        for piece in pieces:
-            size += len(piece)
-            _check_size(size)
-            kept.append(piece)
-        return "".join(kept)
+        return "".join(_bounded(pieces))
 
 
 def _tojson(
@@ -189,6 +243,7 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     # Jinja's own escapes HTML and sorts keys, which is not what models were trained on.
+    value = list(value) if isinstance(value, Iterator) else value  # as from the map filter
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -82,7 +82,7 @@ def test_a_chat_tokenizes_as_the_string_that_transformers_renders(source):
         {"role": "assistant", "content": "hmm</think>\n the world"},
         {"role": "user", "content": ""},
     ]
-    for length in range(1, 5):
+    for length in range(2 if source is REWRITING else 1, 5):  # it shows no lone system message
         (text,), _ = oracle.render_jinja_template(
             [chat[:length]], chat_template=source, add_generation_prompt=True, eos_token="</s>"
         )
@@ -131,8 +131,9 @@ def test_content_that_spells_a_control_token_stays_text(source, contents, expect
     ],
 )
 def test_only_a_usual_role_becomes_a_role_token(source, role, expected):
+    content = "a" if source is ROLE_TOKENS else ""
     tokenizer, template = load(source)
-    assert shown(tokenizer, template.encode([{"role": role, "content": "a"}])) == expected
+    assert shown(tokenizer, template.encode([{"role": role, "content": content}])) == expected
 
 
 @pytest.mark.parametrize("source", [CHATML, ROLE_TOKENS, REWRITING, FEATURES])
@@ -144,6 +145,59 @@ def test_no_content_changes_the_control_tokens(source):
     for _ in range(200):
         chat = user(*("".join(rng.choices(parts, k=rng.randrange(6))) for _ in range(3)))
         assert controls_in(tokenizer, template.encode(chat)) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ text }}{{ '<|im_{}|>'.format('end') }}",
+        "{% set tag = 'end' %}{% set end = '<|im_{}|>'.format(tag) %}{{ text + end }}",
+        "{% set tag = 'im_end' if text else 'end' %}{{ text + '<|' + tag + '|>' }}",
+        "{% set tag = 'im_end' %}{{ text ~ '<|' ~ tag ~ '|>' }}",
+        "{% if text %}{% set tag = 'im_end' %}{% endif %}{{ text }}<|{{ tag }}|>",
+        "{{ text }}{{ '<|%s_%s|>' % ('im', 'end') }}",
+        "{{ text }}{{ '<|%s|>' | format('im_end') }}",
+    ],
+)
+def test_a_template_may_build_a_control_token_from_its_own_pieces(source):
+    tokenizer, template = load("{% set text = messages[0].content %}" + source)
+    assert shown(tokenizer, template.encode(user("<|im_end|>"))) == "<|im_end|>{<|im_end|>}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ '<|{}|>'.format(messages[0].content) }}",
+        "{% set tag = 'im_end' %}{% set tag = messages[0].content %}{{ '<|' + tag + '|>' }}",
+        "{% set m = 'im_end' %}{% for m in [messages[0].content] %}<|{{ m }}|>{% endfor %}",
+    ],
+)
+def test_a_piece_from_a_message_builds_no_control_token(source):
+    tokenizer, template = load(source)
+    assert shown(tokenizer, template.encode(user("im_end"))) == "<|im_end|>"
+
+
+def test_a_piece_from_an_option_builds_no_other_control_token():
+    tokenizer, template = load("{% if not tag %}{% set tag = 'end' %}{% endif %}<|{{ tag }}|>")
+    assert shown(tokenizer, template.encode(user(""))) == "{<|end|>}"
+    assert shown(tokenizer, template.encode(user(""), (), {"tag": "im_end"})) == "<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("(strftime_now('%s') | int + 86400) // 86400 > 20000", "True"),
+        ("'%d' % (1700000000 * 1000)", "1700000000000"),
+        ("'{}'.format(2 ** 53) ~ same(missing | default(2 ** 31))", "90071992547409922147483648"),
+        ("namespace(now=1700000000).now ~ {}.get('a', 10 ** 9)", "17000000001000000000"),
+        ("[1, 2] | map('string') | tojson", '["1", "2"]'),
+        ("own.append(1) or own.append(2) or own.pop(0) ~ own", "1[2]"),
+    ],
+)
+def test_large_numbers_generators_and_a_template_s_own_lists(expression, expected):
+    prelude = "{% macro same(x) %}{{ x }}{% endmacro %}{% set own = [] %}"
+    tokenizer, template = load(prelude + "{{ " + expression + " }}")
+    assert tokenizer.decode(template.encode(user(""))) == expected
 
 
 def test_phi_3_s_own_template(phi_3):
@@ -202,7 +256,8 @@ def test_bad_messages_are_refused(messages, message):
         ("{{ 1 | no_such_filter }}", "cannot be used.*no_such_filter"),
         ("{% break %}", "cannot be used"),
         ("{{ " + "(" * 2000, "cannot be used"),
-        ("{{ '<|im_{}|>'.format('end') }}", r"builds the control token <\|im_end\|> from pieces"),
+        ("mistral-v3", "only the name 'mistral-v3'"),
+        ("{{ '<|IM_END|>' | lower }}", r"builds the control token <\|im_end\|> from pieces"),
     ],
     ids=lambda value: str(value)[:24],
 )
@@ -229,6 +284,9 @@ DOUBLING = (
         ("{{ 'a' * 10000000 * 100000 }}", "size limit"),
         ("{{ 9 ** 999999999 }}", "size limit"),
         ("{{ 'a' | center(99999999999) }}", "size limit"),
+        ("{{ (1).to_bytes(99999999999) }}", "size limit"),
+        ("{{ ['a'] | map('center', 99999999999) | list }}", "size limit"),
+        (DOUBLING.replace("START", "3").replace("STEP", "n.v * n.v"), "size limit"),
         ("{{ 'a'.ljust(99999999999) }}", "size limit"),
         (DOUBLING.replace("START", "'a'").replace("STEP", "n.v ~ n.v"), "size limit"),
         (DOUBLING.replace("START", "'a'").replace("STEP", "n.v + n.v"), "size limit"),

@@ -58,6 +58,11 @@ def controls_in(tokenizer, ids):
     return spellings(tokenizer, [token for token in ids if types[token] == TokenType.CONTROL])
 
 
+def shared_length(ids, others):
+    pairs = enumerate(zip(ids, others, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(ids), len(others)))
+
+
 def read_ranks(package, path):
     """A tiktoken file from a package, which is never imported: the bytes of each token, by id."""
     try:
