@@ -23,7 +23,8 @@ def pack(matrix: Matrix, packed: NDArray[np.uint8]) -> None:
     format = FORMATS[matrix.type]
     shorts = format.shorts
     fields = (
-        (0, shorts.start, "u4"),
+        (0, format.lone_bytes, "u1"),
+        (format.lone_bytes, shorts.start, "u4"),
         (shorts.start, shorts.stop, "u2"),
         (shorts.stop, format.size, "u4"),
     )

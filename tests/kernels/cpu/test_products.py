@@ -19,7 +19,7 @@ from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.weights import Matrix, Norm
 from ggufleet_worker.model.source import WEIGHT_TYPES
 from tests.kernels.cpu.oracle import FLOAT_TYPES, rounded
-from tests.kernels.cuda.layers import random_matrix
+from tests.kernels.cuda.layers import random_matrix, set_scale
 
 ROWS, COLUMNS = 77, 768  # two panels and a part
 NORM = Norm(np.ones(COLUMNS, np.float32), 1e-5)
@@ -79,7 +79,11 @@ def test_the_largest_codes_and_inputs_overflow_nothing(kind, instructions):
     format = FORMATS[kind]
     blocks = np.empty((ROWS, COLUMNS // format.columns, format.size), np.uint8)
     blocks[:] = np.resize([0xFF, 0x80, 0x7F, 0x01], ROWS)[:, None, None]
-    blocks[..., format.shorts] = 0x2C  # halves near 1/16
+    blocks[..., format.shorts] = 0x2C  # fp16 scales near 1/16
+    if kind == Type.MXFP4:
+        blocks[..., 0] = 124
+    elif kind == Type.IQ1_M:
+        set_scale(blocks.reshape(-1, format.size), kind, np.array([[1 / 16]]))
     matrix = Matrix("extreme", kind, COLUMNS, blocks.reshape(ROWS, -1))
     vectors = np.float32([[1], [-1]]).repeat(COLUMNS, axis=1)
     assert_is_product(times(matrix, vectors, instructions), matrix, vectors)
@@ -103,6 +107,16 @@ def test_an_embedding_is_the_decoded_row(kind, instructions):
     recorder.tokens[:ROWS] = np.arange(ROWS)[::-1]
     run(recorder, instructions, ROWS)
     np.testing.assert_array_equal(found[::-1], 2 * gguf.dequantize(matrix.data, kind))
+
+
+def test_mxfp4_is_exact_from_the_smallest_scales_to_the_largest(instructions):
+    matrix = random_matrix(Type.MXFP4, ROWS, 2880, np.random.default_rng(0))
+    matrix.data[:, ::17] = np.resize(np.arange(1, 252), (ROWS, 90))
+    recorder = record(matrix)
+    found = recorder.embed(matrix, NORM, 1.0).values[:ROWS]
+    recorder.tokens[:ROWS] = np.arange(ROWS)
+    run(recorder, instructions, ROWS)
+    np.testing.assert_array_equal(found, gguf.dequantize(matrix.data, Type.MXFP4))
 
 
 def test_packing_leaves_one_copy_of_a_mapped_file_in_memory(tmp_path):

@@ -63,8 +63,10 @@ def test_an_unknown_family_is_refused_with_the_known_ones(tmp_path):
 
 
 def test_an_unknown_weight_type_is_refused_with_the_known_ones(tmp_path):
-    path = write_tiny_model(tmp_path / "m.gguf", type=GGMLQuantizationType.MXFP4)
-    assert all(word in refusal(path) for word in ("token_embd", "MXFP4", "Q8_0", "IQ4_XS"))
+    path = write_tiny_model(
+        tmp_path / "m.gguf", type=GGMLQuantizationType.TQ2_0, width=256, ffn=256
+    )
+    assert all(word in refusal(path) for word in ("token_embd", "TQ2_0", "Q8_0", "IQ4_XS"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm  # type: ignore[import-untyped]
 
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.cpu.native.ir import F16, F32, I8, I16, I32, VOID, Code, Value
+from ggufleet_kernels.cpu.native.ir import BOOL, F16, F32, I8, I16, I32, I64, VOID, Code, Value
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class InstructionSet:
         return total.to(F32)
 
     def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        """Replace each byte of `nibbles` with that entry of a table of 16."""
+        """Replace each byte of `nibbles` with that entry of a table of up to 16."""
         code, indices = nibbles.code, nibbles.view(I8)
-        entries = code.vector(I8, [*table] * (self.lanes // 4))
+        entries = code.vector(I8, [*table, *[0] * (16 - len(table))] * (self.lanes // 4))
         if "avx2" in self.features:
             return code.call(self._x86("pshuf.b"), indices.type, entries, indices).view(I32)
         if self.architecture == "aarch64":
@@ -57,6 +57,22 @@ class InstructionSet:
         for index, entry in enumerate(table):
             found = (indices < index).where(found, entry)
         return found.view(I32)
+
+    def gather(self, table: Value, indices: Value) -> Value:
+        """In each lane, the 32-bit word of `table` at that lane's index."""
+        code, words = table.code, indices.type
+        found = code.value(0, words)
+        if "avx2" not in self.features:
+            for lane in range(self.lanes):
+                word = table.load(I32, indices.lane(lane).to(I64))
+                found = code.emit(words, f"insertelement {found}, {word}, i32 {lane}")
+            return found
+        if self.lanes == 8:
+            name, every, size = "avx2.gather.d.d.256", code.value(-1, words), code.value(4, I8)
+        else:
+            name = "avx512.mask.gather.dpi.512"
+            every, size = code.value(1, BOOL * 16), code.value(4, I32)
+        return code.call(f"llvm.x86.{name}", words, found, table, indices, every, size)
 
     def from_half(self, bits: Value) -> Value:
         """Floats from the 16 bits of halves."""

@@ -7,7 +7,7 @@ instruction allows LLVM to reorder floating-point arithmetic: what is written is
 
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -90,6 +90,11 @@ class Value:
         """Lane by lane, `chosen` if this condition holds."""
         a, b = self.code.match(chosen, otherwise)
         return self.code.emit(a.type, f"select {self}, {a}, {b}")
+
+    def equals(self, other: Operand) -> "Value":
+        """Lane by lane, for integers."""
+        a, b = self.code.match(self, other)
+        return self.code.emit(BOOL * a.type.lanes, f"icmp eq {a}, {b.name}")
 
     def at_least(self, bound: Operand) -> "Value":
         """The greater of the two. Like `at_most`, it keeps a NaN in `self` but not in `bound`."""
@@ -180,6 +185,7 @@ class Code:
     def __init__(self, *parameters: Type) -> None:
         self._numbers = itertools.count()
         self._declarations: dict[str, str] = {}
+        self._tables: dict[str, str] = {}
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self.parameters = [self._new(type) for type in parameters]
@@ -207,6 +213,13 @@ class Code:
         address = self._new(POINTER)
         self._allocations.append(f"{address.name} = alloca {type}, i32 {count}, align 64")
         return address
+
+    def table(self, words: Sequence[int]) -> Value:
+        """The address of constant 32-bit words. Equal tables share one."""
+        text = f"[{len(words)} x i32] [{_join(f'i32 {word}' for word in words)}]"
+        name = self._tables.setdefault(text, f"@table{len(self._tables)}")
+        self._declarations[name] = f"{name} = private constant {text}, align 64"
+        return Value(self, POINTER, name)
 
     def value(self, operand: Operand, type: Type = I64) -> Value:
         """A number as a constant of `type`, or a Value with as many lanes as `type`."""

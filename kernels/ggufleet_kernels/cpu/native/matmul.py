@@ -1,4 +1,4 @@
-"""The kernels that read weights: the matrix product, for every type, and the look-up of a row."""
+"""The kernels that read weights: the matmul, for every type, and the look-up of a row."""
 
 import math
 
