@@ -8,14 +8,14 @@ from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.grids import GRID_TYPES, grid_of
 from ggufleet_kernels.weights import Matrix
 
-CHUNK = 128  # columns that a product takes at a time
+CHUNK = 128  # columns that a matmul takes at a time
 TILE = 128  # outputs that a block makes
 PANEL_ROWS = 64
 
 HEADROOM = 32.0
-"""Activations that could overflow a half are stored divided by this, which makes the limit 2e6.
+"""Activations that could overflow fp16 are stored divided by this, which makes the limit 2e6.
 
-Small values lose nothing that matters: tensor cores take subnormal halves at full precision.
+Small values lose nothing that matters: tensor cores take subnormal fp16 at full precision.
 """
 
 # Bits in a code, and 32-bit words of scales for each 128 weights.
