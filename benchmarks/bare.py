@@ -50,7 +50,7 @@ def decode(engine: Engine, prompts: list[list[int]], reply_tokens: int) -> list[
         for index, prompt in enumerate(prompts)
     ]
     stream = engine.attach(hear)
-    engine.order(stream, AttachRequest(starts=starts))
+    engine.command(stream, AttachRequest(starts=starts))
     done.wait()
     engine.detach(stream)
 

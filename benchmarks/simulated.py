@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.rpc.server import Addresses
 from ggufleet.sampling import NO_TOKEN, PROPOSAL
 from ggufleet.step import PAGE_TOKENS, Step
@@ -45,8 +46,8 @@ class SimulatedBackend:
     def upload(self) -> None:
         """It reads no weights."""
 
-    def warm_up(self) -> int:
-        return self._pages
+    def warm_up(self) -> CacheLayout:
+        return CacheLayout(self._pages)
 
     def submit(self, step: Step) -> None:
         self._free_at = max(self._free_at, time.perf_counter()) + self._seconds[len(step.tokens)]

@@ -11,7 +11,7 @@ In order, a row of the model's logits goes through:
 7. Top-p, which allows those with less than p of the top k's probability above them.
 8. Min-p, which allows those that are at least p times as likely as the first.
 
-Log-probabilities and alternatives come from the logits as they were before all of that.
+Logprobs and top logprobs (`alternatives` below) come from the logits as they were before all that.
 
 The next token is the allowed one with the highest `logit / temperature + noise`. The noise is
 Gumbel, which makes that a draw from the softmax, and it is hashed from the seed, the position and
@@ -131,11 +131,13 @@ def make_sampling(
 def check_sampling(temperature: float, top_k: int, top_p: float, min_p: float = 0) -> None:
     """Refuse settings that define no distribution."""
     if not (math.isfinite(temperature) and temperature >= 0):
-        raise RequestError(f"temperature is {temperature:g}; it must be finite and at least 0")
+        raise RequestError.about(
+            "temperature", f"is {temperature:g}; it must be finite and at least 0"
+        )
     if top_k < 0:
-        raise RequestError(f"top_k is {top_k}; it must be at least 1, or 0 for no limit")
+        raise RequestError.about("top_k", f"is {top_k}; it must be at least 1, or 0 for no limit")
     if not 0 < top_p <= 1:
-        raise RequestError(f"top_p is {top_p:g}; it must be above 0 and at most 1")
+        raise RequestError.about("top_p", f"is {top_p:g}; it must be above 0 and at most 1")
     _check_range("min_p", min_p, 0, 1)
 
 
@@ -149,9 +151,15 @@ def check_penalties(repetition: float, frequency: float, presence: float) -> Non
 def check_bias(logit_bias: Mapping[int, float], vocabulary_size: int) -> None:
     """Refuse too many biases, or one out of range. -inf is in range, and rules its token out."""
     if len(logit_bias) > MAX_BIASES:
-        raise RequestError(f"logit_bias has {len(logit_bias)} entries; the limit is {MAX_BIASES}")
+        raise RequestError.about(
+            "logit_bias", f"has {len(logit_bias)} entries; the limit is {MAX_BIASES}"
+        )
     for token, bias in logit_bias.items():
-        _check_range("a token id in logit_bias", token, 0, vocabulary_size - 1)
+        if not 0 <= token < vocabulary_size:
+            raise RequestError(
+                f"a token id in logit_bias is {token}; it must be from 0 to {vocabulary_size - 1}",
+                field="logit_bias",
+            )
         if bias != -math.inf:
             _check_range(f"logit_bias[{token}]", bias, -100, 100)
 
@@ -230,7 +238,7 @@ def choose(
 
 def _check_range(name: str, value: float, least: float, most: float) -> None:
     if not least <= value <= most:
-        raise RequestError(f"{name} is {value:.7g}; it must be from {least} to {most}")
+        raise RequestError.about(name, f"is {value:.7g}; it must be from {least} to {most}")
 
 
 def _rank_alternatives(raw: NDArray[np.float32], log_sum_exp: Any, out: NDArray[np.void]) -> None:

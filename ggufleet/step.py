@@ -84,7 +84,7 @@ class Step:
     """[sequence] Where the page table of full attention begins in `pages`."""
 
     sampled_rows: NDArray[np.int32]
-    """[proposal] The rows whose next token is wanted, in any order. A run may have none, or many."""
+    """[proposal] The rows whose next token is wanted, in any order: none of a run's, or many."""
 
     sampling: NDArray[np.void]
     """[proposal] A ggufleet.sampling.SAMPLING record for each of them."""

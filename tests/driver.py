@@ -1,13 +1,14 @@
 """Runs token lists through any back end, with no scheduler in between."""
 
 from contextlib import closing, contextmanager
-from itertools import accumulate, cycle, pairwise, zip_longest
+from dataclasses import dataclass
+from itertools import cycle, islice, pairwise, zip_longest
 
 import numpy as np
 
 from ggufleet.modelfile import read_model
 from ggufleet.sampling import make_sampling
-from ggufleet.step import PAGE_TOKENS, Step
+from ggufleet.step import NO_SLOT, PAGE_TOKENS, STATE, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_worker.model import load_model
 
@@ -18,6 +19,22 @@ def read(path, context=None):
     return load_model(file, np.ones(len(file.metadata["tokenizer.ggml.tokens"]), bool), context)
 
 
+@dataclass
+class Tables:
+    """A sequence's memory, where the model has more than one page table or has recurrent state."""
+
+    pages: dict  # by window
+    slot: int | None
+    settled: int = 0
+
+    def state(self, start, end):
+        """The STATE of its next run. It lags by 0 to 11 tokens, so that runs replay some."""
+        position = self.settled if start else 0
+        self.settled = max(position, end - end * 5 % 12, 1)
+        source = self.slot if start else NO_SLOT
+        return source, position, self.slot, self.settled, [(NO_SLOT, NO_SLOT)] * 3
+
+
 def make_step(runs, sampled_rows=None, sampling=None, **arrays):
     """A Step from (tokens, start, page table) runs. By default every row is sampled, greedily."""
     tokens, starts, tables = zip(*runs, strict=True)
@@ -25,23 +42,47 @@ def make_step(runs, sampled_rows=None, sampling=None, **arrays):
     rows = np.array(range(sum(counts)) if sampled_rows is None else sampled_rows, np.int32)
     if sampling is None:
         sampling = make_sampling(len(rows))
+    if isinstance(tables[0], Tables):
+        arrays = _memory_of(tables, starts, counts) | arrays
+    else:
+        offsets = np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32)
+        arrays |= {"pages": np.concatenate(tables).astype(np.int32), "page_offsets": offsets}
     return Step(
         tokens=np.concatenate(tokens).astype(np.int32),
         counts=np.array(counts, np.int32),
         starts=np.array(starts, np.int32),
-        pages=np.concatenate(tables).astype(np.int32),
-        page_offsets=np.cumsum([0, *map(len, tables[:-1])], dtype=np.int32),
         sampled_rows=rows,
         sampling=sampling,
         **arrays,
     )
 
 
+def _memory_of(tables, starts, counts):
+    """As the scheduler does, this leaves out the pages before each window."""
+    pages, offsets = [], {window: [] for window in tables[0].pages}
+    for window, own in offsets.items():
+        for table, start in zip(tables, starts, strict=True):
+            first = max(start - window + 1, 0) // PAGE_TOKENS if window else 0
+            own.append(len(pages) - first)
+            pages += table.pages[window][first:]
+    offsets = {window: np.array(own, np.int32) for window, own in offsets.items()}
+    memory = {
+        "pages": np.array(pages, np.int32),
+        "page_offsets": next(iter(offsets.values())),
+        "window_offsets": {window: own for window, own in offsets.items() if window},
+    }
+    if tables[0].slot is not None:
+        runs = zip(tables, starts, counts, strict=True)
+        states = [table.state(start, start + count) for table, start, count in runs]
+        memory["states"] = np.array(states, STATE)
+    return memory
+
+
 @contextmanager
-def drive(backend, model, *, batch_tokens=256, sequences=256, kv_tokens=4096, kv_type="f16"):
+def drive(backend, model, *, batch_tokens=256, sequences=256, kv_tokens=4096, **capacity):
     """Start `backend` on `model`, yield a Driver, and close the back end afterwards."""
     with closing(backend):
-        capacity = Capacity(model.context, batch_tokens, sequences, kv_tokens, kv_type=kv_type)
+        capacity = Capacity(model.context, batch_tokens, sequences, kv_tokens, **capacity)
         backend.compile(model.forward, capacity)
         backend.upload()
         yield Driver(backend, backend.warm_up())
@@ -50,16 +91,29 @@ def drive(backend, model, *, batch_tokens=256, sequences=256, kv_tokens=4096, kv
 class Driver:
     """Each call scatters its sequences anew over pages that earlier calls have left dirty."""
 
-    def __init__(self, backend, pages):
+    def __init__(self, backend, layout):
         self.backend = backend
-        self.pages = pages
+        self.layout = layout
         self._random = np.random.default_rng(0)
 
     def page_tables(self, lengths):
-        """A page table for a sequence of each length, with no page shared."""
-        ends = list(accumulate(-(-length // PAGE_TOKENS) for length in lengths))
-        assert ends[-1] <= self.pages, "these sequences need a larger kv_tokens"
-        return np.split(self._random.permutation(self.pages), ends)[:-1]
+        """A page table, or else Tables, for a sequence of each length. No memory is shared."""
+        layout, lengths = self.layout, list(lengths)
+        needed = sum(layout.blocks_for(length, length) for length in lengths)
+        assert needed <= layout.blocks, "these sequences need a larger kv_tokens"
+        blocks = iter(self._random.permutation(layout.blocks).tolist())
+        slots = iter(self._random.permutation(layout.state_slots).tolist() or [None] * needed)
+
+        def pages(group, length):
+            own = islice(blocks, group.blocks_for(length, length))
+            return [block * group.pages + i for block in own for i in range(group.pages)]
+
+        if len(layout.groups) == 1 and not (layout.state_slots or layout.groups[0].window):
+            return [np.array(pages(layout.groups[0], length)) for length in lengths]
+        return [
+            Tables({group.window: pages(group, length) for group in layout.groups}, next(slots))
+            for length in lengths
+        ]
 
     def run(self, step):
         """The step's PROPOSAL records and logits."""

@@ -52,6 +52,9 @@ def listening_flags(settings: type[WorkerSettings | CoordinatorSettings]) -> Dec
 memory_flags = together(
     _worker("context", int, "The longest sequence. Default: the model's, or what fits."),
     _worker("kv_tokens", int, "The size of the KV cache. Default: what memory allows."),
+    _worker(
+        "state_slots", int, "Copies of a hybrid's recurrent state. Default: what memory allows."
+    ),
     _worker("kv_type", click.Choice(get_args(KvType)), "How the KV cache stores its values."),
     _worker("memory_fraction", float, "The share of the device's free memory to use."),
 )

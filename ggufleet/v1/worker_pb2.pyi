@@ -8,6 +8,7 @@ from ggufleet.v1 import vocabulary_pb2 as _vocabulary_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,11 +20,37 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Capability:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CAPABILITY_UNSPECIFIED: _Capability.ValueType  # 0
+    """Never sent."""
+    CAPABILITY_BRANCH_POINTS: _Capability.ValueType  # 1
+    """Its model has recurrent layers, whose prefixes it can reuse only from a snapshot. It takes
+    snapshots at Start.branch_points.
+    """
+
+class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
+    """Something that not every worker does. Releases mix during an upgrade, so a coordinator goes by
+    these and never by a worker's version.
+    """
+
+CAPABILITY_UNSPECIFIED: Capability.ValueType  # 0
+"""Never sent."""
+CAPABILITY_BRANCH_POINTS: Capability.ValueType  # 1
+"""Its model has recurrent layers, whose prefixes it can reuse only from a snapshot. It takes
+snapshots at Start.branch_points.
+"""
+Global___Capability: _TypeAlias = Capability  # noqa: Y015
+
 @_typing.final
 class AttachRequest(_message.Message):
-    """A coordinator's orders, applied in the order of these fields.
-    An order for a sequence that the worker no longer has is ignored.
-    An order that breaks a rule given here ends its sequence with a Failure.
+    """A coordinator's commands, applied in the order of these fields.
+    A command for a sequence that the worker no longer has is ignored.
+    A command that breaks a rule given here ends its sequence with a Failure.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -132,6 +159,7 @@ class Start(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    BRANCH_POINTS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the coordinator, and never used twice on a stream."""
     max_length: _builtins.int
@@ -160,7 +188,7 @@ class Start(_message.Message):
     reply_length: _builtins.int
     """Where the prompt ends: this many of the tokens, at their end and never all, are the reply's."""
     alternatives: _builtins.int
-    """How many of the likeliest tokens come with each proposal, up to 20."""
+    """How many top logprobs come with each proposal, up to 20."""
     masked: _builtins.bool
     """Whether each proposal waits for a Mask. The prompt is read meanwhile."""
     score_from: _builtins.int
@@ -168,7 +196,7 @@ class Start(_message.Message):
     The prefix cache can then stand in only for what lies before it.
     """
     score_alternatives: _builtins.int
-    """How many of the likeliest tokens come with each of those, up to 20."""
+    """How many top logprobs come with each of those, up to 20."""
     cache_salt: _builtins.bytes
     """Sequences share cached prefixes only if this is the same."""
     request_id: _builtins.str
@@ -186,6 +214,12 @@ class Start(_message.Message):
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
         """Added to these tokens' logits. -inf rules a token out."""
+
+    @_builtins.property
+    def branch_points(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Lengths of prefixes of `tokens` that later requests are likely to share, such as the system
+        prompt. They never change a token. Send them to workers with CAPABILITY_BRANCH_POINTS.
+        """
 
     def __init__(
         self,
@@ -212,10 +246,11 @@ class Start(_message.Message):
         cache_salt: _builtins.bytes = ...,
         request_id: _builtins.str = ...,
         exclusive: _builtins.bool = ...,
+        branch_points: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cache_salt", b"cache_salt", "exclusive", b"exclusive", "frequency_penalty", b"frequency_penalty", "id", b"id", "logit_bias", b"logit_bias", "masked", b"masked", "max_length", b"max_length", "min_p", b"min_p", "noise_key", b"noise_key", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "reply_length", b"reply_length", "request_id", b"request_id", "run_ahead", b"run_ahead", "score_alternatives", b"score_alternatives", "score_from", b"score_from", "stop_ids", b"stop_ids", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "branch_points", b"branch_points", "cache_salt", b"cache_salt", "exclusive", b"exclusive", "frequency_penalty", b"frequency_penalty", "id", b"id", "logit_bias", b"logit_bias", "masked", b"masked", "max_length", b"max_length", "min_p", b"min_p", "noise_key", b"noise_key", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "reply_length", b"reply_length", "request_id", b"request_id", "run_ahead", b"run_ahead", "score_alternatives", b"score_alternatives", "score_from", b"score_from", "stop_ids", b"stop_ids", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -289,7 +324,7 @@ Global___Rewind: _TypeAlias = Rewind  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
-    """A worker's news."""
+    """An event from a worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -358,6 +393,7 @@ class Hello(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    CAPABILITIES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The worker's ggufleet release."""
     device: _builtins.str
@@ -378,6 +414,10 @@ class Hello(_message.Message):
     def vocabulary(self) -> _vocabulary_pb2.Vocabulary:
         """The model's text side."""
 
+    @_builtins.property
+    def capabilities(self) -> _containers.RepeatedScalarFieldContainer[Global___Capability.ValueType]:
+        """What it offers beyond release 0.1.0, whose workers list nothing. Unknown values are ignored."""
+
     def __init__(
         self,
         *,
@@ -390,10 +430,11 @@ class Hello(_message.Message):
         max_sequences: _builtins.int = ...,
         vocabulary: _vocabulary_pb2.Vocabulary | None = ...,
         instance: _builtins.str = ...,
+        capabilities: _abc.Iterable[Global___Capability.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,7 +479,7 @@ class Status(_message.Message):
     running: _builtins.int
     """Sequences that hold KV cache, of every coordinator."""
     waiting: _builtins.int
-    """Sequences that are queued or paused, of every coordinator."""
+    """Sequences that are queued or preempted, of every coordinator."""
     kv_tokens_used: _builtins.int
     """Tokens of the KV cache that running sequences hold."""
     kv_tokens: _builtins.int
@@ -450,13 +491,13 @@ class Status(_message.Message):
     elsewhere, and count no death against them.
     """
     exclusive: _builtins.bool
-    """An exclusive sequence has its turn, so that no other is computed or can be to blame.
+    """An exclusive run is under way, so that no other sequence is computed or can be to blame.
     A Status goes to every coordinator as soon as this changes.
     """
     @_builtins.property
     def memory(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The device's bytes by purpose: weights, kv_cache, workspace, and from a GPU's driver other,
-        reserved and free, which are a few seconds old.
+        """The device's bytes by purpose: weights, kv_cache, workspace, a hybrid model's recurrent_state,
+        and from a GPU's driver other, reserved and free, which are a few seconds old.
         """
 
     def __init__(
@@ -481,11 +522,11 @@ Global___Status: _TypeAlias = Status  # noqa: Y015
 
 @_typing.final
 class Turn(_message.Message):
-    """Says that every other sequence is held and the device is idle. Exclusive sequences get their
-    turns one at a time, in order of arrival, ahead of all others.
+    """Begins an exclusive run: every other sequence is held and the device is idle. Exclusive sequences
+    run one at a time, in order of arrival, ahead of all others.
 
     The sequence runs only once it is in `proceeds`, so a death before that was sent is not its doing.
-    The turn lasts until it is released or fails. As everybody else waits, release it as soon as it
+    The run lasts until it is released or fails. As everybody else waits, release it as soon as it
     is cleared, and start it again as an ordinary sequence.
     """
 
@@ -605,7 +646,7 @@ Global___Proposals: _TypeAlias = Proposals  # noqa: Y015
 
 @_typing.final
 class Scores(_message.Message):
-    """The log-probabilities of consecutive tokens of a prompt.
+    """Prompt logprobs: those of consecutive tokens of a prompt.
     A sequence's Scores arrive in order, with no gap or repeat, and before its first proposal.
     """
 
@@ -656,14 +697,14 @@ class Failure(_message.Message):
     id: _builtins.int
     """The sequence."""
     invalid: _builtins.bool
-    """Whether an order was at fault rather than the model or the worker.
+    """Whether a command was at fault rather than the model or the worker.
     That includes a mask or a bias that leaves no token.
     """
     message: _builtins.str
     """The cause, fit to show to a client."""
     lapsed: _builtins.bool
-    """Nothing is wrong with it, but it was exclusive and left the worker idle for 2 s of its turn,
-    waiting for orders. Start it again when it can go on.
+    """Nothing is wrong with it, but it was exclusive and left the worker idle for 2 s of its run,
+    waiting for commands. Start it again when it can go on.
     """
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a worker needs from a device, and the choice of one."""
+"""What a worker needs from a device."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -6,14 +6,16 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.step import Step
+from ggufleet.cache_layout import CacheLayout
+from ggufleet.sampling import make_sampling
+from ggufleet.step import NO_SLOT, STATE, Step
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats
 
 KvType = Literal["f16", "q8_0"]
 """How keys and values are stored.
 
-With q8_0, every 32 elements of a head share a half `d = max(abs(x)) / 127`. An element is stored
+With q8_0, every 32 elements of a head share an fp16 `d = max(abs(x)) / 127`. An element is stored
 as the int8 nearest to `x / d`, and read as `d` times that. Heads must be a multiple of 32 wide.
 """
 
@@ -29,6 +31,7 @@ class Capacity:
     memory_fraction: float = 0.9  # of the memory that was free at the start
     kv_type: KvType = "f16"
     least_kv_tokens: int = 1  # with room for fewer, `compile` may refuse the model at once
+    state_slots: int | None = None  # of recurrent state; None: as CacheShape.within decides
 
 
 class Backend(Protocol):
@@ -51,8 +54,8 @@ class Backend(Protocol):
     def upload(self) -> None:
         """Put the weights where the code reads them."""
 
-    def warm_up(self) -> int:
-        """Make the KV cache and run the code once. Returns how many pages the cache has."""
+    def warm_up(self) -> CacheLayout:
+        """Make the KV cache and any recurrent state, and run the code once."""
 
     def submit(self, step: Step) -> None:
         """Start a step. At most two may be uncollected."""
@@ -67,10 +70,19 @@ class Backend(Protocol):
         """[proposal, token] of the last step, once every step is collected."""
 
     def memory(self) -> dict[str, int]:
-        """Bytes by purpose: weights, kv_cache and workspace.
+        """Bytes by purpose: weights, kv_cache, workspace and, if there is any, recurrent_state.
 
         Any thread may ask, and it never waits for a step.
         """
 
     def close(self) -> None:
         """Give back all memory."""
+
+
+def warm_up_step(layout: CacheLayout) -> Step:
+    """One token of one sequence. Its groups share page 0, since nothing reads the result."""
+    zero = np.zeros(1, np.int32)
+    states = np.zeros(min(layout.state_slots, 1), STATE)
+    states["source"] = states["snapshots"]["slot"] = NO_SLOT
+    states["settle"] = 1
+    return Step(zero, zero + 1, zero, zero, zero, zero, make_sampling(), states=states)

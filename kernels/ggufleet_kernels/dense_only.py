@@ -63,6 +63,4 @@ class DenseOnly:
 
 
 def _refuse(feature: str) -> NoReturn:
-    raise DeviceError(
-        f"the model has {feature}, which this device cannot run; choose another"
-    )
+    raise DeviceError(f"the model has {feature}, which this device cannot run; choose another")

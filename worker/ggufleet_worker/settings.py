@@ -17,6 +17,7 @@ _LEAST = {
     "mixed_batch_tokens": 1,
     "kv_tokens": PAGE_TOKENS,
     "threads": 1,
+    "state_slots": 2,  # a sequence's own, and the snapshot that it starts from
 }
 
 
@@ -61,6 +62,9 @@ class WorkerSettings:
     """Coordinators must present a certificate that this authority signed."""
     insecure: bool = False
     """Whether it may listen beyond loopback with neither a token nor `tls_ca`."""
+    state_slots: int | None = None
+    """Copies of a hybrid model's recurrent state: one for each running sequence, and the rest for
+    the prefix cache. None: two for each sequence, within half of the cache's memory."""
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

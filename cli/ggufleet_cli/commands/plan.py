@@ -3,10 +3,12 @@ from typing import Any
 
 import click
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_cli import settings
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
+from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.memory import CONTEXT_BYTES, Budget, size
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
@@ -45,16 +47,25 @@ def plan(model: str, memory: int | None, **flags: Any) -> None:
     _row("workspace", budget.workspace)
     _row("graphs", budget.graphs)
     _row("driver", CONTEXT_BYTES)
+    shape = budget.shape
     if memory is None:
-        _row("KV cache", budget.page * 1024 // PAGE_TOKENS, "for each 1,024 tokens")
+        layout = shape.holding(1)
+        blocks = sum(1024 / group.block_tokens for group in layout.groups)
+        windowed = ", but windowed layers keep only their window" * any(shape.windows)
+        _row("KV cache", int(blocks * shape.block_bytes), f"for each 1,024 tokens{windowed}")
+        if shape.state_bytes:
+            _row("state", shape.state_bytes, "for each sequence, and for each cached prefix")
         click.echo()
         for gib in _USUAL_GIB:
             click.echo(f"{gib:>3} GiB holds {_holding(budget, gib << 30)}")
         return
 
-    pages = budget.pages(max(memory - CONTEXT_BYTES, 0))
-    _row("KV cache", pages * budget.page, f"{pages * PAGE_TOKENS:,} tokens of {capacity.kv_type}")
-    _row("total", CONTEXT_BYTES + budget.fixed + pages * budget.page, f"of {size(memory)}")
+    layout = budget.cache(max(memory - CONTEXT_BYTES, 0))
+    caches = shape.nbytes(layout)
+    _row("KV cache", caches["kv_cache"], f"{layout.tokens:,} tokens of {capacity.kv_type}")
+    if layout.state_slots:
+        _row("state", caches["recurrent_state"], f"{layout.state_slots:,} slots")
+    _row("total", CONTEXT_BYTES + budget.fixed + sum(caches.values()), f"of {size(memory)}")
     click.echo(f"\nThat holds {_holding(budget, memory)}.")
 
 
@@ -64,10 +75,19 @@ def _row(label: str, nbytes: int, note: str = "") -> None:
 
 def _holding(budget: Budget, memory: int) -> str:
     try:
-        tokens = budget.pages(memory - CONTEXT_BYTES) * PAGE_TOKENS
+        layout = budget.cache(memory - CONTEXT_BYTES)
     except DeviceError:
         return "too little"
-    longest = min(tokens, budget.capacity.context)
+    capacity = budget.shape.capacity
+    longest = layout.longest(capacity.context, capacity.batch_tokens)
     lengths = [*(length for length in (2048, 8192, 32768) if length < longest), longest]
-    counts = [f"{min(tokens // n, budget.capacity.sequences)} x {n:,}" for n in lengths]
+    counts = [f"{_sequences(layout, capacity, length)} x {length:,}" for length in lengths]
     return f"{' or '.join(counts)} tokens at once"
+
+
+def _sequences(layout: CacheLayout, capacity: Capacity, length: int) -> int:
+    """How many fit, if all but one are decoding. A prompt holds more of its windows' pages."""
+    reading = layout.blocks_for(length, capacity.batch_tokens)
+    decoding = layout.blocks_for(length, min(PAGE_TOKENS, capacity.batch_tokens))
+    fit = 1 + (layout.blocks - reading) // decoding
+    return min(fit, capacity.sequences, layout.state_slots or fit)

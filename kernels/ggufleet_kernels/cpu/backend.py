@@ -5,21 +5,22 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
-from ggufleet.sampling import PROPOSAL, make_sampling, propose
-from ggufleet.step import PAGE_TOKENS, Step
-from ggufleet_kernels.backend import Capacity
+from ggufleet.sampling import PROPOSAL, propose
+from ggufleet.step import Step
+from ggufleet_kernels.backend import Capacity, warm_up_step
+from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cpu.memory import available_memory
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Pool, Program
-from ggufleet_kernels.cpu.recorder import PASS_ROWS, Recorder, heads_of
+from ggufleet_kernels.cpu.recorder import PASS_ROWS, Recorder
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.dense_only import DenseOnly
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
-from ggufleet_kernels.reference.kv_cache import check_kv_type
 from ggufleet_kernels.weights import Floats
 
 
@@ -48,16 +49,10 @@ class CpuBackend:
     def compile(self, forward: Forward, capacity: Capacity) -> None:
         inventory = Inventory()
         forward(inventory)
-        check_kv_type(inventory.attentions, capacity.kv_type)
-        storage = self._storage
+        shape, storage = CacheShape(inventory.attentions, 0, capacity), self._storage
         storage.reserve_weights(inventory.tables + inventory.matrices)
-        page_bytes = {layer: heads_of(layer, capacity).page_bytes for layer in inventory.attentions}
-        self._pages = _count_pages(capacity, storage.sizes["weights"], sum(page_bytes.values()))
-        caches = {
-            layer: storage.allocate("kv_cache", self._pages * size)
-            for layer, size in page_bytes.items()
-        }
-        self._plan = Recorder(storage, caches, capacity)
+        self._layout = _size_cache(shape, storage.sizes["weights"])
+        self._plan = Recorder(storage, shape, self._layout)
         self._logits: Floats = forward(DenseOnly(self._plan)).values
         self._layers = Program(self._plan.layers, self._instructions)
         self._head = Program(self._plan.head, self._instructions)
@@ -66,11 +61,10 @@ class CpuBackend:
         weights = list(self._storage.weights.items())
         self._pool.map(lambda index: pack(*weights[index]), len(weights))
 
-    def warm_up(self) -> int:
-        zero = np.zeros(1, np.int32)
-        self.submit(Step(zero, zero + 1, zero, zero, zero, zero, make_sampling()))
+    def warm_up(self) -> CacheLayout:
+        self.submit(warm_up_step(self._layout))
         self.collect()
-        return self._pages
+        return self._layout
 
     def submit(self, step: Step) -> None:
         self._pending.append(step)
@@ -108,14 +102,15 @@ class CpuBackend:
         plan = self._plan
         first_rows = step.counts.cumsum() - step.counts
         positions = np.arange(len(tokens)) + np.repeat(step.starts - first_rows, step.counts)
-        tables = np.repeat(step.page_offsets, step.counts)
+        tables = {window: step.table_offsets(window).repeat(step.counts) for window in plan.tables}
         plan.pages[: len(step.pages)] = step.pages
 
         for first in range(0, len(tokens), PASS_ROWS):
             count = min(len(tokens) - first, PASS_ROWS)
             rows = slice(first, first + count)
-            plan.tokens[:count], plan.tables[:count] = tokens[rows], tables[rows]
-            plan.positions[:count] = positions[rows]
+            plan.tokens[:count], plan.positions[:count] = tokens[rows], positions[rows]
+            for window, offsets in tables.items():
+                plan.tables[window][:count] = offsets[rows]
             for (rope, head_size), rotations in plan.rotations.items():
                 rotations[:count] = rope.table(plan.positions[:count], head_size)
             self._pool.run(self._layers, count)
@@ -136,7 +131,8 @@ class CpuBackend:
         return proposals
 
 
-def _count_pages(capacity: Capacity, weight_bytes: int, page_bytes: int) -> int:
+def _size_cache(shape: CacheShape, weight_bytes: int) -> CacheLayout:
+    capacity = shape.capacity
     allowed = int(available_memory() * capacity.memory_fraction)
     if weight_bytes > allowed:
         raise DeviceError(
@@ -144,18 +140,13 @@ def _count_pages(capacity: Capacity, weight_bytes: int, page_bytes: int) -> int:
             "choose a smaller file, raise --memory-fraction or free some memory"
         )
     room = allowed - weight_bytes
-    fit = room // page_bytes
-    if capacity.kv_tokens is None:
-        # Unlike a GPU's, this memory is shared, so by default most of it is left to others.
-        one_sequence = -(-capacity.context // PAGE_TOKENS)
-        wanted = min(one_sequence * capacity.sequences, max(fit // 4, one_sequence))
-        pages = max(min(wanted, fit), 1)
-    else:
-        pages = -(-capacity.kv_tokens // PAGE_TOKENS)
-    if pages > fit:
+    least = shape.least() if capacity.kv_tokens else shape.holding(1)
+    if (needed := shape.total_bytes(least)) > room:
         raise DeviceError(
-            f"a KV cache of {pages * PAGE_TOKENS} tokens needs {pages * page_bytes >> 20} MiB, "
-            f"but {room >> 20} MiB may be used, which holds {fit * PAGE_TOKENS}; "
+            f"a KV cache of {least.tokens} tokens needs {needed >> 20} MiB, but {room >> 20} MiB "
+            f"may be used, which holds {max(shape.within(room).tokens, 0)}; "
             "lower --kv-tokens, raise --memory-fraction or free some memory"
         )
-    return pages
+    # Unlike a GPU's, this memory is shared, so by default most of it is left to others.
+    one_sequence = shape.total_bytes(shape.holding(capacity.context))
+    return shape.within(min(max(room // 4, needed, one_sequence), room))

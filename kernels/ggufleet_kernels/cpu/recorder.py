@@ -1,14 +1,14 @@
 """Turns a model's `forward` into jobs for the kernels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.step import PAGE_TOKENS
-from ggufleet_kernels.backend import Capacity
+from ggufleet.cache_layout import CacheLayout
+from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cpu.native.attention import Heads, attend, rotate_and_store
 from ggufleet_kernels.cpu.native.formats import FORMATS, Quantized
 from ggufleet_kernels.cpu.native.matmul import embed, multiply
@@ -47,10 +47,6 @@ class Product:
     scale: float = 1.0
 
 
-def heads_of(attention: Attention, capacity: Capacity) -> Heads:
-    return Heads(attention.head_size, attention.heads, attention.kv_heads, capacity.kv_type)
-
-
 class Recorder:
     """Ops that note phases of jobs: `layers` for each pass, and then `head` for the sampled rows.
 
@@ -58,17 +54,21 @@ class Recorder:
     After it, those of `residual` that are sampled must be copied to `sampled`.
     """
 
-    def __init__(
-        self, storage: Storage, caches: Mapping[Attention, NDArray[np.uint8]], capacity: Capacity
-    ) -> None:
-        self._storage, self._caches, self._capacity = storage, caches, capacity
+    def __init__(self, storage: Storage, shape: CacheShape, layout: CacheLayout) -> None:
+        self._storage, self._shape, self._capacity = storage, shape, shape.capacity
+        self._blocks = layout.blocks
+        self._kv_cache = storage.allocate("kv_cache", layout.blocks * shape.block_bytes)
         self.layers: list[list[Job]] = []
         self.head: list[list[Job]] = []
-        self.tokens, self.positions, self.tables = (
-            storage.array(name, np.int32, PASS_ROWS) for name in ("tokens", "positions", "tables")
+        self.tokens = storage.array("tokens", np.int32, PASS_ROWS)
+        self.positions = storage.array("positions", np.int32, PASS_ROWS)
+        self.tables = {
+            window: storage.array(("tables", window), np.int32, PASS_ROWS)
+            for window in shape.windows
+        }
+        self.pages = storage.array(
+            "pages", np.int32, self._capacity.sequences * shape.table_entries
         )
-        table_length = -(-capacity.context // PAGE_TOKENS)
-        self.pages = storage.array("pages", np.int32, capacity.sequences * table_length)
         self.rotations: dict[tuple[Rope, int], Floats] = {}  # by RoPE and head size
 
     def embed(self, table: Matrix, next_norm: Norm, scale: float = 1.0) -> Rows:
@@ -101,7 +101,7 @@ class Recorder:
         self.rotations[attention.rope, size] = rotations
         call = Call(
             rotate_and_store,
-            heads_of(attention, self._capacity),
+            self._heads(attention),
             bool(norms),
             q=q,
             k=k,
@@ -115,7 +115,7 @@ class Recorder:
         return _plain(q)
 
     def attend(self, q: Rows, attention: Attention) -> Rows:
-        heads = heads_of(attention, self._capacity)
+        heads = self._heads(attention)
         out = self._activations("mixed", attention.q.rows)
         call = Call(
             attend,
@@ -201,12 +201,16 @@ class Recorder:
     def _activations(self, name: str, width: int) -> Floats:
         return self._storage.activations(name, PASS_ROWS, width)
 
+    def _heads(self, attention: Attention) -> Heads:
+        shape = attention.head_size, attention.heads, attention.kv_heads
+        return Heads(*shape, self._capacity.kv_type, self._shape.page_stride(attention))
+
     def _paging(self, attention: Attention) -> dict[str, NDArray[np.integer]]:
         return {
             "positions": self.positions,
-            "tables": self.tables,
+            "tables": self.tables[attention.window],
             "pages": self.pages,
-            "cache": self._caches[attention],
+            "cache": self._kv_cache[self._shape.offset(attention, self._blocks) :],
         }
 
 

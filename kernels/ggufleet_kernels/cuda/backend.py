@@ -5,13 +5,15 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.sampling import PROPOSAL, SAMPLING
+from ggufleet.cache_layout import CacheLayout
+from ggufleet.sampling import PROPOSAL
 from ggufleet.step import Step
-from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.backend import Capacity, warm_up_step
+from ggufleet_kernels.cuda.attention_tasks import most_parts
 from ggufleet_kernels.cuda.compiler import compile_all
 from ggufleet_kernels.cuda.gpu import Gpu, device_errors
 from ggufleet_kernels.cuda.identity import gpu_uuid
-from ggufleet_kernels.cuda.inputs import most_parts, pack_step
+from ggufleet_kernels.cuda.inputs import pack_step
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
@@ -37,7 +39,7 @@ class CudaBackend:
         self._capacity = capacity
         self.plan = Plan(forward, capacity, self.gpu.target)
         self._budget = Budget.of(self.plan)
-        self._pages = self._budget.pages(self._free_at_start)
+        self.layout = self._budget.cache(self._free_at_start)
         with device_errors("loading kernels"):
             self.gpu.load(compile_all(self.plan.kernels(), self.gpu.target.arch))
 
@@ -45,13 +47,14 @@ class CudaBackend:
         with device_errors("taking the weights"):
             upload_weights(self.gpu, self.plan.storage.buffers("weights"))
 
-    def warm_up(self) -> int:
+    def warm_up(self) -> CacheLayout:
         gpu, storage = self.gpu, self.plan.storage
+        caches = storage.cache_shape.nbytes(self.layout)
         with device_errors("warming up"):
-            storage.size_caches(self._pages)
             for buffer in storage.buffers("workspace"):
                 buffer.address = gpu.allocate(buffer.nbytes, buffer.name, zeroed=True)
-            gpu.allocate_together(storage.buffers("kv_cache"), "KV cache")
+            self.kv_cache = gpu.allocate(caches["kv_cache"], "KV cache")
+            storage.place_caches(self.kv_cache, self.layout)
             # The host prepares and reads one step in one half while the device uses the other.
             self._inputs = (
                 gpu.pinned(2 * storage.step.nbytes, np.uint8).view(np.int32).reshape(2, -1)
@@ -62,15 +65,14 @@ class CudaBackend:
             storage.progress.address = self._progress.ctypes.data
             self._graphs = {size: gpu.capture(ls) for size, ls in self.plan.launches.items()}
 
-        zero = np.zeros(1, np.int32)
-        self.submit(Step(zero, zero + 1, zero, zero, zero, zero, np.zeros(1, SAMPLING)))
+        self.submit(warm_up_step(self.layout))
         self.collect()
         self._memory = {
             "weights": self._budget.weights,
-            "kv_cache": self._pages * self._budget.page,
+            **caches,
             "workspace": self._budget.workspace,
         }
-        return self._pages
+        return self.layout
 
     def submit(self, step: Step) -> None:
         half, capacity = self._submitted % 2, self._capacity

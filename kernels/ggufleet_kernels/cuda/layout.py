@@ -3,8 +3,6 @@
 from gguf import GGMLQuantizationType as Type
 
 from ggufleet.errors import DeviceError
-from ggufleet.step import PAGE_TOKENS
-from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.grids import GRID_TYPES, grid_of
 from ggufleet_kernels.weights import Matrix
 
@@ -78,18 +76,6 @@ def repack_defines(matrix: Matrix) -> dict[str, str | int]:
 
 def matrix_bytes(matrix: Matrix) -> int:
     return round_up(matrix.rows, TILE) * ceil_div(matrix.columns, CHUNK) * chunk_bytes(matrix)
-
-
-def page_bytes(head_size: int, kv_type: KvType) -> int:
-    """One head's keys, or its values, in one page."""
-    if kv_type == "f16":
-        return PAGE_TOKENS * head_size * 2
-    if head_size % 32:
-        raise DeviceError(
-            f"a q8_0 KV cache needs heads that are a multiple of 32 wide, and this model's are "
-            f"{head_size}; use --kv-type f16"
-        )
-    return PAGE_TOKENS * head_size // 32 * 34
 
 
 def row_stats_bytes(width: int) -> int:

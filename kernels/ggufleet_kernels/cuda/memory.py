@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
-from ggufleet.step import PAGE_TOKENS
-from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.layout import ceil_div, matrix_bytes, round_up
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import Purpose
@@ -16,6 +16,8 @@ from ggufleet_kernels.weights import Matrix
 CONTEXT_BYTES = 526 << 20
 _BYTES_PER_LAUNCH = 4096  # in a graph
 _GRAIN = 2 << 20  # to which it rounds up a large allocation
+
+PURPOSE_NAMES = {"kv_cache": "KV cache", "recurrent_state": "state"}
 
 # Bits that a weight takes on the device, in llama.cpp's usual mixes.
 _QUANTIZATIONS = {
@@ -35,9 +37,8 @@ class Budget:
     weights: int
     workspace: int
     graphs: int
-    page: int  # of the KV cache, over all layers
     matrices: tuple[Matrix, ...]
-    capacity: Capacity
+    shape: CacheShape
 
     @classmethod
     def of(cls, plan: Plan) -> "Budget":
@@ -56,42 +57,43 @@ class Budget:
             weights=total("weights"),
             workspace=sum(rounded) + _GRAIN,
             graphs=_BYTES_PER_LAUNCH * sum(map(len, plan.launches.values())),
-            page=sum(storage.page_bytes.values()),
             matrices=tuple(source for source in sources if isinstance(source, Matrix)),
-            capacity=storage.capacity,
+            shape=storage.cache_shape,
         )
 
     @property
     def fixed(self) -> int:
         return self.weights + self.workspace + self.graphs
 
-    def pages(self, free: int) -> int:
-        """The KV cache's size when `free` bytes are free, or a DeviceError that says what fits."""
-        capacity = self.capacity
-        least = ceil_div(capacity.kv_tokens or capacity.least_kv_tokens, PAGE_TOKENS)
-        fit = (int(free * capacity.memory_fraction) - self.fixed) // self.page
-        if fit < least:
-            raise DeviceError(self._refusal(free, least, fit))
-        usable = capacity.sequences * ceil_div(capacity.context, PAGE_TOKENS)
-        return least if capacity.kv_tokens else min(fit, usable)
-
-    def _refusal(self, free: int, pages: int, fit: int) -> str:
-        cache = pages * self.page
-        needed, allowed = self.fixed + cache, int(free * self.capacity.memory_fraction)
-        parts = {"weights": self.weights, "KV cache": cache, "workspace": self.workspace}
+    def cache(self, free: int) -> CacheLayout:
+        """The cache's size when `free` bytes are free, or a DeviceError that says what fits."""
+        allowed = int(free * self.shape.capacity.memory_fraction)
+        least, fitting = self.shape.least(), self.shape.within(allowed - self.fixed)
+        if fitting.blocks >= least.blocks:
+            return fitting
+        caches = self.shape.nbytes(least)
+        needed = self.fixed + sum(caches.values())
+        parts = {"weights": self.weights, "workspace": self.workspace}
+        parts |= {PURPOSE_NAMES[purpose]: nbytes for purpose, nbytes in caches.items()}
         listed = ", ".join(f"{name} {size(n)}" for name, n in Counter(parts).most_common())
-        cures = ", or ".join(self._cures(free, cache, fit, needed - allowed)) or "a larger GPU"
-        return (
+        cures = ", or ".join(self._cures(free, caches, fitting, needed - allowed)) or "a larger GPU"
+        raise DeviceError(
             f"the model needs {size(needed)} ({listed}), but {size(free)} is free and "
             f"{size(allowed)} of that may be used; it would fit with {cures}"
         )
 
-    def _cures(self, free: int, cache: int, fit: int, excess: int) -> Iterator[str]:
-        if fit > 0:
-            yield f"{'--kv-tokens' if self.capacity.kv_tokens else '--context'} {fit * PAGE_TOKENS}"
-        if self.capacity.kv_type == "f16" and cache * (1 - 34 / 64) >= excess:
+    def _cures(
+        self, free: int, caches: dict[str, int], fitting: CacheLayout, excess: int
+    ) -> Iterator[str]:
+        capacity = self.shape.capacity
+        lookahead = capacity.kv_tokens or capacity.batch_tokens  # --kv-tokens counts every page
+        if tokens := fitting.longest(capacity.kv_tokens or capacity.context, lookahead):
+            yield f"{'--kv-tokens' if capacity.kv_tokens else '--context'} {tokens}"
+        if capacity.kv_type == "f16" and caches["kv_cache"] * (1 - 34 / 64) >= excess:
             yield "--kv-type q8_0"
-        if (percent := ceil_div(100 * (self.fixed + cache), max(free, 1))) < 100:
+        if capacity.state_slots and caches.get("recurrent_state", 0) > excess:
+            yield "a lower --state-slots"
+        if (percent := ceil_div(100 * (self.fixed + sum(caches.values())), max(free, 1))) < 100:
             yield f"--memory-fraction {percent / 100}"
         if self.workspace / 2 >= excess:
             yield "a lower --max-sequences and --max-batch-tokens"

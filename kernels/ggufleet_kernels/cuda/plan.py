@@ -4,11 +4,15 @@ from typing import NamedTuple
 
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cuda.attention import task_rows
+from ggufleet_kernels.cuda.builder import GraphBuilder
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import Recorder, repack_kernel
 from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.dense_only import DenseOnly
+from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Matrix
 
@@ -32,7 +36,10 @@ class Size(NamedTuple):
 
 class Plan:
     def __init__(self, forward: Forward, capacity: Capacity, target: Target) -> None:
-        self.storage = Storage(capacity)
+        inventory = Inventory()
+        forward(inventory)
+        shape = CacheShape(inventory.attentions, 0, capacity)
+        self.storage = Storage(shape, inventory.matrices[-1].columns)
         self.launches: dict[Size, list[Launch]] = {}
         most_rows = {
             True: min(capacity.sequences, capacity.batch_tokens),
@@ -44,11 +51,16 @@ class Plan:
             for n in range(most)
         }
         for size in sorted(sizes):
-            recorder = Recorder(self.storage, target, *size)
+            recorder = Recorder(GraphBuilder(self.storage, target, *size))
             self.logits = forward(DenseOnly(recorder))
             recorder.select(self.logits)
-            self.launches[size] = recorder.launches
-        self.task_rows = recorder.task_rows
+            self.launches[size] = recorder.graph.launches
+        self.task_rows = {
+            window: min(
+                (task_rows(a) for a in inventory.attentions if a.window == window), default=1
+            )
+            for window in shape.windows
+        }
 
     def kernels(self) -> set[Kernel]:
         sources = [buffer.source for buffer in self.storage.buffers("weights")]

@@ -7,7 +7,8 @@ import numpy as np
 
 from ggufleet_kernels.weights import Floats, Matrix
 
-Purpose = Literal["weights", "kv_cache", "workspace"]
+Purpose = Literal["weights", "kv_cache", "recurrent_state", "workspace"]
+Define = int | float | str
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Kernel:
     defines: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, name: str, **defines: int | float | str) -> "Kernel":
+    def of(cls, name: str, **defines: Define) -> "Kernel":
         return cls(name, tuple(sorted((key, _literal(value)) for key, value in defines.items())))
 
 
@@ -50,7 +51,7 @@ PROBE = Kernel("probe", ())
 
 @dataclass(eq=False)
 class Buffer:
-    """Device memory. It starts as its `source`, or as zeros; a KV cache starts as it is found."""
+    """Device memory. It starts as its `source`, or as zeros. Caches start as they are found."""
 
     name: str
     purpose: Purpose
@@ -71,7 +72,7 @@ class Launch:
     shared_bytes: int = 0
 
 
-def _literal(value: int | float | str) -> str:
+def _literal(value: Define) -> str:
     if isinstance(value, str):
         return value
     return str(int(value)) if isinstance(value, int) else f"{float(np.float32(value)).hex()}f"

@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.sampling import PROPOSAL
-from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cuda.layout import TILE, matrix_bytes, page_bytes, round_up
+from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cuda.layout import TILE, matrix_bytes, round_up
 from ggufleet_kernels.cuda.program import Buffer, Purpose
 from ggufleet_kernels.weights import Attention, Floats, Matrix
 
@@ -14,11 +15,13 @@ from ggufleet_kernels.weights import Attention, Floats, Matrix
 class Storage:
     """Asking twice for a thing gives one buffer, so all layers and all graphs share workspace."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, cache_shape: CacheShape, width: int) -> None:
+        self.cache_shape = cache_shape
+        self.capacity = capacity = cache_shape.capacity
+        self.width = width  # of the residual stream
         self.rows = round_up(capacity.batch_tokens, TILE)  # in every activation buffer
         self._buffers: dict[Hashable, Buffer] = {}
-        self.page_bytes: dict[Buffer, int] = {}  # of each layer's KV cache
+        self.residual = self.activations("residual", width, 4)
         self.step = self.scratch("step", 0)  # sized with the logits
         # These two are host memory that the device writes to. Proposals has room for two steps.
         proposal_bytes = 2 * capacity.sequences * PROPOSAL.itemsize
@@ -50,12 +53,11 @@ class Storage:
         return self.scratch(f"{name} [{columns}]", self.rows * round_up(columns, TILE) * itemsize)
 
     def cache(self, attention: Attention) -> Buffer:
-        """Empty until `size_caches`."""
-        buffer = self._buffers.setdefault(attention, Buffer("KV cache", "kv_cache", 0))
-        one_head = page_bytes(attention.head_size, self.capacity.kv_type)
-        self.page_bytes[buffer] = 2 * attention.kv_heads * one_head
-        return buffer
+        """A layer's first page. It has no size of its own, and no address until `place_caches`."""
+        owner = attention.kv_source or attention
+        return self._buffers.setdefault(owner, Buffer("KV cache", "kv_cache", 0))
 
-    def size_caches(self, pages: int) -> None:
-        for buffer, each in self.page_bytes.items():
-            buffer.nbytes = pages * each
+    def place_caches(self, address: int, layout: CacheLayout) -> None:
+        for layer, buffer in self._buffers.items():
+            if isinstance(layer, Attention):
+                buffer.address = address + self.cache_shape.offset(layer, layout.blocks)

@@ -3,9 +3,11 @@
 import numpy as np
 from gguf import GGMLQuantizationType
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.sampling import propose
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.reference.delta_net import new_state_cache
 from ggufleet_kernels.reference.kv_cache import new_kv_cache
 from ggufleet_kernels.reference.matmul import decode_tiles
 from ggufleet_kernels.reference.ops import ReferenceOps
@@ -33,20 +35,23 @@ class ReferenceBackend:
 
     def compile(self, forward, capacity):
         self._forward, self._pages = forward, capacity.kv_tokens // PAGE_TOKENS
+        slots = capacity.state_slots or 2 * capacity.sequences
         inventory = Inventory()
         forward(inventory)
         self._matrices = inventory.matrices
+        self._layout = CacheLayout(self._pages, state_slots=slots * bool(inventory.delta_nets))
+        self._states = new_state_cache(inventory.delta_nets, slots)
         self._cache = new_kv_cache(inventory.attentions, self._pages, capacity.kv_type)
 
     def upload(self):
         self._decoded = {matrix: list(decode_tiles(matrix)) for matrix in self._matrices}
 
     def warm_up(self):
-        return self._pages
+        return self._layout
 
     def submit(self, step):
         self._step = step
-        self._logits = self._forward(self._ops(step, self._cache, self._decoded))
+        self._logits = self._forward(self._ops(step, self._cache, self._decoded, self._states))
 
     def collect(self):
         return propose(self._logits, self._step.sampling)

@@ -3,6 +3,8 @@
 import numpy as np
 
 from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels.cache_shape import page_bytes
+from ggufleet_kernels.cuda.builder import GraphBuilder
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.cuda.recorder import Recorder
@@ -30,7 +32,8 @@ class CheckedOps:
         backend.collect()
         self._gpu, self._storage, self._step = backend.gpu, backend.plan.storage, step
         self._rows = len(step.tokens)
-        self._recorder = Recorder(self._storage, self._gpu.target, *Size.of(step))
+        self._recorder = Recorder(GraphBuilder(self._storage, self._gpu.target, *Size.of(step)))
+        self._layout = backend.layout
         self._cache = {}
         self._reference = ReferenceOps(step, self._cache)
 
@@ -39,7 +42,8 @@ class CheckedOps:
         return self._check_residual(x, self._reference.embed(table, norm, scale), "embed")
 
     def qkv(self, x, attention):
-        runs = zip(self._step.starts, self._step.counts, self._step.page_offsets, strict=True)
+        offsets = self._step.table_offsets(attention.window)
+        runs = zip(self._step.starts, self._step.counts, offsets, strict=True)
         positions = [(np.arange(start, start + count), table) for start, count, table in runs]
         pages = np.concatenate(
             [self._step.pages[table + p // PAGE_TOKENS] for p, table in positions]
@@ -93,8 +97,8 @@ class CheckedOps:
         value = getattr(self._recorder, operation)(*arguments)
         if operation != "project":  # whose output is its input: poison all the others
             self._gpu.write(value.buffer.address, self._poison(value, operation))
-        self._gpu.run(self._recorder.launches)
-        self._recorder.launches.clear()
+        self._gpu.run(self._recorder.graph.launches)
+        self._recorder.graph.launches.clear()
         return value
 
     def _poison(self, value, operation):
@@ -128,7 +132,9 @@ class CheckedOps:
     def _read_cache(self, attention):
         """A layer's cache, as the reference keeps one."""
         buffer, size = self._storage.cache(attention), attention.head_size
-        raw = self._read(buffer, np.uint8, buffer.nbytes, 1)
+        (_,) = self._layout.groups  # so that a layer's pages lie end to end
+        each = page_bytes(attention, self._storage.capacity.kv_type)
+        raw = self._read(buffer, np.uint8, self._layout.blocks * each, 1)
         each_page = -1, attention.kv_heads, 2
         if self._storage.capacity.kv_type == "f16":
             blocks = raw.view(np.float16).reshape(*each_page, PAGE_TOKENS // 8, size // 8, 8, 8)

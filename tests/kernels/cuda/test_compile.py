@@ -70,12 +70,12 @@ def test_every_kernel_compiles_cleanly(layers, target):
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
 def test_every_launch_fits_the_device_and_sums_in_one_order(layers, target):
     for layer in layers.values():
-        segments = {}
+        splits = {}
         for launches in plan_of(layer, target).launches.values():
             for launch in launches:
                 assert launch.shared_bytes <= target.shared_per_block
-                cut = dict(launch.kernel.defines).get("SEGMENTS")
-                assert segments.setdefault(launch.label, cut) == cut
+                cut = dict(launch.kernel.defines).get("SPLITS")
+                assert splits.setdefault(launch.label, cut) == cut
 
 
 def test_a_damaged_or_unwritable_cache_is_survived(tmp_path, monkeypatch):

@@ -29,8 +29,7 @@ def running(cuda, layer):
 
 
 def fill_cache_with_nan(backend):
-    for buffer in backend.plan.storage.buffers("kv_cache"):
-        backend.gpu.write(buffer.address, np.full(buffer.nbytes, 0xFF, np.uint8))
+    backend.gpu.write(backend.kv_cache, np.full(backend.memory()["kv_cache"], 0xFF, np.uint8))
 
 
 @pytest.mark.parametrize("name", SHAPES)

@@ -8,7 +8,7 @@ import pytest
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cuda.inputs import SEGMENT, plan_attention
+from ggufleet_kernels.cuda.attention_tasks import SEGMENT, plan_attention
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
@@ -25,7 +25,9 @@ def test_attention_tasks_cover_each_rows_keys_once(seed):
     positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
 
     covered, parts_used = np.zeros((len(positions), 1600), int), []
-    for row, rows, position, _, begin, end, first, parts in plan_attention(step, task_rows, most):
+    for row, rows, position, _, begin, end, first, parts in plan_attention(
+        step, None, task_rows, most
+    ):
         assert 0 < rows <= task_rows
         assert positions[row : row + rows].tolist() == list(range(position, position + rows))
         covered[row : row + rows, begin:end] += 1
@@ -48,21 +50,21 @@ def budget(layer, **limits):
 
 def test_the_cache_takes_what_is_left_but_no_more_than_could_be_used(layer):
     plan = budget(layer, memory_fraction=0.5)
-    assert plan.page == PAGE_TOKENS * 2 * 1024 * 2
-    assert plan.pages(2 * (plan.fixed + 10 * plan.page)) == 10
-    assert plan.pages(2**40) == 16 * 2**17 // PAGE_TOKENS
-    assert budget(layer, kv_tokens=33).pages(2**40) == 3
-    assert budget(layer, kv_type="q8_0").page == plan.page * 34 / 64
+    assert plan.shape.block_bytes == PAGE_TOKENS * 2 * 1024 * 2
+    assert plan.cache(2 * (plan.fixed + 10 * plan.shape.block_bytes)).blocks == 10
+    assert plan.cache(2**40).blocks == 16 * 2**17 // PAGE_TOKENS
+    assert budget(layer, kv_tokens=33).cache(2**40).blocks == 3
+    assert budget(layer, kv_type="q8_0").shape.block_bytes == plan.shape.block_bytes * 34 / 64
 
 
 def test_each_cure_in_a_refusal_does_fit(layer):
     wanted = {"least_kv_tokens": 2**15}
     plan = budget(layer, **wanted)
-    free = int((plan.fixed + 2**11 * plan.page) * 1.08)
+    free = int((plan.fixed + 2**11 * plan.shape.block_bytes) * 1.08)
     with pytest.raises(
         DeviceError, match=r"needs .* \(weights .*KV cache 128.0 MiB.* is free"
     ) as refusal:
-        plan.pages(free)
+        plan.cache(free)
     found = re.search(
         r"--context (\d+), or --kv-type q8_0, or --memory-fraction ([\d.]+).* a Q6_K file",
         str(refusal.value),
@@ -73,7 +75,7 @@ def test_each_cure_in_a_refusal_does_fit(layer):
         {"memory_fraction": float(found[2])},
     ):
         cured = wanted | cure
-        assert budget(layer, **cured).pages(free) * PAGE_TOKENS >= cured["least_kv_tokens"]
+        assert budget(layer, **cured).cache(free).tokens >= cured["least_kv_tokens"]
 
 
 @pytest.mark.parametrize(("size", "kv_type"), [(40, "f16"), (512, "f16"), (80, "q8_0")])

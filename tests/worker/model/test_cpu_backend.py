@@ -183,7 +183,7 @@ def test_the_default_cache_size(driver, tiny_model, monkeypatch, room, pages):
     allowed = driver.backend.memory()["weights"] + (room + 0.5) * PAGE_BYTES
     monkeypatch.setattr(cpu, "available_memory", lambda: allowed / 0.9)
     with drive(CpuBackend(), read(tiny_model), sequences=4, kv_tokens=None) as driver:
-        assert driver.pages == pages
+        assert driver.layout.blocks == pages
         assert driver.backend.memory()["kv_cache"] == pages * PAGE_BYTES
     assert not any(driver.backend.memory().values())
 

@@ -1,4 +1,4 @@
-"""Checks orders where they enter the worker, because the back end trusts every index."""
+"""Checks commands where they enter the worker, because the back end trusts every index."""
 
 from array import array
 
@@ -30,6 +30,8 @@ def read_start(
     check_bias(start.logit_bias, vocabulary_size)
     _check_count("alternatives", start.alternatives, MAX_ALTERNATIVES)
     _check_count("score_alternatives", start.score_alternatives, MAX_ALTERNATIVES)
+    for point in start.branch_points:
+        _check_count("a branch point", point, len(start.tokens))
     tokens = np.array(start.tokens, np.int32)
     for token in (tokens.min(), tokens.max()):
         _check_token("tokens", token, vocabulary_size)
@@ -60,10 +62,11 @@ def read_start(
         arrival=arrival,
         adjustments=_adjustments(start, prompt),
         masked=start.masked,
-        alternatives=start.alternatives,
+        top_logprobs=start.alternatives,
         unscored=range(start.score_from, len(prompt)) if start.score_from else range(0),
-        score_alternatives=start.score_alternatives,
+        prompt_top_logprobs=start.score_alternatives,
         cache_salt=start.cache_salt,
+        branch_points=tuple(start.branch_points),
         request_id=start.request_id,
     )
 

@@ -1,4 +1,4 @@
-"""The loop that turns coordinators' orders into steps, and steps into proposals."""
+"""The loop that turns coordinators' commands into steps, and steps into proposals."""
 
 import itertools
 import logging
@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.errors import RequestError
-from ggufleet.step import PAGE_TOKENS
 from ggufleet.v1.worker_pb2 import (
     AttachRequest,
     AttachResponse,
@@ -27,8 +26,9 @@ from ggufleet.v1.worker_pb2 import (
     Turn,
 )
 from ggufleet_kernels.backend import Backend
-from ggufleet_worker.engine import events as news
+from ggufleet_worker.engine import events
 from ggufleet_worker.engine.commands import check_mask, check_rewind, read_start
+from ggufleet_worker.engine.exclusive import LAPSE_SECONDS, ExclusiveRuns
 from ggufleet_worker.scheduler.batch import Batch
 from ggufleet_worker.scheduler.scheduler import Scheduler
 from ggufleet_worker.scheduler.sequence import Sequence
@@ -40,7 +40,6 @@ log = logging.getLogger(__name__)
 Send = Callable[[AttachResponse], None]
 
 _LOGGED_ID_LENGTH = 128
-_LAPSE_SECONDS = 2.0  # for which an exclusive sequence may keep everybody waiting on an idle device
 
 
 @dataclass(frozen=True)
@@ -51,10 +50,10 @@ class _Stream:
 
 
 class Engine:
-    """Speaks the worker protocol in plain calls. `open_engine` makes one.
+    """The worker's side of the protocol, with no gRPC in it. `open_engine` makes one.
 
     The thread that opened the back end calls `run`. Any thread may call the other methods, which
-    only leave a note for it or read its counts.
+    only queue a call for that thread or read its counts.
     """
 
     def __init__(
@@ -73,9 +72,9 @@ class Engine:
         self.sensors = sensors
         self.load_seconds = load_seconds
         self.on_gpu = backend.description.startswith("cuda")
-        self.idle = True  # whether it waits for orders, with nothing to compute
-        self.rounds = 0  # of its loop
-        self.stalled_seconds = 0.0  # as the watchdog finds
+        self.idle = True  # whether it waits for commands, with nothing to compute
+        self.rounds = 0  # of its loop, which the watchdog counts
+        self.stalled_seconds = 0.0  # which the watchdog sets
         self.prompt_tokens = 0
         self.generation_tokens = 0
         self._vocabulary_size = len(hello.vocabulary.tokens)
@@ -83,21 +82,21 @@ class Engine:
         self._stream_numbers = itertools.count()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopped = False
-        self._masks_due: set[Sequence] = set()  # those masked that proposed in the last step read
+        self._masks_due: set[Sequence] = set()  # whose masks are being made now
         self._slack = deque([0.0], maxlen=8)  # seconds that the last steps left the host waiting
-        self._exclusives: list[Sequence] = []  # in the order of their turns
-        self._turn: Sequence | None = None  # the first of them, once it has been told
+        self._exclusive = ExclusiveRuns(scheduler)
 
     def status(self) -> Status:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, pool = self.scheduler, self.scheduler.cache.pool
+        kv_tokens = scheduler.cache.layout.tokens
         return Status(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(scheduler.held),
-            kv_tokens_used=(pool.size - pool.free) * PAGE_TOKENS,
-            kv_tokens=pool.size * PAGE_TOKENS,
+            kv_tokens_used=(pool.size - pool.free) * kv_tokens // pool.size,
+            kv_tokens=kv_tokens,
             memory=self.sensors.recent_memory,
             stalled_seconds=self.stalled_seconds,
-            exclusive=self._turn is not None,
+            exclusive=self._exclusive.current is not None,
         )
 
     def attach(self, send: Send) -> int:
@@ -106,9 +105,9 @@ class Engine:
         self._inbox.put(partial(self._open, stream))
         return stream.number
 
-    def order(self, stream: int, request: AttachRequest) -> None:
+    def command(self, stream: int, request: AttachRequest) -> None:
         """Have `request` applied before the next step, unless the stream has been detached."""
-        self._inbox.put(partial(self._obey, stream, request, time.monotonic()))
+        self._inbox.put(partial(self._apply, stream, request, time.monotonic()))
 
     def detach(self, stream: int) -> None:
         """End a stream, once, and free its sequences."""
@@ -157,39 +156,35 @@ class Engine:
         self._deliver(batch, records)
 
     def _wait_for_work(self) -> None:
-        if self._exclusives and not self._turn:
-            self._begin_turn(self._exclusives[0])
-        left = self.meter.mark + _LAPSE_SECONDS - time.perf_counter()
+        if sequence := self._exclusive.begin_next():
+            _log(logging.INFO, sequence, "runs alone")
+            self.meter.restart()
+            self._broadcast_status()
+            self._streams[sequence.stream].send(AttachResponse(turn=Turn(id=sequence.id)))
+        alone = self._exclusive.current
+        left = self.meter.mark + LAPSE_SECONDS - time.perf_counter()
         self.idle = True
         try:
-            note = self._inbox.get(timeout=max(left, 0) if self._turn else None)
+            call = self._inbox.get(timeout=max(left, 0) if alone else None)
         except Empty:
-            note = self._lapse
+            assert alone
+            call = partial(self._lapse, alone)
         self.idle = False
-        note()
+        call()
 
-    def _begin_turn(self, sequence: Sequence) -> None:
-        """Only with no step in flight, or that step's fault would be laid on this sequence."""
-        _log(logging.INFO, sequence, "runs alone")
-        self.meter.restart()
-        self._set_turn(sequence)
-        self._streams[sequence.stream].send(AttachResponse(turn=Turn(id=sequence.id)))
-
-    def _set_turn(self, sequence: Sequence | None) -> None:
-        self._turn = sequence
+    def _broadcast_status(self) -> None:
         response = AttachResponse(status=self.status())
         for stream in self._streams.values():
             stream.send(response)
 
-    def _lapse(self) -> None:
-        sequence = self._exclusives[0]
-        message = f"it had the worker to itself, and left it idle for {_LAPSE_SECONDS:g} s"
+    def _lapse(self, sequence: Sequence) -> None:
+        message = f"it had the worker to itself, and left it idle for {LAPSE_SECONDS:g} s"
         self._give_up(
             self._streams[sequence.stream], Failure(id=sequence.id, message=message, lapsed=True)
         )
 
     def _wait_for_masks(self) -> float:
-        """Take orders for part of the time that the running step is sure to need. Returns that."""
+        """Apply commands while the running step is sure to last. Returns the seconds spent."""
         began = time.perf_counter()
         deadline = began + min(self._slack) / 2
         with suppress(Empty):
@@ -208,7 +203,7 @@ class Engine:
     def _stop(self) -> None:
         self._stopped = True
 
-    def _obey(self, number: int, request: AttachRequest, arrival: float) -> None:
+    def _apply(self, number: int, request: AttachRequest, arrival: float) -> None:
         if not (stream := self._streams.get(number)):
             return
         for start in request.starts:
@@ -218,10 +213,9 @@ class Engine:
         self._commit(stream, request.commit_ids[:], request.commit_lengths[:])
         for mask in request.masks:
             self._mask(stream, mask)
-        turn = self._turn
-        if turn and turn.stream == number and turn.id in request.proceeds:
-            with suppress(ValueError):  # it was let run before
-                self.scheduler.let_run(turn)
+        alone = self._exclusive.current
+        if alone and alone.stream == number and alone.id in request.proceeds:
+            self._exclusive.proceed()
         for id in request.releases:
             self._free(stream, id)
 
@@ -245,8 +239,7 @@ class Engine:
         _log(logging.DEBUG, sequence, "starts with %d tokens", sequence.known)
         stream.sequences[start.id] = sequence
         if start.exclusive:
-            self._exclusives.append(sequence)
-            self.scheduler.hold()
+            self._exclusive.add(sequence)
         self.scheduler.add(sequence)
 
     def _rewind(self, stream: _Stream, rewind: Rewind) -> None:
@@ -292,16 +285,12 @@ class Engine:
             self._forget(stream, sequence)
 
     def _forget(self, stream: _Stream, sequence: Sequence) -> None:
-        """Once the scheduler has."""
+        """Call this after the scheduler has removed the sequence."""
         _log(logging.DEBUG, sequence, "ends with %d tokens", sequence.committed)
         del stream.sequences[sequence.id]
         self._masks_due.discard(sequence)
-        if sequence in self._exclusives:
-            self._exclusives.remove(sequence)
-            if not self._exclusives:
-                self.scheduler.resume()
-            if sequence is self._turn:
-                self._set_turn(None)
+        if self._exclusive.discard(sequence):
+            self._broadcast_status()
 
     def _refuse(self, stream: _Stream, id: int, message: str) -> None:
         self._give_up(stream, Failure(id=id, invalid=True, message=message))
@@ -314,7 +303,9 @@ class Engine:
     def _deliver(self, batch: Batch, records: NDArray[np.void]) -> None:
         scorings, rows, failures = self.scheduler.absorb(batch, records["guess"].tolist())
         for sequence, position, own in scorings:
-            self._streams[sequence.stream].send(news.scores(sequence, position, records[own]))
+            self._streams[sequence.stream].send(
+                events.prompt_logprobs(sequence, position, records[own])
+            )
             if position + own.stop - own.start == sequence.max_length:  # it will propose nothing
                 self.prompt_tokens += sequence.prompt_length
         self._masks_due.clear()
@@ -322,7 +313,7 @@ class Engine:
             self._streams[number].send(self._propose(batch, records, own_rows))
         for sequence, position, guess in failures:
             stream = self._streams[sequence.stream]
-            response = news.failure(sequence, position, guess)
+            response = events.failure(sequence, position, guess)
             _log(logging.WARNING, sequence, "failed: %s", response.failure.message)
             self._forget(stream, sequence)
             stream.send(response)
@@ -337,7 +328,7 @@ class Engine:
 
     def _propose(self, batch: Batch, records: NDArray[np.void], rows: list[int]) -> AttachResponse:
         sequences = [batch.sampled[row] for row in rows]
-        response = news.proposals(sequences, records, rows)
+        response = events.proposals(sequences, records, rows)
         for sequence in sequences:
             if sequence.masked:
                 self._masks_due.add(sequence)

@@ -1,4 +1,4 @@
-"""Puts a step's results into the messages of the worker protocol."""
+"""Puts a step's results into the events of the worker protocol."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ _SHORTLIST_BYTES = np.dtype((np.void, SHORTLIST.itemsize))  # far quicker to cop
 def proposals(
     sequences: list[Sequence], records: NDArray[np.void], rows: list[int]
 ) -> AttachResponse:
-    """From the PROPOSAL for each sequence's last known token, which `rows` finds in `records`."""
+    """Proposes each sequence's last known token. `rows` finds their PROPOSALs in `records`."""
     response = AttachResponse()
     message = response.proposals
     message.ids.extend([sequence.id for sequence in sequences])
@@ -22,21 +22,21 @@ def proposals(
     shortlists = np.ndarray(len(records), _SHORTLIST_BYTES, records, strides=records.strides)
     message.records = shortlists.take(rows).tobytes()
     for index, sequence in enumerate(sequences):
-        if count := sequence.alternatives:
+        if count := sequence.top_logprobs:
             message.alternatives[index] = _pack(records["alternatives"][rows[index], :count])
     return response
 
 
-def scores(sequence: Sequence, position: int, records: NDArray[np.void]) -> AttachResponse:
-    """From a forced PROPOSAL for each token from `position` on."""
+def prompt_logprobs(sequence: Sequence, position: int, records: NDArray[np.void]) -> AttachResponse:
+    """`records` holds a forced PROPOSAL for each of the prompt's tokens from `position` on."""
     message = Scores(id=sequence.id, position=position, logprobs=records["logprob"][:, 0].tolist())
-    if count := sequence.score_alternatives:
+    if count := sequence.prompt_top_logprobs:
         message.alternatives.extend(map(_pack, records["alternatives"][:, :count]))
     return AttachResponse(scores=message)
 
 
 def failure(sequence: Sequence, position: int, guess: int) -> AttachResponse:
-    """From a negative guess."""
+    """Explains a negative guess: NO_TOKEN or NONE_LEFT."""
     invalid = guess == NONE_LEFT
     message = (
         f"the grammar and logit_bias leave no token at position {position}; loosen them"
@@ -46,5 +46,5 @@ def failure(sequence: Sequence, position: int, guess: int) -> AttachResponse:
     return AttachResponse(failure=Failure(id=sequence.id, invalid=invalid, message=message))
 
 
-def _pack(alternatives: NDArray[np.void]) -> bytes:
-    return alternatives[: np.count_nonzero(alternatives["token"] != NO_TOKEN)].tobytes()
+def _pack(top_logprobs: NDArray[np.void]) -> bytes:
+    return top_logprobs[: np.count_nonzero(top_logprobs["token"] != NO_TOKEN)].tobytes()

@@ -8,19 +8,16 @@ from contextlib import closing, contextmanager
 from hashlib import sha256
 from importlib.metadata import version
 
-import numpy as np
-from gguf import TokenType
-
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
 from ggufleet.modelfile import ModelFile, read_model
-from ggufleet.modelfile.vocabulary import read_vocabulary
-from ggufleet.step import PAGE_TOKENS
+from ggufleet.modelfile.vocabulary import read_vocabulary, sampling_mask
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
-from ggufleet.v1.worker_pb2 import Hello
+from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS, Capability, Hello
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_backend
 from ggufleet_worker.engine.engine import Engine
-from ggufleet_worker.kv_cache.page_pool import PagePool
+from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.model import Model, load_model
 from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
 from ggufleet_worker.settings import WorkerSettings
@@ -31,13 +28,12 @@ log = logging.getLogger(__name__)
 
 
 def read_for_serving(settings: WorkerSettings) -> tuple[ModelFile, Vocabulary, Model, Capacity]:
-    """All that can be known without a device."""
+    """Reads and checks all that needs no device."""
     file = read_model(settings.model)
     vocabulary = read_vocabulary(file)
     if settings.chat_template is not None:
         vocabulary.chat_template, vocabulary.tool_template = settings.chat_template, ""
-    usable = np.array(vocabulary.token_types) != TokenType.UNUSED
-    model = load_model(file, usable, settings.context)
+    model = load_model(file, sampling_mask(vocabulary), settings.context)
     capacity = Capacity(
         context=model.context,
         batch_tokens=settings.max_batch_tokens,
@@ -46,6 +42,7 @@ def read_for_serving(settings: WorkerSettings) -> tuple[ModelFile, Vocabulary, M
         memory_fraction=settings.memory_fraction,
         kv_type=settings.kv_type,
         least_kv_tokens=settings.context or 1,
+        state_slots=settings.state_slots,
     )
     return file, vocabulary, model, capacity
 
@@ -68,27 +65,30 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
         with _timed(seconds, "upload"):
             backend.upload()
         with _timed(seconds, "warm_up"):
-            pages = backend.warm_up()
+            layout = backend.warm_up()
         hello = Hello(
             version=version("ggufleet"),
             device=backend.description,
             model=settings.name or file.name,
             fingerprint=fingerprint,
             architecture=file.architecture,
-            context_length=_fit_context(model.context, pages * PAGE_TOKENS, settings),
-            max_sequences=limits.sequences,
+            context_length=_fit_context(model.context, layout, settings),
+            max_sequences=min(limits.sequences, layout.state_slots or limits.sequences),
             vocabulary=vocabulary,
             instance=secrets.token_hex(16),
+            capabilities=_capabilities(layout, settings),
         )
         log.info(
             "loaded %s on %s, with a context of %d and a KV cache of %d tokens: %s",
             hello.model,
             hello.device,
             hello.context_length,
-            pages * PAGE_TOKENS,
+            layout.tokens,
             ", ".join(f"{stage.replace('_', '-')} {took:.2f} s" for stage, took in seconds.items()),
         )
-        scheduler = Scheduler(PagePool(pages), limits, settings.prefix_cache)
+        scheduler = Scheduler(
+            KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache), limits
+        )
         meter = StepMeter(hello.model, model.forward, settings.kv_type)
         with closing(Sensors(backend)) as sensors:
             yield Engine(backend, scheduler, hello, meter, sensors, seconds)
@@ -101,9 +101,14 @@ def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
     return sha256(ascii((file.fingerprint, settings.chat_template)).encode()).hexdigest()[:16]
 
 
-def _fit_context(context: int, kv_tokens: int, settings: WorkerSettings) -> int:
+def _capabilities(layout: CacheLayout, settings: WorkerSettings) -> list[Capability.ValueType]:
+    return [CAPABILITY_BRANCH_POINTS] if layout.state_slots and settings.prefix_cache else []
+
+
+def _fit_context(context: int, layout: CacheLayout, settings: WorkerSettings) -> int:
     """The scheduler can promise progress only if the cache holds any one sequence."""
-    if context <= kv_tokens:
+    kv_tokens = layout.longest(context, settings.max_batch_tokens)
+    if context == kv_tokens:
         return context
     cure = "--memory-fraction" if settings.kv_tokens is None else "--kv-tokens"
     if settings.context is not None:

@@ -2,7 +2,6 @@
 
 from array import array
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +9,12 @@ from numpy.typing import NDArray
 
 from ggufleet.sampling import ADJUSTMENT, NO_ADJUSTMENTS, NO_MASKS, SAMPLING, make_sampling
 from ggufleet.step import Step
+from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.sequence import Sequence
 
 
 class Scoring(NamedTuple):
-    """Consecutive tokens of a prompt that one step scores."""
+    """Consecutive tokens of a prompt whose logprobs one step computes."""
 
     sequence: Sequence
     position: int  # of the first
@@ -31,7 +31,9 @@ class Batch:
     scorings: list[Scoring]  # what the other proposals are
 
 
-def lay_out(number: int, decoding: list[Sequence], chunks: dict[Sequence, int]) -> Batch:
+def lay_out(
+    number: int, decoding: list[Sequence], chunks: dict[Sequence, int], cache: KvCacheManager
+) -> Batch:
     """The last token of each of `decoding`, then so many uncomputed tokens of each of `chunks`.
 
     They all count as computed afterwards.
@@ -73,13 +75,15 @@ def lay_out(number: int, decoding: list[Sequence], chunks: dict[Sequence, int]) 
     if special:
         adjustments = _join_adjustments(sampled, special, sampling)
         masks = _join_masks(sampled, special, sampling)
-    tables = [each.pages for each in (*decoding, *chunks)]
+    memory = cache.place([*decoding, *chunks])
     step = Step(
         tokens=np.frombuffer(tokens, np.int32),
         counts=np.array([1] * len(decoding) + [*chunks.values()], np.int32),
         starts=np.array(starts, np.int32),
-        pages=np.frombuffer(bytearray().join(tables), np.int32),
-        page_offsets=np.array([0, *accumulate(map(len, tables[:-1]))], np.int32),
+        pages=memory.pages,
+        page_offsets=memory.page_offsets,
+        window_offsets=memory.window_offsets,
+        states=memory.states,
         sampled_rows=np.array(sampled_rows, np.int32),
         sampling=sampling,
         adjustments=adjustments,
@@ -90,8 +94,8 @@ def lay_out(number: int, decoding: list[Sequence], chunks: dict[Sequence, int]) 
 
 def _forcing(sequence: Sequence, span: range) -> bytes:
     forced = np.array(sequence.tokens[span.start : span.stop]) + 1
-    alternatives = sequence.score_alternatives
-    return make_sampling(len(span), forced=forced, alternatives=alternatives).tobytes()
+    count = sequence.prompt_top_logprobs
+    return make_sampling(len(span), forced=forced, alternatives=count).tobytes()
 
 
 def _join_adjustments(

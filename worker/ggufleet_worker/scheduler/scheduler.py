@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ggufleet.sampling import NO_TOKEN
 from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS
-from ggufleet_worker.kv_cache.page_pool import PagePool
+from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.batch import Batch, Scoring, lay_out
 from ggufleet_worker.scheduler.sequence import Sequence
 
@@ -36,16 +36,16 @@ class Outcome(NamedTuple):
 class Scheduler:
     """Submit each batch before scheduling the next, and absorb it before scheduling another.
 
-    The longest-running sequence is never paused for another, and the pool must hold any one
+    The longest-running sequence is never preempted, and the cache must hold any one
     sequence at its `max_length`. So that sequence always advances, and none fails for lack of room.
     """
 
-    def __init__(self, pool: PagePool, limits: Limits, prefix_cache: bool = True) -> None:
-        self.pool = pool
+    def __init__(self, cache: KvCacheManager, limits: Limits) -> None:
+        self.cache = cache
         self.running: list[Sequence] = []  # in order of admission
         self.waiting: deque[Sequence] = deque()
-        self.held: deque[Sequence] = deque()  # all that would run or wait, but for `hold`
-        self.pauses = 0
+        self.held: deque[Sequence] = deque()  # those that `hold` keeps from running
+        self.preemptions = 0
         self.queried_tokens = 0
         self.cached_tokens = 0
         self._limits = limits
@@ -53,7 +53,6 @@ class Scheduler:
         self._mixed_budget = min(
             max(limits.mixed_batch_tokens, limits.sequences), limits.batch_tokens
         )
-        self._prefix_cache = prefix_cache
         self._holding = False
         self._steps = 0
         self._adjustment_room = 0  # in the step that is being scheduled
@@ -62,11 +61,11 @@ class Scheduler:
         (self.held if self._holding else self.waiting).append(sequence)
 
     def hold(self) -> None:
-        """Pause every sequence, and keep it and any newcomer back until `let_run` or `resume`."""
+        """Preempt every sequence, and admit none but by `let_run`, until `resume`."""
         if not self._holding:
             self._holding = True
             for sequence in reversed(self.running):
-                self._release(sequence)
+                self.cache.release(sequence)
             self.held.extend([*self.running, *self.waiting])
             self.running.clear()
             self.waiting.clear()
@@ -82,9 +81,10 @@ class Scheduler:
 
     def commit(self, sequence: Sequence, length: int) -> None:
         """Make the first `length` tokens final, where `committed < length <= known`."""
+        fills_a_page = length // PAGE_TOKENS > sequence.committed // PAGE_TOKENS
         sequence.committed = length
-        if length // PAGE_TOKENS > sequence.published:
-            self._publish(sequence)
+        if fills_a_page and sequence.covered:
+            self.cache.publish(sequence)
 
     def rewind(self, sequence: Sequence, epoch: int, position: int, token: int) -> None:
         """Replace a guess, where `committed <= position < known`.
@@ -102,14 +102,15 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         sequence.void_through = self._steps
-        if sequence.pages:
+        if sequence.covered:
             self.running.remove(sequence)
-            self._release(sequence)
+            self.cache.publish(sequence)
+            self.cache.release(sequence)
         else:
             (self.held if sequence in self.held else self.waiting).remove(sequence)
 
     def schedule(self) -> Batch | None:
-        """The next step, or None if nothing can run until an order or a result arrives."""
+        """The next step, or None if nothing can run until a command or a result arrives."""
         self._adjustment_room = self._limits.adjustments
         decoding, behind = self._decoding()
         # A step lasts as long as its rows take, and every decoding sequence waits that long.
@@ -120,10 +121,10 @@ class Scheduler:
         chunks = {}
         ready = filter(Sequence.has_work, behind)
         while budget and samples and (sequence := next(ready, None) or self._admit()):
-            end = min(sequence.reach(), sequence.computed + budget)
+            end = min(sequence.reach(), sequence.computed + budget, sequence.covered)
             if len(sequence.unscored) >= samples:
                 end = min(end, sequence.unscored.start + samples - 1)
-            if end == len(sequence.tokens) and not self._reserve(sequence):
+            if end == len(sequence.tokens) and not self._reserve_adjustments(sequence):
                 end -= 1
             if count := end - sequence.computed:
                 budget -= count
@@ -133,13 +134,13 @@ class Scheduler:
             return None
 
         self._steps += 1
-        batch = lay_out(self._steps, decoding, chunks)
+        batch = lay_out(self._steps, decoding, chunks, self.cache)
         for sequence in chunks:  # only now, lest a page be shared within the step that fills it
-            self._publish(sequence)
+            self.cache.publish(sequence)
         return batch
 
     def absorb(self, batch: Batch, guesses: list[int]) -> Outcome:
-        """Take in a step's result."""
+        """Apply a step's guesses to its sequences, but for those rewound or removed since."""
         scorings, proposals, failures = [], [], []
         for scoring in batch.scorings:
             if batch.number <= scoring.sequence.void_through:
@@ -173,24 +174,29 @@ class Scheduler:
     def _fail(self, sequence: Sequence, guess: int) -> None:
         self.remove(sequence)
         if guess == NO_TOKEN:  # its pages may hold what is not finite
-            for key in sequence.keys:
-                self.pool.forget(key)
+            self.cache.forget(sequence)
 
     def _decoding(self) -> tuple[list[Sequence], list[Sequence]]:
         """The sequences that decode in this step, and those more than one token behind."""
         decoding, behind = [], []
-        for sequence in self.running:  # _grow may shorten the list, but only from its end
-            if len(sequence.tokens) - sequence.computed > 1:
-                behind.append(sequence)
+        for sequence in self.running:  # _extend may shorten the list, but only from its end
+            length, computed = len(sequence.tokens), sequence.computed
+            if length - computed > 1:
+                wanted = min(length, computed + self._limits.batch_tokens)
+                if wanted <= sequence.covered or self._extend(sequence):
+                    behind.append(sequence)
             elif (
                 sequence.is_ready()
-                and (sequence.computed < len(sequence.pages) * PAGE_TOKENS or self._grow(sequence))
-                and (sequence.plain or self._reserve(sequence))
+                and (
+                    length <= sequence.covered
+                    or (self._extend(sequence) and length <= sequence.covered)
+                )
+                and (sequence.plain or self._reserve_adjustments(sequence))
             ):
                 decoding.append(sequence)
         return decoding, behind
 
-    def _reserve(self, sequence: Sequence) -> bool:
+    def _reserve_adjustments(self, sequence: Sequence) -> bool:
         """Bring its adjustments up to its last token. False if this step has no room for them."""
         if adjustments := sequence.adjustments:
             adjustments.extend(sequence.tokens, len(sequence.tokens) - 1)
@@ -199,43 +205,29 @@ class Scheduler:
             self._adjustment_room -= adjustments.size
         return True
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Add a page, pausing the newest sequences to free one. False if that pauses this one."""
-        while not self.pool.free:
+    def _extend(self, sequence: Sequence) -> bool:
+        """Make room for its next tokens, preempting the newest sequences. False if it is one."""
+        while not self.cache.extend(sequence):
             newest = self.running.pop()
-            self._release(newest)
+            self.cache.release(newest)
             self.waiting.appendleft(newest)
-            self.pauses += 1
+            self.preemptions += 1
             if newest is sequence:
                 return False
-        sequence.pages.append(self.pool.take())
         return True
 
     def _admit(self) -> Sequence | None:
-        """Start the first in the queue, if there are pages for all of its tokens."""
+        """Start the first in the queue, if the cache has room for it."""
         if not self.waiting or len(self.running) == self._limits.sequences:
             return None
-        # A paused sequence that waits for its coordinator keeps its place, and holds up nobody.
+        # A preempted sequence that waits for its coordinator keeps its place, and holds up nobody.
         sequence = next(filter(Sequence.has_work, self.waiting), None)
         if sequence is None:
             return None
-
-        shared = []
-        if self._prefix_cache:
-            # The cache holds no logits, so the token before any that is wanted must be computed.
-            wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens)
-            usable = min(sequence.committed, wanted - 1) // PAGE_TOKENS
-            sequence.extend_keys(usable)
-            shared = self.pool.find(sequence.keys[:usable])
-        size = -(-len(sequence.tokens) // PAGE_TOKENS)
-        # Leave each running sequence its next page, or the newcomer would be paused at once.
-        if size - self.pool.count_in_use(shared) + len(self.running) > self.pool.free:
+        # The cache holds no logits, so the token before any that is wanted must be computed.
+        wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens)
+        if not self.cache.admit(sequence, min(sequence.committed, wanted - 1), len(self.running)):
             return None
-
-        self.pool.share(shared)
-        sequence.pages.extend(shared + [self.pool.take() for _ in range(size - len(shared))])
-        sequence.published = len(shared)
-        sequence.computed = len(shared) * PAGE_TOKENS
         if sequence.cached is None:
             sequence.cached = sequence.computed
             self.cached_tokens += sequence.cached
@@ -243,20 +235,6 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return sequence
-
-    def _publish(self, sequence: Sequence) -> None:
-        """Offer the prefix cache every page that is both committed and computed."""
-        full = min(sequence.committed, sequence.computed) // PAGE_TOKENS
-        if self._prefix_cache and full > sequence.published:
-            sequence.extend_keys(full)
-            for index in range(sequence.published, full):
-                self.pool.publish(sequence.pages[index], sequence.keys[index])
-            sequence.published = full
-
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        del sequence.pages[:]
-        sequence.computed = sequence.published = 0
 
     def _truncate(self, sequence: Sequence, length: int) -> None:
         """Keep `length` tokens, the last of them not yet computed, and void the step in flight."""

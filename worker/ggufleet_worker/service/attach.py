@@ -62,14 +62,14 @@ class WorkerService(WorkerServiceServicer):
             try:
                 with suppress(grpc.RpcError):
                     for request in requests:
-                        engine.order(stream, request)
+                        engine.command(stream, request)
             finally:
                 engine.detach(stream)
                 self._outboxes.remove(outbox)
                 outbox.put(None)
                 log.info("the coordinator at %s left", peer)
 
-        threading.Thread(target=read, name=f"orders-{stream}", daemon=True).start()
+        threading.Thread(target=read, name=f"commands-{stream}", daemon=True).start()
         return self._write(engine, outbox)
 
     def _write(self, engine: Engine, outbox: _Outbox) -> Iterator[AttachResponse]:

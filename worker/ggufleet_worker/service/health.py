@@ -1,4 +1,4 @@
-"""What probes are told, over gRPC and HTTP alike."""
+"""The worker's liveness and readiness, for probes over gRPC and HTTP alike."""
 
 from grpc_health.v1 import health, health_pb2
 

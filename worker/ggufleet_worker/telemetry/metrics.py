@@ -22,7 +22,7 @@ class EngineMetrics(Collector):
             ("generation_tokens", engine.generation_tokens, "Proposals that became final tokens."),
             ("prefix_cache_queries", scheduler.queried_tokens, "Prompt tokens admitted."),
             ("prefix_cache_hits", scheduler.cached_tokens, "Prompt tokens found in the cache."),
-            ("num_preemptions", scheduler.pauses, "Sequences paused for lack of KV cache."),
+            ("num_preemptions", scheduler.preemptions, "Sequences preempted for lack of KV cache."),
             ("memory_read_bytes", engine.meter.bytes_read, "Weights and KV cache that steps read."),
         ):
             counter = CounterMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
@@ -31,13 +31,21 @@ class EngineMetrics(Collector):
 
         status, gpu = engine.status(), engine.sensors.gpu
         used = status.kv_tokens_used / status.kv_tokens
+        state_used = 0.0
+        if recurrent := scheduler.cache.recurrent:
+            state_used = 1 - recurrent.pool.free / recurrent.pool.size
         for name, level, meaning in (
             ("num_requests_running", status.running, "Sequences that hold KV cache."),
-            ("num_requests_waiting", status.waiting, "Sequences queued or paused."),
+            ("num_requests_waiting", status.waiting, "Sequences queued or preempted."),
             ("kv_cache_usage_perc", used, "The share of the KV cache that they hold, from 0 to 1."),
+            (
+                "state_usage_ratio",
+                state_used,
+                "The share of recurrent state's slots that they hold.",
+            ),
             ("gpu_utilization_ratio", gpu and gpu.utilization(), "The share of time in kernels."),
             ("gpu_power_watts", gpu and gpu.watts(), "What the GPU's board draws."),
-            ("gpu_temperature_celsius", gpu and gpu.celsius(), "That of the GPU's die."),
+            ("gpu_temperature_celsius", gpu and gpu.celsius(), "The temperature of the GPU's die."),
         ):
             if isinstance(level, int | float):
                 gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])

@@ -1,6 +1,6 @@
 """The kernels that write and read the KV cache.
 
-A layer's cache is [page, KV head, (K, V)]. Keys are [element, token], so that a vector holds one
+A layer's page is [KV head, (K, V)]. Keys are [element, token], so that a vector holds one
 element of a whole page and scores need no sum across lanes. Values are [token, element]. In a q8_0
 cache, each is followed by its scales in the same order, with 32 elements counting as one.
 """
@@ -28,6 +28,7 @@ class Heads:
     count: int
     kv_count: int
     kv_type: KvType
+    page_stride: int  # bytes from one of the layer's pages to the next
 
     @property
     def group(self) -> int:
@@ -45,17 +46,13 @@ class Heads:
         elements = PAGE_TOKENS * self.size
         return elements + elements // KV_BLOCK * 2 if self.kv_type == "q8_0" else elements * 2
 
-    @property
-    def page_bytes(self) -> int:
-        return self.kv_count * 2 * self.keys_bytes
-
     def head(self, task: Task, rows: Value, count: int, index: Operand) -> Value:
         """The address of one of the `count` heads in the task's row of activations."""
         width = count * self.size
         return rows + (task.row * (width + -width % SPAN) + index * self.size) * 4
 
     def keys(self, cache: Value, page: Value, kv_head: Value) -> Value:
-        return cache + page.to(I64) * self.page_bytes + kv_head * (2 * self.keys_bytes)
+        return cache + page.to(I64) * self.page_stride + kv_head * (2 * self.keys_bytes)
 
     def scales(self, codes: Value) -> Value:
         return codes + PAGE_TOKENS * self.size

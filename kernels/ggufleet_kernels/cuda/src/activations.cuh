@@ -4,7 +4,7 @@
 #pragma once
 #include "common.cuh"
 
-// A product's input is halves, stored just as the tensor cores want them in shared memory, so that
+// A matmul's input is fp16, stored just as the tensor cores want them in shared memory, so that
 // a tile is one contiguous copy: [128 columns][8 rows][64 columns][row][column], with the 16-byte
 // pieces of each row swizzled against bank conflicts.
 inline u32 tiled(u32 row, u32 column) {
@@ -14,8 +14,8 @@ inline u32 tiled(u32 row, u32 column) {
 }
 
 // W (x * gain / rms) = (W (x * gain)) / rms. So the kernel that writes the residual stream x also
-// writes x * gain as halves, and a sum of squares for each 128 columns; the kernel that reads them
-// divides its results by the rms. To keep x * gain within a half's range it is scaled by a guess at
+// writes x * gain as fp16, and a sum of squares for each 128 columns; the kernel that reads them
+// divides its results by the rms. To keep x * gain within fp16's range it is scaled by a guess at
 // 1 / rms, with HEADROOM to spare, and the reader undoes that too.
 constexpr int WIDTH_TILES = ceil_div(WIDTH, 128);
 
@@ -29,7 +29,7 @@ struct alignas(16) RowStats {
     for (int i = 0; i < WIDTH_TILES; i += 4) total += sum(load_fresh<float4>(squares + i));
     return total / WIDTH;
   }
-  // What a product of the stored halves must be multiplied by.
+  // What a matmul of the stored fp16 must be multiplied by.
   float norm_factor(float epsilon) const {
     return rsqrtf(mean_square() + epsilon) / load_fresh<float>(&scale);
   }

@@ -1,7 +1,7 @@
 // Normalizes a projection and adds it to the residual stream, for families with a norm after each
 // block. That needs the whole row, which no block of matmul.cu sees. Memory bounds it.
 //
-// Defines: EPSILON, SCALE, and those of activations.cuh
+// Defines: EPSILON, SCALE, OUTPUT_SCALE, and those of activations.cuh
 #include "rows.cuh"
 #include "step.cuh"
 
@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   });
   const float factor = rsqrtf(row.mean_square() + EPSILON) * SCALE;
   row.each([&](float4& value, int column) {
-    value =
-        residual.read(blockIdx.x, column) + value * factor * load_constant<float4>(gain + column);
+    const float4 update = value * factor * load_constant<float4>(gain + column);
+    value = (residual.read(blockIdx.x, column) + update) * OUTPUT_SCALE;
   });
   row.write(residual);
 }

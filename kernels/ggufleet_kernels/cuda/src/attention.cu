@@ -233,13 +233,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // Tasks come longest first. Dealing them back and forth evens out the blocks' loads.
   for (int round = 0;; ++round) {
     const int unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (unit >= step->tasks * KV_HEADS) return;
-    const AttentionTask task = step->task(unit / KV_HEADS);
+    if (unit >= step->tasks(CACHE_GROUP) * KV_HEADS) return;
+    const AttentionTask task = step->task(CACHE_GROUP, unit / KV_HEADS);
     const int kv_head = unit % KV_HEADS;
-    const int oldest = WINDOW ? max(0, task.position - WINDOW + 1) / KEYS * KEYS : 0;
-    Ring ring = {
-        memory,      cache, step->pages() + task.pages, kv_head, max(task.key_begin, oldest),
-        task.key_end};
+    const int oldest = WINDOW ? max(0, task.position - WINDOW + 1) : 0;
+    Ring ring = {memory,
+                 cache,
+                 step->pages() + task.pages,
+                 kv_head,
+                 max(task.key_begin, oldest / KEYS * KEYS),
+                 task.key_end,
+                 oldest};
 
     __syncthreads();  // the last task's tiles have been read
     // Keys from earlier steps can be on their way before this step's have been written.

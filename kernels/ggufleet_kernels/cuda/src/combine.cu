@@ -1,4 +1,4 @@
-// Finishes a product whose blocks shared out its segments, when it has too many rows for the last
+// Finishes a matmul whose blocks shared out its splits, when it has too many rows for the last
 // of them to do that alone. Reading the partial sums from L2 bounds it.
 //
 // Defines: those of finish.cuh

@@ -1,8 +1,8 @@
-// What happens to a product on its way out. A warp takes one row of the step
+// What happens to a matmul's result on its way out. A warp takes one row of the step
 // at a time, and each lane four neighbouring outputs from `column` on. An epilogue has four parts,
 // so that its loads are under way long before they are needed:
 //
-//   describe(step, row)        what holds for a whole row; runs before the product
+//   describe(step, row)        what holds for a whole row; runs before the matmul
 //   per_column(column)         loads that are the same for every row
 //   per_row(info, row, column) the other loads
 //   finish(...)                arithmetic and stores
@@ -10,6 +10,7 @@
 // Defines: EPSILON (if the input is a residual stream to be normalized), SCALE, and one EPILOGUE_*
 #pragma once
 #include "activations.cuh"
+#include "gating.cuh"
 #include "step.cuh"
 
 struct RowInfo {
@@ -41,7 +42,7 @@ struct Epilogue : Plain {
   Heads heads;
 
   RowInfo describe(const Step* step, int row) const {
-    return {Plain::describe(step, row).factor, step->position(row), step->slot(row)};
+    return {Plain::describe(step, row).factor, step->position(row), step->slot(CACHE_GROUP, row)};
   }
   float4 per_column(int column) const {
     return bias ? load_constant<float4>(bias + column) : float4{};
@@ -49,48 +50,44 @@ struct Epilogue : Plain {
   float4 per_row(RowInfo info, int, int column) const {
     return heads.rotation(info.position, column);
   }
-  void finish(RowInfo info, int row, int column, float4 product, float4 bias,
-              float4 rotation) const {
-    heads.write(row, info.slot, column, product * info.factor + bias, rotation);
+  void finish(RowInfo info, int row, int column, float4 sums, float4 bias, float4 rotation) const {
+    heads.write(row, info.slot, column, sums * info.factor + bias, rotation);
   }
 };
 
 #elif defined(EPILOGUE_RESIDUAL)  // projection + residual, and the first half of the next norm
 struct Epilogue : Plain {
   Residual residual;
+  const float* bias;  // if BIASED
 
   // No block sees a whole new row, so the old row's rms is the guess at the new one's.
   RowInfo describe(const Step*, int row) const {
     return {scale_for(input_stats[row].mean_square())};
   }
   float4 per_column(int column) const { return residual.gains(column); }
-  float4 per_row(RowInfo, int row, int column) const { return residual.read(row, column); }
-  void finish(RowInfo info, int row, int column, float4 product, float4 gains, float4 x) const {
-    residual.write(row, column, x + product * SCALE, gains, info.factor);
+  float4 per_row(RowInfo, int row, int column) const {
+    const float4 x = residual.read(row, column);
+    return BIASED ? x + load_constant<float4>(bias + column) : x;
+  }
+  void finish(RowInfo info, int row, int column, float4 sums, float4 gains, float4 x) const {
+    residual.write(row, column, (x + sums * SCALE) * OUTPUT_SCALE, gains, info.factor);
   }
 };
 
 #elif defined(EPILOGUE_GATED)  // norm + gate/up + ACTIVATION
-inline float times_sigmoid(float x, float of) {
-  return x * fast_inverse(1 + fast_exp2(-LOG2_E * of));
-}
-inline float silu(float x) { return times_sigmoid(x, x); }
-inline float gelu(float x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
-
 struct Epilogue : Plain {
-  half* out;  // divided by HEADROOM: some models' values here would overflow a half
+  half* out;  // divided by HEADROOM: some models' values here would overflow fp16
 
   static constexpr bool GATED = true;
   // Lanes 0 to 15 hold 64 gates and the rest their ups. They swap, and each finishes two.
-  void finish(RowInfo info, int row, u32 column, float4 product, float4, float4) const {
-    const float4 v = product * info.factor;
+  void finish(RowInfo info, int row, u32 column, float4 sums, float4, float4) const {
+    const float4 v = sums * info.factor;
     const bool has_up = lane() >= 16;
     const float2 got = {__shfl_xor_sync(ALL_LANES, has_up ? v.x : v.z, 16),
                         __shfl_xor_sync(ALL_LANES, has_up ? v.y : v.w, 16)};
     const float2 gate = has_up ? got : float2{v.x, v.y}, up = has_up ? float2{v.z, v.w} : got;
     store(out + tiled(row, column / 128 * 64 + column % 64 + 2 * has_up),
-          to_half2(ACTIVATION(gate.x) * (up.x * (1 / HEADROOM)),
-                   ACTIVATION(gate.y) * (up.y * (1 / HEADROOM))));
+          to_half2(ACTIVATION(gate.x, up.x, 1 / HEADROOM), ACTIVATION(gate.y, up.y, 1 / HEADROOM)));
   }
 };
 
@@ -102,8 +99,17 @@ struct Epilogue : Plain {
   float4 per_column(int column) const {
     return bias ? load_constant<float4>(bias + column) : float4{};
   }
-  void finish(RowInfo info, int row, int column, float4 product, float4 bias, float4) const {
-    store(out + u64(row) * TILES * 128 + column, product * info.factor + bias);
+  void finish(RowInfo info, int row, int column, float4 sums, float4 bias, float4) const {
+    store(out + u64(row) * TILES * 128 + column, sums * info.factor + bias);
+  }
+};
+
+#elif defined(EPILOGUE_FP16)  // plain rows of fp16
+struct Epilogue : Plain {
+  half* out;
+
+  void finish(RowInfo info, int row, int column, float4 sums, float4, float4) const {
+    store(out + u64(row) * TILES * 128 + column, to_half4(sums * info.factor));
   }
 };
 
@@ -114,11 +120,17 @@ struct Epilogue : Plain {
 
   static int rows(const Step* step) { return step->samples; }
   float4 per_column(int column) const { return load_constant<float4>(usable + column); }
-  void finish(RowInfo info, int row, int column, float4 product, float4 usable, float4) const {
-    auto logit = [&](float value, float keep) { return keep ? value * info.factor : -INFINITY; };
+  void finish(RowInfo info, int row, int column, float4 sums, float4 usable, float4) const {
+    auto logit = [&](float value, float keep) {
+      value *= info.factor;
+#ifdef SOFTCAP
+      if (fabsf(value) < INFINITY) value = SOFTCAP * tanhf(value * (1 / SOFTCAP));
+#endif
+      return keep ? value : -INFINITY;
+    };
     store(out + u64(row) * TILES * 128 + column,
-          float4{logit(product.x, usable.x), logit(product.y, usable.y), logit(product.z, usable.z),
-                 logit(product.w, usable.w)});
+          float4{logit(sums.x, usable.x), logit(sums.y, usable.y), logit(sums.z, usable.z),
+                 logit(sums.w, usable.w)});
   }
 };
 #endif

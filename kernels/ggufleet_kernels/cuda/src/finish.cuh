@@ -1,31 +1,31 @@
-// The end of a product: adds up its segments, and hands them to the epilogue.
+// The end of a matmul: adds up its split-K sums, and hands them to the epilogue.
 //
-// Defines: SEGMENTS, TILES, and those of epilogues.cuh
+// Defines: SPLITS, TILES, and those of epilogues.cuh
 #pragma once
 #include "epilogues.cuh"
 
 constexpr int CONSUMERS = 256, WARPS = CONSUMERS / 32;
 
-// Each segment's sums, when several blocks share a tile: [row][segment][output].
+// Each split's sums, when several blocks share a tile: [row][split][output].
 struct Partials {
   float* sums;
 
-  float* at(int row, int segment, int output) const {
-    return sums + (u64(row) * SEGMENTS + segment) * TILES * 128 + blockIdx.z * 128 + output;
+  float* at(int row, int split, int output) const {
+    return sums + (u64(row) * SPLITS + split) * TILES * 128 + blockIdx.z * 128 + output;
   }
   float4 total(int row) const {
     float4 total = load_fresh<float4>(at(row, 0, 4 * lane()));
 #pragma unroll
-    for (int segment = 1; segment < SEGMENTS; ++segment)
-      total = total + load_fresh<float4>(at(row, segment, 4 * lane()));
+    for (int split = 1; split < SPLITS; ++split)
+      total = total + load_fresh<float4>(at(row, split, 4 * lane()));
     return total;
   }
 };
 
 // Finishes tile blockIdx.z for `count` rows from `first`, at most ROUNDS to a warp. `info(i)` and
-// `product(i)` are those of the i-th. `ready()` comes before any product, and may call it all off.
+// `total(i)` are those of the i-th. `ready()` comes before any total, and may call it all off.
 template <int ROUNDS, int BATCH>
-void finish(const Epilogue& epilogue, int first, int count, auto info, auto ready, auto product) {
+void finish(const Epilogue& epilogue, int first, int count, auto info, auto ready, auto total) {
   const int column = blockIdx.z * 128 + 4 * lane();
   // Rounds past the last row repeat its loads, so that no branch comes between the loads.
   auto index = [&](int round) { return min(warp() + round * WARPS, count - 1); };
@@ -38,14 +38,14 @@ void finish(const Epilogue& epilogue, int first, int count, auto info, auto read
 
 #pragma unroll
   for (int i = 0; i < ROUNDS; i += BATCH) {
-    float4 products[BATCH];
+    float4 totals[BATCH];
 #pragma unroll
-    for (int j = 0; j < BATCH; ++j) products[j] = product(index(i + j));
+    for (int j = 0; j < BATCH; ++j) totals[j] = total(index(i + j));
 #pragma unroll
     for (int j = 0; j < BATCH; ++j) {
       const int at = uniform_warp() + (i + j) * WARPS;
       if (at >= count) return;
-      epilogue.finish(info(at), first + at, column, products[j], per_column, per_row[i + j]);
+      epilogue.finish(info(at), first + at, column, totals[j], per_column, per_row[i + j]);
     }
   }
 }

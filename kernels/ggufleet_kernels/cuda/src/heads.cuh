@@ -1,6 +1,6 @@
 // RoPE and the KV write. Q, K and V come as one vector, each part padded to a multiple of 128.
 //
-// Defines: HEAD_SIZE, HEADS, KV_HEADS, KV_Q8
+// Defines: HEAD_SIZE, HEADS, KV_HEADS, KV_Q8, PAGE_STRIDE, CACHE_GROUP
 #pragma once
 #include "step.cuh"
 
@@ -13,7 +13,7 @@ inline u32 in_tile(u32 key, u32 element) {
   return key / 8 * EIGHT_KEYS_BYTES + element / 8 * BLOCK_BYTES + key % 8 * 16 + element % 8 * 2;
 }
 
-// A layer's cache is [page][KV head][K, V] of these.
+// A layer's page is [KV head][K, V] of these, and its pages are PAGE_STRIDE bytes apart.
 #if KV_Q8
 struct Page {
   u8 codes[PAGE_TOKENS][HEAD_SIZE];  // plus 128
@@ -42,8 +42,9 @@ struct Page {
 };
 #endif
 
-inline u32 page_index(u32 page, u32 kv_head, bool values) {
-  return (page * KV_HEADS + kv_head) * 2 + values;
+template <class P>
+P* find_page(P* cache, u32 page, u32 kv_head, bool values) {
+  return (P*)((const u8*)cache + u64(page) * PAGE_STRIDE) + kv_head * 2 + values;
 }
 
 struct Heads {
@@ -67,7 +68,7 @@ struct Heads {
     const u32 at = within_part(column);
     if (column < Q_SIZE) store(q + u64(row) * Q_SIZE + at, to_half4(rotated));
     if (column >= K_BEGIN && at < KV_SIZE)
-      cache[page_index(slot / PAGE_TOKENS, at / HEAD_SIZE, column >= V_BEGIN)].write(
-          slot % PAGE_TOKENS, at % HEAD_SIZE, rotated);
+      find_page(cache, slot / PAGE_TOKENS, at / HEAD_SIZE, column >= V_BEGIN)
+          ->write(slot % PAGE_TOKENS, at % HEAD_SIZE, rotated);
   }
 };

@@ -17,6 +17,7 @@ struct Ring {
   const Page* cache;
   const int* pages;
   int kv_head, key_begin, key_end;
+  int oldest;  // the first key in the window. Pages before its own may belong to others by now
   u32 fetched = 0, taken = 0;
 
   static constexpr int KEYS_AHEAD = SLOTS / 2 * KEYS;  // what `start` reads
@@ -42,12 +43,16 @@ struct Ring {
   static u32 first_key() { return warp() * PAGE_TOKENS; }  // this warp's, in a tile
   u8* slot(u32 tile) const { return memory + KV_Q8 * TILE_BYTES + tile % SLOTS * SLOT_BYTES; }
   // Keys past the end become zeros: a NaN left by the page's last owner would survive the mask.
-  int real_keys(u32 tile) const { return key_end - (key_begin + tile / 2 * KEYS + first_key()); }
+  // So do pages before the window.
+  int real_keys(u32 tile) const {
+    const int key = key_begin + tile / 2 * KEYS + first_key();
+    return WINDOW && key + PAGE_TOKENS <= oldest ? 0 : key_end - key;
+  }
 
   void fetch() {
-    if (const int real = real_keys(fetched); real + int(first_key()) > 0) {
-      const int key = key_end - max(real, 1);
-      const Page* page = cache + page_index(__ldg(pages + key / PAGE_TOKENS), kv_head, fetched % 2);
+    if (key_begin + int(fetched / 2 * KEYS) < key_end) {
+      const int real = real_keys(fetched), key = key_end - max(real, 1);
+      const Page* page = find_page(cache, __ldg(pages + key / PAGE_TOKENS), kv_head, fetched % 2);
       const u32 to = shared_address(slot(fetched)) + warp() * sizeof(Page);
 #pragma unroll
       for (u32 i = 0; i < sizeof(Page); i += 32 * 16)

@@ -34,7 +34,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32)
     if (const int at = i * 128 + lane() * 4; at < HEAD_SIZE) {
       if (!is_v)
         values[i] = values[i] * factor * load_constant<float4>((is_q ? q_gain : k_gain) + at);
-      heads.write(row, step->slot(row), begin + at, values[i],
+      heads.write(row, step->slot(CACHE_GROUP, row), begin + at, values[i],
                   heads.rotation(step->position(row), begin + at));
     }
 }

@@ -33,28 +33,50 @@ struct Adjustment {
 struct AttentionTask {
   int row, rows;
   int position;  // of the first row
-  int pages;     // where the sequence's page table begins
+  int pages;     // where its page table would begin: see ggufleet.step.Step.table_offsets
   int key_begin, key_end;
   int first_part,
       parts;  // if its keys are shared out among several tasks: where their results meet
 };
 
+// One sequence's rows, and then its ggufleet.step.STATE.
+struct RecurrentRun {
+  static constexpr int SNAPSHOTS = 3, NO_SLOT = -1;
+  int row, start, end;  // the first row, its position, and the position after the last row
+  int source, position, slot, settle;
+  struct {
+    int position, slot;
+  } snapshots[SNAPSHOTS];
+};
+
 struct Step {
-  int rows, samples, tasks, mask_words;
+  int rows, sequences, samples, mask_words;
   int first_proposal;  // the host reads one half of the results while the next step fills the other
-  int at[9];
+  int at[8];
+
+  // One of these follows for each cache group of attention layers.
+  struct Group {
+    int slots_at, tasks_at, tasks;
+  };
+  const Group& groups(int i) const { return reinterpret_cast<const Group*>(this + 1)[i]; }
 
   template <class T = int>
-  const T* array(int i) const {
-    return reinterpret_cast<const T*>(reinterpret_cast<const int*>(this) + at[i]);
+  const T* array(int offset) const {
+    return reinterpret_cast<const T*>(reinterpret_cast<const int*>(this) + offset);
   }
-  int token(int row) const { return array(0)[row]; }
-  int position(int row) const { return array(1)[row]; }
-  int slot(int row) const { return array(2)[row]; }  // page * PAGE_TOKENS + place in the page
-  int sampled_row(int sample) const { return array(3)[sample]; }
-  Sampling sampling(int sample) const { return array<Sampling>(4)[sample]; }
-  AttentionTask task(int i) const { return array<AttentionTask>(5)[i]; }
-  const int* pages() const { return array(6); }
-  const Adjustment* adjustments() const { return array<Adjustment>(7); }
-  const u32* mask(int i) const { return array<u32>(8) + i * mask_words; }
+  int token(int row) const { return array(at[0])[row]; }
+  int position(int row) const { return array(at[1])[row]; }
+  int sampled_row(int sample) const { return array(at[2])[sample]; }
+  Sampling sampling(int sample) const { return array<Sampling>(at[3])[sample]; }
+  const int* pages() const { return array(at[4]); }
+  const Adjustment* adjustments() const { return array<Adjustment>(at[5]); }
+  const u32* mask(int i) const { return array<u32>(at[6]) + i * mask_words; }
+  const RecurrentRun& run(int sequence) const { return array<RecurrentRun>(at[7])[sequence]; }
+
+  // Where a row's keys and values go: page * PAGE_TOKENS + place in the page.
+  int slot(int group, int row) const { return array(groups(group).slots_at)[row]; }
+  int tasks(int group) const { return groups(group).tasks; }
+  AttentionTask task(int group, int i) const {
+    return array<AttentionTask>(groups(group).tasks_at)[i];
+  }
 };

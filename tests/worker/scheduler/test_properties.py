@@ -1,12 +1,13 @@
-"""Random starts, commits, rewinds, masks and releases, with too few pages for them all."""
+"""Random starts, commits, rewinds, masks and releases, with too little memory for them all."""
 
 import random
 from collections import Counter, deque
 
 import pytest
 
+from ggufleet.cache_layout import CacheLayout, PageGroup
 from ggufleet.step import PAGE_TOKENS
-from tests.worker.toy import (
+from tests.worker.scheduler.toy import (
     EMPTY_MASK,
     POISON,
     VOCABULARY,
@@ -18,6 +19,13 @@ from tests.worker.toy import (
 )
 
 CONTEXT = 96
+MODELS = {  # (groups of attention layers, whether there are recurrent ones)
+    "full": ((PageGroup(None),), False),
+    "windowed": ((PageGroup(20),), False),
+    "mostly windowed": ((PageGroup(None, 2), PageGroup(18)), False),
+    "hybrid": ((PageGroup(None),), True),
+    "all kinds": ((PageGroup(None), PageGroup(33, 2)), True),
+}
 
 
 class Reply:
@@ -59,13 +67,17 @@ class Reply:
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, groups, recurrent):
         self.rng = rng = random.Random(seed)
         sequences = rng.randint(2, 8)
+        batch_tokens = rng.choice([sequences, 20, 200])
+        least = CacheLayout(0, groups).blocks_for(CONTEXT, batch_tokens)
         self.toy = Toy(
-            pages=rng.randint(CONTEXT // PAGE_TOKENS, 16),
+            blocks=rng.randint(least, 3 * least),
+            groups=groups,
+            state_slots=rng.randint(2, 10) * recurrent,
             sequences=sequences,
-            batch_tokens=rng.choice([sequences, 20, 200]),
+            batch_tokens=batch_tokens,
             mixed=rng.choice([1, 12, 200]),
             prefix_cache=seed % 8 > 0,
             adjustments=rng.choice([VOCABULARY + 1, 1000]),
@@ -96,6 +108,7 @@ class World:
             penalty=rng.choice([None, None, "repetition", "frequency"]),
             bias={t: t - 9.5 for t in rng.sample(range(VOCABULARY), rng.choice([0, 0, 8]))},
             key=key,
+            branch_points=tuple(rng.choices(range(len(tokens) + 1), k=rng.choice([0, 1, 4]))),
             stop_ids=rng.sample(range(VOCABULARY), rng.choice([0, 1, 10])),
             run_ahead=rng.choice([0, 1, 3, 40]),
         )
@@ -130,10 +143,13 @@ class World:
     def tick(self):
         could_run = any(sequence.has_work() for sequence in self.replies)
         waited = list(self.scheduler.waiting)
-        blocked = any(not sequence.has_work() for sequence in self.scheduler.running)
+        running = list(self.scheduler.running)
+        blocked = any(not sequence.has_work() for sequence in running)
         rows, failed = self.toy.tick()
         # The cache may have held all that a newcomer can read before its first mask.
-        blocked |= any(each.masked and each.pages and not each.has_work() for each in waited)
+        blocked |= any(each.masked and each.covered and not each.has_work() for each in waited)
+        # A window or a ring of state lets a sequence run only so far beyond its commits.
+        blocked |= any(each.committed < each.covered <= each.computed for each in running + waited)
         assert self.toy.batch or blocked or not could_run, "it idles with nothing to wait for"
         for sequence, *score in self.toy.scores:
             self.replies[sequence].hear_score(*score)
@@ -148,20 +164,17 @@ class World:
         self.check_pages()
 
     def check_pages(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, cache = self.scheduler, self.toy.cache
         assert Counter([*scheduler.running, *scheduler.waiting]) == Counter(list(self.replies))
-        assert not any(sequence.pages for sequence in scheduler.waiting)
-        users = Counter(page for sequence in scheduler.running for page in sequence.pages)
-        assert pool.free == pool.size - len(users)
-        for sequence in scheduler.running:
-            reply = self.replies[sequence]
-            assert len(sequence.pages) * PAGE_TOKENS <= CONTEXT
-            assert len(sequence.keys) * PAGE_TOKENS <= reply.committed
-            length = min(sequence.computed, len(reply.tokens))
-            assert self.toy.read(sequence.pages, length) == reply.entries[:length]
-            final = min(reply.committed, sequence.computed) // PAGE_TOKENS
-            assert all(users[page] == 1 for page in sequence.pages[final:])
-            assert set(pool.find(sequence.keys)).isdisjoint(sequence.pages[final:])
+        users = Counter()
+        for group in cache.paged:
+            assert group.tables.keys() == set(scheduler.running)
+            for sequence, table in group.tables.items():
+                users.update({page // group.shape.pages for page in table.pages})
+                most = group.shape.blocks_for(CONTEXT, self.toy.limits.batch_tokens)
+                assert len(table.pages) <= most * group.shape.pages
+                assert len(sequence.keys) * PAGE_TOKENS <= self.replies[sequence].committed
+        assert cache.pool.free == cache.pool.size - len(users)
 
     def run(self, starts):
         for _ in range(20_000):
@@ -175,16 +188,19 @@ class World:
             if not (starts or self.replies):
                 self.tick()
                 return self.events + Counter(
-                    pauses=self.scheduler.pauses, hits=self.scheduler.cached_tokens
+                    preemptions=self.scheduler.preemptions, hits=self.scheduler.cached_tokens
                 )
         pytest.fail("the sequences never finish")
 
 
-@pytest.mark.parametrize("group", range(4))
-def test_every_proposal_is_right_and_every_page_comes_back(group):
+@pytest.mark.parametrize("model", MODELS)
+def test_every_proposal_is_right_and_all_memory_comes_back(model):
     events = Counter()
-    for seed in range(10 * group, 10 * group + 10):
-        world = World(seed)
+    for seed in range(30 if model == "full" else 12):
+        world = World(seed, *MODELS[model])
         events += world.run(starts=25)
-        assert world.scheduler.pool.free == world.scheduler.pool.size
-    assert events.keys() == {"finished", "failures", "rewinds", "pauses", "hits", "masks", "scores"}
+        cache = world.toy.cache
+        assert cache.pool.free == cache.pool.size
+        assert not cache.recurrent or cache.recurrent.pool.free == cache.recurrent.pool.size
+    kinds = {"finished", "failures", "rewinds", "preemptions", "hits", "masks", "scores"}
+    assert events.keys() == kinds

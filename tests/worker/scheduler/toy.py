@@ -2,26 +2,21 @@
 
 from array import array
 from collections import Counter
-from itertools import pairwise
+from itertools import islice
 
 import numpy as np
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.sampling import NO_TOKEN, NONE_LEFT, make_sampling
-from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS
-from ggufleet_worker.kv_cache.page_pool import PagePool
+from ggufleet.step import MAX_ADJUSTMENTS
+from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.adjustments import Adjustments
 from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
 from ggufleet_worker.scheduler.sequence import Sequence
+from tests.worker.scheduler.toy_memory import NOT_FINITE, POISON, ToyMemory, entry
 
-VOCABULARY = 50
-POISON = VOCABULARY  # never guessed; its entry, and every later one, is not finite
-DIRT, NOT_FINITE = -1, -2
+VOCABULARY = POISON  # which is never guessed
 EMPTY_MASK = bytes(8)
-
-
-def entry(earlier, token):
-    """What the cache gets for a token, given the entries of all before it."""
-    return NOT_FINITE if token == POISON or NOT_FINITE in earlier else hash((*earlier, token)) >> 8
 
 
 def draw(last_entry, key, position, adjusted=frozenset(), mask=b""):
@@ -76,7 +71,14 @@ def make_sequence(
             bias or {}, prompt, repetition=penalty == "repetition", reply=bool(penalty)
         )
     return Sequence(
-        0, key, array("i", tokens), max_length, frozenset(stop_ids), run_ahead, sampling, **fields
+        stream=0,
+        id=key,
+        tokens=array("i", tokens),
+        max_length=max_length,
+        stop_ids=frozenset(stop_ids),
+        run_ahead=run_ahead,
+        sampling=sampling,
+        **fields,
     )
 
 
@@ -85,7 +87,9 @@ class Toy:
 
     def __init__(
         self,
-        pages=64,
+        blocks=64,
+        groups=CacheLayout.groups,
+        state_slots=0,
         sequences=8,
         batch_tokens=64,
         mixed=64,
@@ -93,8 +97,10 @@ class Toy:
         adjustments=MAX_ADJUSTMENTS,
     ):
         self.limits = Limits(sequences, batch_tokens, mixed, adjustments)
-        self.scheduler = Scheduler(PagePool(pages), self.limits, prefix_cache)
-        self.memory = [[DIRT] * PAGE_TOKENS for _ in range(pages)]
+        layout = CacheLayout(blocks, groups, state_slots)
+        self.cache = KvCacheManager(layout, batch_tokens, prefix_cache)
+        self.scheduler = Scheduler(self.cache, self.limits)
+        self.memory = ToyMemory(layout)
         self.batch = None
         self.counts = []  # of every step so far
         self.scores = []  # (sequence, position, token, the entry that it was scored by)
@@ -125,35 +131,23 @@ class Toy:
     def settle(self):
         """Tick until nothing can run."""
         rows, failed = self.tick()
-        while self.batch or any(map(Sequence.has_work, self.scheduler.running)):
+        idle = False
+        while self.batch or not idle:  # reading the last step may have made work
+            idle = not self.batch
             more_rows, more_failed = self.tick()
             rows, failed = rows + more_rows, failed + more_failed
         return rows, failed
 
-    def read(self, table, length):
-        return [value for page in table for value in self.memory[page]][:length]
-
     def _compute(self, step):
-        counts, tokens = step.counts.tolist(), iter(step.tokens.tolist())
+        counts = step.counts.tolist()
         self.counts.append(counts)
         assert min(counts) >= 1
         assert max(len(counts), len(step.sampled_rows)) <= self.limits.sequences
         assert len(step.adjustments) <= self.limits.adjustments
         assert sum(counts) == len(step.tokens) <= self.limits.batch_tokens
-        pages = step.pages.tolist()
-        tables = [pages[a:b] for a, b in pairwise([*step.page_offsets.tolist(), len(pages)])]
-        rows, inputs = [], []
-        for table, start, count in zip(tables, step.starts.tolist(), counts, strict=True):
-            entries = self.read(table, start)
-            for position in range(start, start + count):
-                token = next(tokens)
-                token = token if token >= 0 else max(self._guesses[~token], 0)
-                inputs.append(token)
-                entries.append(entry(entries, token))
-                page = table[position // PAGE_TOKENS]
-                assert pages.count(page) == 1, "a page is written while another sequence reads it"
-                self.memory[page][position % PAGE_TOKENS] = entries[-1]
-            rows += entries[start:]
+        inputs = [t if t >= 0 else max(self._guesses[~t], 0) for t in step.tokens.tolist()]
+        remaining = iter(inputs)
+        rows = self.memory.compute(step, [list(islice(remaining, count)) for count in counts])
         sampled = zip(step.sampled_rows, step.sampling, strict=True)
         guesses = [_select(step, settings, rows[r], inputs[r]) for r, settings in sampled]
         return guesses, [rows[r] for r in step.sampled_rows]

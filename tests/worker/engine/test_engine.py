@@ -26,7 +26,7 @@ def test_the_next_step_starts_before_the_last_is_read_and_sent(tiny_model):
                 engine.stop()
 
         start = Start(tokens=[70, 71], max_length=5, top_p=1, run_ahead=8)
-        engine.order(engine.attach(send), AttachRequest(starts=[start]))
+        engine.command(engine.attach(send), AttachRequest(starts=[start]))
         engine.run()
     assert events == [[70, 71], [~0], "collect", 2, [~0], "collect", 3, "collect", 4]
 
@@ -58,7 +58,7 @@ def test_a_mask_that_comes_during_a_step_makes_the_next_one(tiny_model, on_gpu):
         usual = {"tokens": [70], "max_length": 50, "top_p": 1, "run_ahead": 50}
         starts = [Start(id=free, **usual), Start(id=masked, masked=True, **usual)]
         stream = engine.attach(send)
-        engine.order(stream, AttachRequest(starts=starts))
+        engine.command(stream, AttachRequest(starts=starts))
         engine.run()
     assert sizes[sizes.index(2) :][:5] == [2, 1, 2, 1, 2]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.worker.toy import EMPTY_MASK, POISON, Toy, continuation
+from tests.worker.scheduler.toy import EMPTY_MASK, POISON, Toy, continuation
 
 PROMPT = list(range(40))
 
@@ -40,7 +40,7 @@ def test_a_crowd_of_decoding_sequences_leaves_room_for_a_prompt():
 
 
 def test_a_small_prompt_does_not_overtake_a_large_one():
-    toy = Toy(pages=4)
+    toy = Toy(blocks=4)
     first, large, small = toy.add([7] * 20, 22), toy.add(PROMPT, 41), toy.add([1], 2)
     toy.settle()
     assert toy.scheduler.running == [first]
@@ -50,8 +50,8 @@ def test_a_small_prompt_does_not_overtake_a_large_one():
     assert list(toy.scheduler.waiting) == [small]
 
 
-def test_the_newest_sequence_is_paused_and_goes_back_to_the_head_of_the_queue():
-    toy = Toy(pages=3, sequences=2)
+def test_the_newest_sequence_is_preempted_and_goes_back_to_the_head_of_the_queue():
+    toy = Toy(blocks=3, sequences=2)
     oldest, newest, queued = (toy.add([token], 48) for token in range(3))
     rows, _ = toy.settle()
     assert list(toy.scheduler.waiting) == [newest, queued]
@@ -60,21 +60,21 @@ def test_the_newest_sequence_is_paused_and_goes_back_to_the_head_of_the_queue():
     assert [guess for each, _, guess in rows if each is newest] == continuation([1], 47)
 
 
-def test_a_stop_is_respected_by_a_sequence_paused_and_resumed_while_it_was_in_flight():
-    toy = Toy(pages=7, batch_tokens=8, prefix_cache=False)
+def test_a_stop_is_respected_by_a_sequence_preempted_and_resumed_while_it_was_in_flight():
+    toy = Toy(blocks=7, batch_tokens=8, prefix_cache=False)
     older, newer = toy.add([1] * 16, 32, run_ahead=0), toy.add(PROMPT, 96)
     toy.settle()
-    toy.scheduler.rewind(newer, 1, 40, 3)  # it keeps its pages, so a pause frees plenty
+    toy.scheduler.rewind(newer, 1, 40, 3)  # it keeps its pages, so a preemption frees plenty
     newer.stop_ids = frozenset(continuation([*PROMPT, 3], 1))
     toy.tick()
     toy.scheduler.commit(older, 17)
     rows, _ = toy.settle()
-    assert (toy.scheduler.pauses, toy.scheduler.running) == (1, [older, newer])
+    assert (toy.scheduler.preemptions, toy.scheduler.running) == (1, [older, newer])
     assert [position for each, position, _ in rows if each is newer] == [41]
 
 
-def test_a_paused_sequence_that_awaits_its_coordinator_holds_up_nobody():
-    toy = Toy(pages=3)
+def test_a_preempted_sequence_that_awaits_its_coordinator_holds_up_nobody():
+    toy = Toy(blocks=3)
     first, stalled = toy.add([1], 48), toy.add([2], 48, run_ahead=0)
     toy.settle()
     assert list(toy.scheduler.waiting) == [stalled]

@@ -1,0 +1,123 @@
+"""Where each layer's pages lie in the pool of blocks, and how many blocks and slots to make.
+
+Both back ends share this. ggufleet.cache_layout describes the result as the scheduler sees it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ggufleet.cache_layout import CacheLayout, PageGroup
+from ggufleet.errors import DeviceError
+from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels.backend import Capacity, KvType
+from ggufleet_kernels.weights import Attention
+
+_ALIGNMENT = 128
+_LEAST_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
+
+
+def head_page_bytes(head_size: int, kv_type: KvType) -> int:
+    """The size of one head's keys, or of its values, in one page."""
+    if kv_type == "f16":
+        return PAGE_TOKENS * head_size * 2
+    if head_size % 32:
+        raise DeviceError(
+            f"a q8_0 KV cache needs heads that are a multiple of 32 wide, and this model's are "
+            f"{head_size}; use --kv-type f16"
+        )
+    return PAGE_TOKENS * head_size // 32 * 34
+
+
+def page_bytes(layer: Attention, kv_type: KvType) -> int:
+    return 2 * layer.kv_heads * head_page_bytes(layer.head_size, kv_type)
+
+
+class CacheShape:
+    """The KV cache is several planes, and every block has one piece of each.
+
+    A group's layers are dealt out over the planes, so a block holds the same memory whichever group
+    has it. With one group, a plane is simply one layer's pages, end to end.
+    """
+
+    def __init__(self, attentions: Iterable[Attention], state_bytes: int, capacity: Capacity):
+        self.capacity = capacity
+        self.state_bytes = state_bytes  # of one slot, over all recurrent layers
+        layers: defaultdict[int | None, list[Attention]] = defaultdict(list)
+        for layer in sorted(attentions, key=lambda layer: layer.window or 0):
+            layers[layer.window].append(layer)
+        self._planes = min(map(len, layers.values()), default=1)
+
+        self._places: dict[Attention, tuple[int, int]] = {}  # plane, and offset in a page there
+        # Of each group's page in its fullest plane. A model with no attention still has a group.
+        widths: dict[int | None, int] = {} if layers else {None: _ALIGNMENT}
+        for window, group in layers.items():
+            filled = [0] * self._planes
+            for index, layer in enumerate(group):
+                plane = index % self._planes
+                self._places[layer] = plane, filled[plane]
+                filled[plane] += page_bytes(layer, capacity.kv_type)
+            widths[window] = max(filled)
+
+        narrowest, widest = min(widths.values()), max(widths.values())
+        pages = round(widest / narrowest)
+        self._piece_bytes = pages * max(narrowest, -(-widest // (pages * _ALIGNMENT)) * _ALIGNMENT)
+        self._groups = {
+            window: PageGroup(window, pages if width == narrowest else 1)
+            for window, width in widths.items()
+        }
+        self.windows = list(widths)  # of the groups, in order
+        self.block_bytes = self._planes * self._piece_bytes
+        self._empty = CacheLayout(0, tuple(self._groups.values()))
+
+    def page_stride(self, layer: Attention) -> int:
+        """The distance from one of the layer's pages to the next, in bytes."""
+        return self._piece_bytes // self._groups[layer.window].pages
+
+    def offset(self, layer: Attention, blocks: int) -> int:
+        """Where the layer's page 0 lies in a cache of `blocks` blocks."""
+        plane, within = self._places[layer.kv_source or layer]
+        return plane * blocks * self._piece_bytes + within
+
+    @property
+    def table_entries(self) -> int:
+        """The most that one sequence's page tables hold together."""
+        context, groups = self.capacity.context, self._empty.groups
+        return sum(-(-context // group.block_tokens) * group.pages for group in groups)
+
+    def nbytes(self, layout: CacheLayout) -> dict[str, int]:
+        """The size of such a cache, by purpose."""
+        sizes = {"kv_cache": layout.blocks * self.block_bytes}
+        if self.state_bytes:
+            sizes["recurrent_state"] = layout.state_slots * self.state_bytes
+        return sizes
+
+    def total_bytes(self, layout: CacheLayout) -> int:
+        return sum(self.nbytes(layout).values())
+
+    def holding(self, tokens: int) -> CacheLayout:
+        """The smallest cache for one sequence of this length."""
+        blocks = self._empty.blocks_for(tokens, self.capacity.batch_tokens)
+        slots = self.capacity.state_slots or _LEAST_SLOTS
+        return replace(self._empty, blocks=blocks, state_slots=slots if self.state_bytes else 0)
+
+    def least(self) -> CacheLayout:
+        """The smallest cache that the capacity accepts. `kv_tokens` counts every layer's pages."""
+        if (tokens := self.capacity.kv_tokens) is None:
+            return self.holding(self.capacity.least_kv_tokens)
+        return replace(self.holding(1), blocks=self._empty.blocks_for(tokens, tokens))
+
+    def within(self, room: int) -> CacheLayout:
+        """The cache to make in `room` bytes. It has too few blocks if `least` does not fit.
+
+        Recurrent state takes up to half of the room, for a slot and a snapshot for each sequence.
+        """
+        capacity, least = self.capacity, self.least()
+        slots = least.state_slots
+        if slots and not capacity.state_slots:
+            share = min(room // 2, room - least.blocks * self.block_bytes)
+            slots = max(min(share // self.state_bytes, 2 * capacity.sequences), slots)
+        usable = capacity.sequences * self._empty.blocks_for(capacity.context, capacity.context)
+        fit = (room - slots * self.state_bytes) // self.block_bytes
+        blocks = min(fit, least.blocks if capacity.kv_tokens else usable)
+        return replace(least, blocks=blocks, state_slots=slots)

@@ -1,0 +1,141 @@
+"""Collects one graph's launches, with what every kind of layer needs to describe its own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ggufleet_kernels.cuda import layout
+from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div
+from ggufleet_kernels.cuda.program import Buffer, Define, Kernel, Launch, Target
+from ggufleet_kernels.cuda.storage import Storage
+from ggufleet_kernels.cuda.tiling import MatmulShape, tile_matmul
+from ggufleet_kernels.weights import Matrix, Norm
+
+_MATRICES = 4  # that one launch of matmul.cu can multiply by
+
+
+@dataclass(frozen=True)
+class Value:
+    """An operation's result. As the input of a matmul it is tiled fp16."""
+
+    buffer: Buffer
+    columns: int
+    scale: float = 1.0  # what the stored numbers must be multiplied by
+    # Of the residual stream only, whose `buffer` holds x * gain: see src/activations.cuh.
+    stats: Buffer | None = None
+    epsilon: float | None = None
+
+
+class GraphBuilder:
+    """For a step of up to `rows` rows, each of its own sequence if `decoding`."""
+
+    def __init__(self, storage: Storage, target: Target, rows: int, decoding: bool) -> None:
+        self.launches: list[Launch] = []
+        self.storage = storage
+        self.target = target
+        self.rows = rows
+        self.decoding = decoding
+        self.sequences = min(rows, storage.capacity.sequences)  # and sampled rows
+        self.activations: dict[str, Define] = {
+            "CAPACITY": storage.rows,
+            "WIDTH": storage.width,
+            "HEADROOM": HEADROOM,
+        }
+        """The macros of src/activations.cuh."""
+
+    def launch(
+        self,
+        label: str,
+        kernel: Kernel,
+        grid: tuple[int, int, int],
+        threads: int,
+        arguments: Sequence[Buffer | None],
+        shared_bytes: int = 0,
+    ) -> None:
+        """Every kernel takes the step before `arguments`."""
+        arguments = self.storage.step, *arguments
+        self.launches.append(Launch(label, kernel, grid, threads, arguments, shared_bytes))
+
+    def matmul(
+        self,
+        label: str,
+        inputs: Value,
+        matrices: Sequence[Matrix],
+        epilogue: str,
+        arguments: Sequence[Buffer | None],
+        defines: Mapping[str, Define] | None = None,
+    ) -> None:
+        """Multiply by each matrix, and finish as src/epilogues.cuh says. Outputs lie end to end,
+        each padded to a whole tile.
+        """
+        storage, target = self.storage, self.target
+        tiles = [ceil_div(matrix.rows, TILE) for matrix in matrices]
+        shape = MatmulShape(
+            tiles=ceil_div(matrices[0].rows, PANEL_ROWS) if epilogue == "GATED" else sum(tiles),
+            chunks=ceil_div(inputs.columns, CHUNK),
+            chunk_bytes=max(map(layout.chunk_bytes, matrices)),
+        )
+        rows = self.sequences if epilogue == "LOGITS" else self.rows
+        tiling = tile_matmul(shape, rows, target)
+        padded = [*matrices, *[matrices[0]] * (_MATRICES - len(matrices))]
+        finish = self.finishing(inputs, epilogue, tiling.splits, shape.tiles) | dict(defines or {})
+        kernel = Kernel.of(
+            "matmul",
+            CHUNKS=shape.chunks,
+            BLOCKS=tiling.blocks,
+            COMBINE=tiling.combine,
+            TOKENS=tiling.tokens,
+            STAGES=tiling.stages,
+            THREADS=tiling.threads,
+            RESIDENT=tiling.resident,
+            SHARED_BYTES=tiling.shared_bytes,
+            HOPPER=target.hopper,
+            USE_WGMMA=tiling.wgmma,
+            MATRICES=len(matrices),
+            **{f"FORMAT_{i}": matrix.type.name for i, matrix in enumerate(padded)},
+            **{f"BEGIN_{i}": sum(tiles[:i]) for i in range(1, _MATRICES)},
+            **finish,
+        )
+        grid = tiling.blocks, ceil_div(rows, tiling.tokens), shape.tiles
+        partials = self.partials(rows, tiling.splits, shape.tiles) if tiling.blocks > 1 else None
+        ending = partials, inputs.stats, *arguments
+        counters = self.counters(grid[1] * grid[2])
+        arguments = inputs.buffer, *map(storage.matrix, padded), counters, *ending
+        self.launch(label, kernel, grid, tiling.threads, arguments, tiling.shared_bytes)
+        if tiling.combine:
+            grid = 1, ceil_div(rows, 16), shape.tiles
+            self.launch(label, Kernel.of("combine", **finish), grid, 256, ending)
+
+    def finishing(self, inputs: Value, epilogue: str, splits: int, tiles: int) -> dict[str, Define]:
+        """The macros of src/finish.cuh."""
+        return {
+            **self.activations,
+            **({} if inputs.epsilon is None else {"EPSILON": inputs.epsilon}),
+            f"EPILOGUE_{epilogue}": 1,
+            "SCALE": inputs.scale,
+            "SPLITS": splits,
+            "TILES": tiles,
+        }
+
+    def partials(self, rows: int, splits: int, tiles: int) -> Buffer:
+        return self.storage.scratch("partial sums", rows * splits * tiles * TILE * 4)
+
+    def residual(self, norm: Norm, old: Value | None) -> tuple[Value, tuple[Buffer | None, ...]]:
+        """The next residual stream, and a kernel's arguments for writing it."""
+        storage = self.storage
+        # A kernel reads the old statistics while it writes the new, so two buffers take turns.
+        even, odd = self.stats("even"), self.stats("odd")
+        stats = odd if old and old.stats is even else even
+        gained = storage.activations("gained", storage.width, 2)
+        new = Value(gained, storage.width, 1.0, stats, norm.epsilon)
+        return new, (storage.residual, gained, stats, self.gain(norm))
+
+    def stats(self, name: str) -> Buffer:
+        each = layout.row_stats_bytes(self.storage.width)
+        return self.storage.scratch(f"{name} statistics", self.storage.rows * each)
+
+    def gain(self, norm: Norm) -> Buffer:
+        return self.storage.constant("gain", norm, lambda: norm.gain)
+
+    def counters(self, count: int) -> Buffer:
+        """Every kernel leaves these at zero, so all can share them."""
+        return self.storage.scratch("counters", 4 * count)
