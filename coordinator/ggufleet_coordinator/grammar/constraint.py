@@ -1,15 +1,15 @@
-"""Follows one reply through its grammar."""
+"""Follows one reply through its grammars."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from functools import cached_property
 
+import numpy as np
 from llguidance import LLMatcher
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.grammar.matcher import problem_of
-from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
 
 
 @dataclass(frozen=True)
@@ -25,48 +25,80 @@ class Grammar:
     threads: Executor
 
 
-class Constraint:
-    """Call `next_mask` and `consume` in turn. It lives in the coordinator, and outlasts workers.
+class Branch:
+    """One way for a reply to go on: the tokens of `lead`, and then a text of `grammar`.
 
-    Given a chat's `turn`, it lets the model reason first. The turn must see each token before it.
+    With no grammar, any tokens may follow the lead.
     """
 
-    def __init__(self, grammar: Grammar, turn: TurnParser | None) -> None:
-        self._grammar, self._turn = grammar, turn
-        self._think_id = turn.think_id if turn else None
-        self._thinking = False
+    def __init__(self, grammar: Grammar | None = None, lead: Sequence[int] = ()) -> None:
+        self.grammar = grammar
+        self._lead = list(lead)
+        self._matcher: LLMatcher | None = None
 
-    def next_mask(self) -> asyncio.Future[bytes]:
-        """The words of a worker's Mask, or a RequestError if the grammar has met a limit."""
-        loop = asyncio.get_running_loop()
-        self.skip_mask()
-        if not self._thinking:
-            return loop.run_in_executor(self._grammar.threads, self._compute_mask)
-        mask = loop.create_future()
-        mask.set_result(self._grammar.reasoning_mask)
-        return mask
-
-    def skip_mask(self) -> None:
-        """In place of `next_mask`, before a token that is already known."""
-        self._thinking = self._turn is not None and self._turn.thinking
+    @property
+    def complete(self) -> bool:
+        matcher = self._matcher
+        return matcher is not None and matcher.is_stopped() and not matcher.is_error()
 
     def consume(self, token: int) -> bool:
-        """Whether this token completes the text. An error shows in the next mask."""
-        think_id, self._think_id = self._think_id, None
-        if self._thinking or token == think_id:
-            return False
-        return self._matcher.consume_token(token) and self._matcher.is_stopped()
+        """Returns whether the branch allows this token."""
+        if self._lead:
+            return self._lead.pop(0) == token
+        return self.grammar is None or self._matcher_of(self.grammar).consume_token(token)
 
-    @cached_property
-    def _matcher(self) -> LLMatcher:
-        return self._grammar.start.deep_copy()
+    def mask(self, vocabulary_size: int) -> bytes:
+        size = -(-vocabulary_size // 32) * 4
+        if self._lead:
+            return (1 << self._lead[0]).to_bytes(size, "little")
+        if self.grammar is None:
+            return ((1 << vocabulary_size) - 1).to_bytes(size, "little")
+        matcher = self._matcher_of(self.grammar)
+        mask = matcher.compute_bitmask()[:size]
+        if matcher.is_error():
+            raise RequestError(
+                f"{self.grammar.field} cannot be followed further: {problem_of(matcher)}"
+            )
+        return mask
+
+    def _matcher_of(self, grammar: Grammar) -> LLMatcher:
+        if self._matcher is None:
+            self._matcher = grammar.start.deep_copy()
+        return self._matcher
+
+
+class Constraint:
+    """Allows the tokens that any of its branches does. Call `next_mask` and `consume` in turn.
+
+    It lives in the coordinator, and so outlasts workers. The branches are separate matchers because
+    llguidance's lexer never backtracks, and loses one of two grammars that begin alike.
+    """
+
+    def __init__(self, branches: list[Branch], vocabulary_size: int) -> None:
+        self._branches, self._vocabulary_size = branches, vocabulary_size
+
+    def next_mask(self) -> asyncio.Future[bytes]:
+        """The words of a worker's Mask, or a RequestError if a grammar has met a limit."""
+        for branch in self._branches:
+            if branch.grammar:
+                loop = asyncio.get_running_loop()
+                return loop.run_in_executor(branch.grammar.threads, self._compute_mask)
+        return ready(self._compute_mask())
+
+    def consume(self, token: int) -> bool:
+        """Returns whether this token completes the text. An error shows in the next mask."""
+        allowing = [branch for branch in self._branches if branch.consume(token)]
+        self._branches = allowing or self._branches
+        return all(branch.complete for branch in self._branches)
 
     def _compute_mask(self) -> bytes:
-        mask = bytearray(self._matcher.compute_bitmask()[: len(self._grammar.reasoning_mask)])
-        if self._matcher.is_error():
-            raise RequestError(
-                f"{self._grammar.field} cannot be followed further: {problem_of(self._matcher)}"
-            )
-        if self._think_id is not None:
-            mask[self._think_id // 8] |= 1 << self._think_id % 8
-        return bytes(mask)
+        masks = [branch.mask(self._vocabulary_size) for branch in self._branches]
+        if len(masks) == 1:
+            return masks[0]
+        return bytes(np.bitwise_or.reduce([np.frombuffer(mask, np.uint8) for mask in masks]))
+
+
+def ready(mask: bytes) -> asyncio.Future[bytes]:
+    future: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+    future.set_result(mask)
+    return future

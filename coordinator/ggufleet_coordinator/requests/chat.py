@@ -1,7 +1,7 @@
 """Turns a chat request into a prompt, and into the rules for its reply."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ggufleet.errors import RequestError
 from ggufleet.v1 import inference_pb2 as api
@@ -9,7 +9,10 @@ from ggufleet_coordinator.grammar.constraint import Grammar
 from ggufleet_coordinator.grammar.source import enforceable
 from ggufleet_coordinator.json_text import parse_json
 from ggufleet_coordinator.requests.model_text import ModelText
-from ggufleet_coordinator.tool_calls.markup import Markup
+from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
+from ggufleet_coordinator.tool_calls.history import Message, fit_history, past_arguments
+from ggufleet_coordinator.tool_calls.parameters import Node, Parameters
+from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 
 ChatRequest = api.ChatRequest | api.StreamChatRequest
 
@@ -18,66 +21,122 @@ ChatRequest = api.ChatRequest | api.StreamChatRequest
 class ReplyRules:
     """How a chat's reply is constrained and parsed."""
 
-    markup: Markup
-    tools: frozenset[str]
-    """The names of the tools that the reply may call."""
-    single_call: bool
+    parsing: ParserOptions
     call_grammar: str | None
-    """The reply's grammar in Lark, if a call is required."""
+    """The Lark grammar of an answer with calls, if one holds them."""
+    max_reasoning_tokens: int | None
+
+
+class Grammars(NamedTuple):
+    """An answer follows either of these. With neither it is free."""
+
+    calls: Grammar | None = None
+    format: Grammar | None = None
 
 
 def encode_chat(request: ChatRequest, text: ModelText) -> tuple[list[int], ReplyRules]:
     """Returns the prompt and the rules for its reply. For a long chat it runs on a thread."""
-    choice, template = request.tool_choice, text.template
     schemas = [
         _object(tool.parameters, f"tools[{index}].parameters")
         for index, tool in enumerate(request.tools)
     ]
-    tools = [] if choice.mode == api.TOOL_MODE_NONE else list(map(_tool, request.tools, schemas))
+    shown = request.tool_choice.mode != api.TOOL_MODE_NONE
+    tools = list(map(_tool, request.tools, schemas)) if shown else []
     options = _object(request.template_options, "template_options")
-    prompt = template.encode(_messages(request), tools, options)
-    style, grammar = template.markup.call_style, None
-    if style and (choice.name or choice.mode == api.TOOL_MODE_REQUIRED):
-        enforced = {
-            tool.name: enforceable(schemas[index], f"tools[{index}].parameters")
-            for index, tool in enumerate(request.tools)
-            if choice.name in ("", tool.name)
-        }
-        grammar = style.grammar(enforced, single=bool(choice.name) or choice.single_call)
-    may_call = choice.mode != api.TOOL_MODE_NONE and not request.options.HasField("format")
-    names = frozenset(tool.name for tool in request.tools if may_call)
-    return prompt, ReplyRules(template.markup, names, may_call and choice.single_call, grammar)
+    if request.reasoning_effort:
+        options["reasoning_effort"] = request.reasoning_effort
+    messages = fit_history(_messages(request), tools, text.markup)
+    prompt = text.template.encode(
+        messages, tools, options, continue_final_message=request.continue_final_message
+    )
+    return prompt, _rules(request, schemas, text)
 
 
-async def compile_grammar(
+async def compile_grammars(
     options: api.GenerationOptions, rules: ReplyRules | None, text: ModelText
-) -> Grammar | None:
-    """Returns the grammar of a reply, if it has one. A raw prompt has no `rules`."""
+) -> Grammars:
+    """Returns the grammars of a reply. A raw prompt has no `rules`."""
+    calls = format = None
     if rules and rules.call_grammar:
-        return await text.grammars.compile_calls(rules.call_grammar)
-    if options.HasField("format"):
-        return await text.grammars.compile_format(options.format)
-    return None
+        calls = await text.grammars.compile_calls(rules.call_grammar)
+    if options.HasField("format") and not (rules and rules.parsing.mode is Mode.REQUIRED):
+        format = await text.grammars.compile_format(options.format)
+    return Grammars(calls, format)
 
 
-def _tool(tool: api.Tool, schema: dict[str, Any]) -> dict[str, Any]:
+def _rules(request: ChatRequest, schemas: list[Node], text: ModelText) -> ReplyRules:
+    choice, mode = request.tool_choice, _mode(request)
+    continues = request.continue_final_message
+    may_call = choice.mode != api.TOOL_MODE_NONE
+    if mode is Mode.FORMAT:  # An answer that has begun is no call.
+        may_call &= choice.calls_with_format and not continues
+    callable_ = {
+        index: tool
+        for index, tool in enumerate(request.tools)
+        if may_call and choice.name in ("", tool.name)
+    }
+    grammar = None
+    if callable_ and mode is not Mode.FREE:
+        enforced = {
+            tool.name: _enforced(schemas[index], f"tools[{index}].parameters")
+            if tool.strict or mode is Mode.REQUIRED
+            else {"type": "object"}
+            for index, tool in callable_.items()
+        }
+        grammar = call_grammar(
+            text.markup,
+            enforced,
+            single=bool(choice.name) or choice.single_call,
+            free_text=mode is Mode.STRICT,
+            continues=continues,
+        )
+    parsing = ParserOptions(
+        tools={tool.name: Parameters(schemas[index]) for index, tool in callable_.items()},
+        mode=mode,
+        single_call=choice.single_call,
+        stream_arguments=choice.stream_arguments,
+        continues=continues,
+    )
+    budgeted = request.HasField("max_reasoning_tokens") and text.markup.framing.reasoning
+    return ReplyRules(parsing, grammar, request.max_reasoning_tokens if budgeted else None)
+
+
+def _mode(request: ChatRequest) -> Mode:
+    choice = request.tool_choice
+    if choice.name or choice.mode == api.TOOL_MODE_REQUIRED:
+        return Mode.REQUIRED
+    if request.options.HasField("format"):
+        return Mode.FORMAT
+    strict = choice.mode != api.TOOL_MODE_NONE and any(tool.strict for tool in request.tools)
+    return Mode.STRICT if strict else Mode.FREE
+
+
+def _enforced(schema: Node, field: str) -> Node:
+    """The schema of a tool's arguments, for its grammar. An empty one stands for no arguments."""
+    kinds = schema.get("type", "object")
+    if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
+        raise RequestError.about(field, 'does not describe an object; give "type": "object"')
+    rules: Node = enforceable(schema, field) or {"additionalProperties": False}
+    return rules | {"type": "object"}
+
+
+def _tool(tool: api.Tool, schema: Node) -> dict[str, Any]:
     parameters = schema or {"type": "object", "properties": {}}
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _messages(request: ChatRequest) -> list[dict[str, Any]]:
+def _messages(request: ChatRequest) -> list[Message]:
     """Templates ask whether a key is there, so fields that are empty are left out."""
     messages = []
     called: dict[str, str] = {}
     for index, turn in enumerate(request.messages):
         calls = []
         for place, call in enumerate(turn.tool_calls):
-            field = f"messages[{index}].tool_calls[{place}]"
             if not call.name:
-                raise RequestError.about(f"{field}.name", "is empty; it must be the name of a tool")
-            arguments = _object(call.arguments, f"{field}.arguments")
-            function = {"name": call.name, "arguments": arguments}
+                field = f"messages[{index}].tool_calls[{place}].name"
+                raise RequestError.about(field, "is empty; it must be the name of a tool")
+            function = {"name": call.name, "arguments": past_arguments(call.arguments)}
             calls.append({"id": call.id, "type": "function", "function": function})
             called[call.id] = call.name
         extras = {
@@ -86,7 +145,7 @@ def _messages(request: ChatRequest) -> list[dict[str, Any]]:
             "tool_call_id": turn.tool_call_id,
             "name": turn.name or (turn.tool_call_id and called.get(turn.tool_call_id)),
         }
-        message: dict[str, Any] = {"role": turn.role, "content": turn.content}
+        message: Message = {"role": turn.role, "content": turn.content}
         messages.append(message | {key: value for key, value in extras.items() if value})
     return messages
 

@@ -14,7 +14,12 @@ from typing import TypeVar
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.admission import RequestQueue, Ticket
-from ggufleet_coordinator.requests.chat import ChatRequest, ReplyRules, compile_grammar, encode_chat
+from ggufleet_coordinator.requests.chat import (
+    ChatRequest,
+    ReplyRules,
+    compile_grammars,
+    encode_chat,
+)
 from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.requests.model_text import ModelText, ModelTexts
@@ -176,7 +181,7 @@ class Inference:
             text=text,
             context=context_length,
             arrival=ticket.arrival,
-            grammar=await compile_grammar(options, rules, text),
+            grammars=await compile_grammars(options, rules, text),
             rules=rules,
             cache_salt=b"" if self._settings.share_prefixes else context.caller.encode(),
             request_id=context.request_id,

@@ -7,15 +7,17 @@ from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet_coordinator.grammar.compiler import Compiler
 from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.text.tokenizer import Tokenizer
+from ggufleet_coordinator.tool_calls.markup import Markup
 from ggufleet_coordinator.workers.pools import Pool
 
 
 class ModelText:
-    """A model file's tokenizer, template and grammars, which can take a second to build."""
+    """A model file's tokenizer, template, markup and grammars, which can take a second to build."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.tokenizer = Tokenizer(vocabulary)
         self.template = ChatTemplate(self.tokenizer)
+        self.markup = Markup(self.tokenizer, self.template)
         self.grammars = Compiler(self.tokenizer)
 
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet_coordinator.grammar.constraint import Constraint
+from ggufleet_coordinator.grammar.constraint import Branch, Constraint
 from ggufleet_coordinator.requests.prepared import PreparedRequest
 from ggufleet_coordinator.text.reply import ReplyText
-from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
+from ggufleet_coordinator.tool_calls.constraint import ChatConstraint
+from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
 
 Reason: TypeAlias = api.FinishReason.ValueType
 
@@ -18,8 +19,8 @@ class ReplyOutput:
     def __init__(self, request: PreparedRequest, choice: int) -> None:
         self.choice = choice
         self._text = _text_reader(request, choice)
-        self.parser = self._text if isinstance(self._text, TurnParser) else None
-        self.constraint = Constraint(request.grammar, self.parser) if request.grammar else None
+        self.parser = self._text if isinstance(self._text, ReplyParser) else None
+        self.constraint = _constraint(request, self.parser)
         """Under a grammar, the Generation asks this for a mask before each token."""
         options, tokenizer = request.options, request.text.tokenizer
         self._caller_stop_ids = frozenset(options.stop_ids)
@@ -27,24 +28,35 @@ class ReplyOutput:
         self._end_ids = turn_ends - self._text.stop_ids | self._caller_stop_ids
         self.stop_ids = self._end_ids | self._text.stop_ids
         """The tokens that end the reply, past which a worker need not run ahead."""
-        self._single_call = request.rules is not None and request.rules.single_call
         self._unread_text = ""
-        self._read_calls = 0
+        self._count = self._reasoning_end = 0
 
     @property
     def stop(self) -> str | None:
         """The stop string that ended the reply, if one did."""
         return self._text.stop
 
+    @property
+    def answer_start(self) -> int | None:
+        """How many tokens came before the answer's first. None while reasoning is unclosed."""
+        if self.parser and self.parser.thinking:
+            return None
+        framed = self.constraint.lead_length if isinstance(self.constraint, ChatConstraint) else 0
+        return self._reasoning_end + framed
+
     def push(self, token: int) -> Reason | None:
         """Take the next token. Returns the finish reason if the token ends the reply."""
         if token in self._end_ids:
             stopped = token in self._caller_stop_ids
             return api.FINISH_REASON_STOP if stopped else api.FINISH_REASON_END_OF_TURN
+        if self.parser:
+            self._count += 1
+            if self.parser.thinking:
+                self._reasoning_end = self._count
         self._unread_text += self._text.push(token)
         if self._text.stop is not None:
             return api.FINISH_REASON_STOP
-        if self._single_call and self.parser and self.parser.calls:
+        if self.parser and self.parser.complete:
             return api.FINISH_REASON_END_OF_TURN
         if self.constraint and self.constraint.consume(token):
             return api.FINISH_REASON_END_OF_TURN
@@ -53,8 +65,6 @@ class ReplyOutput:
     def replay(self, tokens: Sequence[int]) -> bool:
         """Take tokens whose output the caller already has. Returns whether they end the reply."""
         for token in tokens:
-            if self.constraint:
-                self.constraint.skip_mask()
             if self.push(token):
                 return True
         self.move_to(api.Reply())
@@ -62,6 +72,8 @@ class ReplyOutput:
 
     def finish(self, reason: Reason) -> Reason:
         """Release what was held back at the reply's end. Returns the reason, which may change."""
+        if self.parser and reason == api.FINISH_REASON_END_OF_TURN:
+            self.parser.end_turn()
         self._unread_text += self._text.flush()
         if reason == api.FINISH_REASON_END_OF_TURN and self.parser and self.parser.calls:
             return api.FINISH_REASON_TOOL_CALLS
@@ -73,26 +85,28 @@ class ReplyOutput:
         piece.text, self._unread_text = self._unread_text, ""
         if self.parser:
             piece.reasoning = self.parser.take_reasoning()
-            for call in self.parser.calls[self._read_calls : 1 if self._single_call else None]:
+            for call in self.parser.take_calls():
                 piece.tool_calls.add(
                     id=call.id, name=call.name, arguments=call.arguments, index=call.index
                 )
-                self._read_calls += 1
 
 
 def _text_reader(request: PreparedRequest, choice: int) -> ReplyText:
     """Returns a parser only where the reply can have markup, since plain text is read faster."""
-    tokenizer, rules, stops = request.text.tokenizer, request.rules, list(request.options.stop)
+    text, rules, stops = request.text, request.rules, list(request.options.stop)
     if rules is None:
-        return ReplyText(tokenizer, stops, request.prompt, constrained=bool(request.grammar))
-    if not (rules.tools or rules.markup.think_tags or request.grammar):
-        return ReplyText(tokenizer, stops)
-    return TurnParser(
-        rules.markup,
-        request.prompt,
-        stops,
-        tools=rules.tools,
-        seed=request.seed,
-        choice=choice,
-        constrained=request.grammar is not None,
+        return ReplyText(text.tokenizer, stops, request.prompt, constrained=request.masked)
+    if not (rules.parsing.tools or text.markup.framing.literals() or request.masked):
+        return ReplyText(text.tokenizer, stops, request.prompt if rules.parsing.continues else ())
+    return ReplyParser(
+        text.markup, request.prompt, rules.parsing, stops, seed=request.seed, choice=choice
     )
+
+
+def _constraint(request: PreparedRequest, parser: ReplyParser | None) -> Constraint | None:
+    if not request.masked:
+        return None
+    calls, format = request.grammars
+    if parser:
+        return ChatConstraint(parser, calls, format, request.reasoning_budget)
+    return Constraint([Branch(format)], request.text.tokenizer.size)

@@ -7,8 +7,7 @@ from ggufleet.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
 from ggufleet.sampling import noise_key
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Start
-from ggufleet_coordinator.grammar.constraint import Grammar
-from ggufleet_coordinator.requests.chat import ReplyRules
+from ggufleet_coordinator.requests.chat import Grammars, ReplyRules
 from ggufleet_coordinator.requests.model_text import ModelText
 from ggufleet_coordinator.requests.validation import defaulted
 
@@ -26,13 +25,25 @@ class PreparedRequest:
     text: ModelText
     context: int
     arrival: float
-    grammar: Grammar | None
+    grammars: Grammars
     rules: ReplyRules | None
     """These are a chat's. A raw prompt has none."""
     cache_salt: bytes
     """The request shares cached prefixes only with those that have the same salt."""
     request_id: str
     origin: bytes
+
+    @property
+    def reasoning_budget(self) -> int | None:
+        """The most tokens of reasoning, if the reply could have more."""
+        budget = self.rules.max_reasoning_tokens if self.rules else None
+        room = self.length_limit()[0] - len(self.prompt)
+        return budget if budget is not None and budget < room else None
+
+    @property
+    def masked(self) -> bool:
+        """Whether each token waits for a mask."""
+        return any(self.grammars) or self.reasoning_budget is not None
 
     def length_limit(self) -> tuple[int, api.LengthLimit.ValueType]:
         """Returns the most tokens that prompt and reply may have, and which limit that is."""
@@ -57,7 +68,7 @@ class PreparedRequest:
             frequency_penalty=options.frequency_penalty,
             presence_penalty=options.presence_penalty,
             alternatives=options.top_logprobs,
-            masked=self.grammar is not None,
+            masked=self.masked,
             score_alternatives=options.prompt_logprobs,
             cache_salt=self.cache_salt,
             request_id=self.request_id,

@@ -25,8 +25,6 @@ from ggufleet_coordinator.text.conventions import (
 from ggufleet_coordinator.text.marks import ControlMarks, unmarked
 from ggufleet_coordinator.text.named_templates import NAMED_TEMPLATES
 from ggufleet_coordinator.text.tokenizer import Tokenizer, check_unicode
-from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.styles import recognise_style
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +64,6 @@ class ChatTemplate:
                 self._tool_template = _Compiled(vocabulary.tool_template, tokenizer, self._marks)
             except Exception as error:
                 log.warning("the model's template for tools cannot be used (%s)", _brief(error))
-        self.markup = Markup(tokenizer, recognise_style(tokenizer, self.layout))
 
     def encode(
         self,
@@ -83,11 +80,6 @@ class ChatTemplate:
         Raises RequestError if the template is absent or broken, or cannot show the whole chat.
         """
         template = self._choose(messages, tools)
-        if _uses_tools(messages, tools) and self.markup.call_style is None:
-            raise RequestError(
-                "the model's chat template does not take tools in the style of Llama 3, "
-                "Qwen/Hermes or Mistral: leave out tools and tool calls, or use another model"
-            )
         chat = template.check(messages, tools, options)
         if continue_final_message:
             _check_prefill(messages)

@@ -2,21 +2,31 @@
 
 import re
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
+
+from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, words
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+"""A parser that yields whenever it needs more text, and returns a T."""
+Sink = Callable[[str], None]
 
 _SPACE = re.compile(r"\s*", re.ASCII)
-_BETWEEN_STRINGS = re.compile(r"[\w\s,:.+-]*", re.ASCII)
-_WITHIN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
+_SPACE_CHARACTERS = " \t\n\r\f\v"
+_SLOT = re.compile(r"[\w.-]*", re.ASCII)
 
 
 class Cursor:
-    """Never moves back, and no result depends on how the text was cut."""
+    """A place in the text. No result depends on how the text was cut into pieces.
+
+    The text that the cursor has moved past is kept as *taken* until `release`, so that what turns
+    out to be no markup can still be passed on as content.
+    """
 
     def __init__(self) -> None:
         self.ended = False
+        """Set this when no more text will come."""
         self._text = ""
         self._at = 0
         self._taken: list[str] = []
@@ -25,15 +35,36 @@ class Cursor:
         self._text, self._at = self._text[self._at :] + text, 0
 
     def rest(self) -> str:
-        """Moves past all that has arrived, and returns it."""
+        """Moves past all the text that has arrived, and returns it."""
         text, self._text, self._at = self._text[self._at :], "", 0
         return text
 
     def release(self) -> str:
-        """All that the `take` methods have moved past since the last release."""
+        """Returns and forgets the taken text."""
         text = "".join(self._taken)
         self._taken.clear()
         return text
+
+    def mark(self) -> int:
+        """The present place, for `since` and `rewind`. It is valid until the next `release`."""
+        return len(self._taken)
+
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        text = self.since(mark)
+        del self._taken[mark:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
 
     def sees(self, literal: str) -> Reading[bool]:
         """Whether `literal` comes next."""
@@ -49,58 +80,112 @@ class Cursor:
             self._take_to(self._at + len(literal))
         return found
 
-    def take_run(self, characters: re.Pattern[str] = _SPACE) -> Reading[str]:
-        """Takes all of a repeated character class, by default white space."""
-        start = len(self._taken)
+    def take_character(self) -> Reading[str]:
+        character = yield from self.peek()
+        self._take_to(self._at + len(character))
+        return character
+
+    def take_run(
+        self, characters: re.Pattern[str] = _SPACE, out: Sink | None = None
+    ) -> Reading[str]:
+        """Takes all of a repeated character class, by default white space.
+
+        `out` gets the run in pieces, as they arrive.
+        """
+        start = self.mark()
         while True:
             run = characters.match(self._text, self._at)
             assert run is not None
             self._take_to(run.end())
+            if out and run[0]:
+                out(run[0])
             if self._at < len(self._text) or self.ended:
-                return "".join(self._taken[start:])
+                return self.since(start)
             yield
 
-    def take_object(self) -> Reading[str]:
-        """Takes a JSON object as far as its braces tell. Gives "" where it cannot be one."""
-        if not (yield from self.sees("{")):
-            return ""
-        start, depth, in_string = len(self._taken), 0, False
-        while True:
-            yield from self.take_run(_WITHIN_STRING if in_string else _BETWEEN_STRINGS)
-            character = self._text[self._at : self._at + 1]
-            if not character or character not in ('"\\' if in_string else '"{}[]'):
-                return ""
-            self._take_to(self._at + 1)
-            if character == "\\":
-                _ = (yield from self.take('"')) or (yield from self.take("\\"))
-            elif character == '"':
-                in_string = not in_string
-            elif (depth := depth + (1 if character in "{[" else -1)) == 0:
-                return "".join(self._taken[start:]) if character == "}" else ""
+    def take_pattern(self, pattern: Pattern, slots: dict[Slot, str] | None = None) -> Reading[bool]:
+        """Takes as much of `pattern` as matches, and says whether that was all of it.
 
-    def pass_until(self, marker: str, out: Callable[[str], None]) -> Reading[bool]:
-        """Sends text to `out` up to `marker` or the end, and says whether the marker is next.
+        `slots` gets the words that fill its slots.
+        """
+        for piece in pattern:
+            if isinstance(piece, str):
+                for word in words(piece):
+                    yield from self.take_run()
+                    if not (yield from self.take(word)):
+                        return False
+            elif isinstance(piece, Choice):
+                for option in piece.options:
+                    if (yield from self.try_pattern(option, slots)):
+                        break
+                else:
+                    return False
+            else:
+                yield from self.take_run()
+                word = yield from self.take_run(_SLOT)
+                if slots is not None:
+                    slots[piece] = word
+        return True
 
-        White space before either is taken rather than sent. Nothing may be unreleased beforehand.
+    def try_pattern(self, pattern: Pattern, slots: dict[Slot, str] | None = None) -> Reading[bool]:
+        """Takes all of `pattern`, or nothing."""
+        start = self.mark()
+        if not (matched := (yield from self.take_pattern(pattern, slots))):
+            self.rewind(start)
+        return matched
+
+    def sees_pattern(self, pattern: Pattern) -> Reading[bool]:
+        start = self.mark()
+        matched = yield from self.take_pattern(pattern)
+        self.rewind(start)
+        return matched
+
+    def take_until(self, markers: tuple[str, ...], out: Sink) -> Reading[str]:
+        """Takes text up to one of `markers`, and returns which, or "" at the end.
+
+        `out` gets the text in pieces, as they arrive.
         """
         while True:
-            found = self._text.find(marker[0], self._at)
-            end = len(self._text) if found < 0 else found
-            if words := self._text[self._at : end].rstrip(" \t\n\r\f\v"):
-                out(self.release() + words)
-                self._at += len(words)
-            self._take_to(end)
-            if found < 0:
+            yield from self.take_run(_none_of(markers), out)
+            for marker in markers:
+                if (yield from self.sees(marker)):
+                    return marker
+            if not (character := (yield from self.take_character())):
+                return ""
+            out(character)
+
+    def pass_until(self, markers: tuple[str, ...], out: Sink) -> Reading[str]:
+        """As `take_until`, but what goes to `out` is released, along with any text taken before.
+
+        White space before a marker or the end stays taken, since it may belong to markup.
+        """
+        plain = _none_of(markers)
+        while True:
+            run = plain.match(self._text, self._at)
+            assert run is not None
+            if text := run[0].rstrip(_SPACE_CHARACTERS):
+                out(self.release() + text)
+                self._at += len(text)
+            self._take_to(run.end())
+            if self._at == len(self._text):
                 if self.ended:
-                    return False
+                    return ""
                 yield
-            elif (yield from self.sees(marker)):
-                return True
-            else:
-                out(self.release() + marker[0])
-                self._at += 1
+                continue
+            for marker in markers:
+                if (yield from self.sees(marker)):
+                    return marker
+            out(self.release() + self._text[self._at])
+            self._at += 1
 
     def _take_to(self, end: int) -> None:
         if end > self._at:
             self._taken.append(self._text[self._at : end])
             self._at = end
+
+
+@lru_cache(maxsize=1024)
+def _none_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """A pattern for a run of characters with which none of the markers begins."""
+    starts = "".join(re.escape(marker[0]) for marker in markers)
+    return re.compile(f"[^{starts}]*" if starts else r"(?s:.*)")

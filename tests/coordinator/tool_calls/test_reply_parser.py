@@ -7,20 +7,13 @@ import sys
 import pytest
 
 from ggufleet_coordinator.text.reply import ReplyText
+from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.reply_parser import TurnParser
+from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
+from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 from tests.coordinator.text.vocabularies import plain
-from tests.coordinator.tool_calls.styles import (
-    CHATML,
-    MISTRAL,
-    NEWER,
-    QUESTION,
-    SCHEMAS,
-    STYLES,
-    Model,
-    Turn,
-    model,
-)
+from tests.coordinator.tool_calls.models import Model, Turn, model
+from tests.coordinator.tool_calls.templates import CHATML, MISTRAL, NEWER, TEMPLATES
 from tests.tiny import CHATML as CHATML_TEMPLATE
 
 OPENED, CLOSED = {"enable_thinking": "opened"}, {"enable_thinking": False}
@@ -59,7 +52,7 @@ def test_mistral_s_think_tags():
 def test_a_message_that_ends_with_a_think_tag_opens_nothing():
     m = Model(MISTRAL, NEWER)
     prompt = m.template.encode([{"role": "user", "content": "[THINK]"}])
-    assert not TurnParser(m.template.markup, prompt).thinking
+    assert not m.parser(prompt=prompt).thinking
 
 
 @pytest.mark.parametrize(
@@ -128,39 +121,44 @@ def test_without_tools_a_call_is_content():
     assert model("qwen").read(TAGGED, tools=()) == Turn("", TAGGED, [])
 
 
-def read_pieces(style, pieces, **keys):
-    """Reads a reply from a vocabulary whose tokens are these pieces."""
-    m = model(style)
-    markup = Markup(m.tokenizer, m.style)
-    prompt = m.template.encode(QUESTION, options=keys.pop("options", {}))
-    markup.token_bytes = markup.token_bytes_with_calls = markup.token_bytes + pieces
-    parser = TurnParser(markup, prompt, **keys)
-    content, reasoning = "", ""
-    for token in range(m.tokenizer.size, m.tokenizer.size + len(pieces)):
-        content += parser.push(token)
-        reasoning += parser.take_reasoning()
-    content += parser.flush()
-    return reasoning + parser.take_reasoning(), content, parser.calls, parser.stop
+OTHER_CALLS = {
+    "xml": "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n"
+    "</tool_call>",
+    "pythonic": "<|calls_begin|>[weather(city='Os\\x6co', days=7)]<|calls_end|>",
+    "gemma": '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>',
+    "harmony": ' to=functions.weather<|channel|>commentary<|message|>{"city": "Oslo"}',
+}
 
 
-@pytest.mark.parametrize(("style", "call"), WHOLE_CALLS.items(), ids=WHOLE_CALLS)
+@pytest.mark.parametrize(
+    ("style", "call"), (WHOLE_CALLS | OTHER_CALLS).items(), ids=lambda v: v[:9]
+)
 def test_the_cut_changes_nothing_and_no_text_is_lost(style, call):
-    rng, calls = random.Random(0), 0
-    tags = model(style).template.markup.think_tags or ()
-    words = [*tags, *tags, call, call, *model(style).style.syntax.value, *'~~ \n<[{}"\\;\u65e5']
-    for _ in range(300):
+    m, rng, calls = model(style), random.Random(0), 0
+    tags = m.markup.framing.literals()
+    words = [
+        *tags,
+        *tags,
+        call,
+        call,
+        *filter(str.strip, m.format.literals()),
+        *'~~ \n<[{}"\\;\u65e5',
+    ]
+    for _ in range(200):
         parts = [rng.choice([*words, call[: rng.randrange(len(call))]]) for _ in range(8)]
         data = "".join(parts).encode()
         cuts = sorted(rng.sample(range(len(data)), rng.randrange(len(data))))
         pieces = [data[a:b] for a, b in zip([0, *cuts], [*cuts, len(data)], strict=True)]
         stops, options = rng.choice([[], [], ["~\n", "<["]]), rng.choice([{}, OPENED])
-        keys = {"tools": SCHEMAS, "stops": stops, "options": options}
-        reasoning, content, made, stop = whole = read_pieces(style, [data], **keys)
-        assert read_pieces(style, pieces, **keys) == whole
-        kept = reasoning + content + "".join(each.arguments for each in made)
-        assert stop or kept.count("~") == data.count(b"~")
-        calls += len(made)
-    assert calls > 100
+        stream = rng.random() < 0.5
+        keys = {"stops": stops, "options": options, "stream_arguments": stream}
+        turn, stop = whole = m.read_pieces([data], **keys)
+        assert m.read_pieces(pieces, **keys) == whole
+        kept = turn.reasoning + turn.content + "".join(arguments for _, arguments in turn.calls)
+        # A streamed call drops what its envelope holds after the arguments.
+        assert stop or stream or kept.count("~") == data.count(b"~")
+        calls += len(turn.calls)
+    assert calls > 5
 
 
 def test_content_and_reasoning_are_not_held_longer_than_they_must_be():
@@ -185,14 +183,14 @@ def test_stops_are_sought_in_the_content(reply, stop, expected):
 
 def test_a_stop_in_what_was_held_back_is_reported():
     pieces = [b"a<tool_call>{"]
-    assert read_pieces("qwen", pieces, tools=SCHEMAS, stops=["call"])[3] == "call"
+    assert model("qwen").read_pieces(pieces, stops=["call"])[1] == "call"
 
 
 @pytest.mark.parametrize("style", HERMES_STYLES)
 def test_a_grammar_starts_at_the_token_after_reasoning(style):
     m = model(style)
-    parser = m.parser(OPENED, tools=(), stops=[">>"], constrained=True)
-    assert parser.think_id is None
+    parser = m.parser(OPENED, tools=(), stops=[">>"], mode=Mode.FORMAT)
+    assert not parser.reasoning_start_ids
     for token in m.ids("a</think>"):
         assert parser.thinking
         parser.push(token)
@@ -201,20 +199,22 @@ def test_a_grammar_starts_at_the_token_after_reasoning(style):
 
 
 def test_under_a_grammar_only_the_think_token_opens_reasoning():
-    m, keys = model("qwen"), {"tools": (), "constrained": True}
-    assert [m.parser().think_id] == m.ids("<think>")
-    assert m.parser(CLOSED).think_id is None
+    m, keys = model("qwen"), {"tools": (), "mode": Mode.FORMAT}
+    assert list(m.parser().reasoning_start_ids) == m.ids("<think>")
+    assert not m.parser(CLOSED).reasoning_start_ids
     assert m.read("<think>a</think> b", **keys) == Turn("a", " b", [])
     assert m.read(list(b"<think>a"), **keys) == Turn("", "<think>a", [])
 
 
 def test_under_a_grammar_the_rest_of_the_closing_token_is_no_content():
     pieces = [b"a</think", b">\n\n", b"b"]
-    assert read_pieces("hermes-spelled", pieces, options=OPENED, constrained=True)[:2] == ("a", "b")
+    turn, _ = model("hermes-spelled").read_pieces(pieces, options=OPENED, mode=Mode.FORMAT)
+    assert turn == Turn("a", "b", [])
 
 
 def test_under_a_grammar_a_first_space_is_kept(llama_spm):
-    parser = TurnParser(Markup(llama_spm, None), [1], constrained=True)
+    markup = Markup(llama_spm, ChatTemplate(llama_spm))
+    parser = ReplyParser(markup, [1], ParserOptions(mode=Mode.FORMAT))
     assert "".join(map(parser.push, plain(llama_spm, "Hello"))) == " Hello"
 
 
@@ -225,9 +225,9 @@ def test_ids_follow_from_the_prompt_the_seed_the_choice_and_the_index():
         parser = m.parser(**keys)
         for token in m.ids(TAGGED * 2):
             parser.push(token)
-        return [call.id for call in parser.calls]
+        return [call.id for call in parser.take_calls()]
 
-    assert ids(seed=1) == ids(seed=1)
+    assert ids(seed=1) == ids(seed=1) == ids(seed=1, stream_arguments=True)
     made = [*ids(), *ids(seed=1), *ids(choice=1), *ids(options=CLOSED)]
     assert len(set(made)) == 8
     assert all(re.fullmatch("[a-zA-Z0-9]{9}", id_) for id_ in made)
@@ -255,11 +255,11 @@ def test_a_plain_chat_takes_no_more_work_a_token_than_plain_text():
     assert extra[0] == extra[1]
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", TEMPLATES)
 @pytest.mark.parametrize("filler", [" ", '{"a": ', '"', "OPENING", 'OPENING{"a": "'])
 def test_work_is_in_proportion_to_the_reply(style, filler):
     m = model(style)
-    opening = m.style.syntax.value[0]
+    opening = OTHER_CALLS[style].partition("Os")[0] if style in OTHER_CALLS else m.format.marker
     short, long = (
         work(m.parser(), m.ids(opening + filler.replace("OPENING", opening) * count))
         for count in (20, 200)

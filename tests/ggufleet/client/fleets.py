@@ -4,7 +4,7 @@ import pytest
 
 from tests.coordinator.conftest import Launcher, client, coordinator, launch, worker
 from tests.coordinator.mock_worker import vocabulary
-from tests.coordinator.tool_calls.styles import HERMES
+from tests.coordinator.tool_calls.templates import HERMES
 from tests.tiny import IM_END, MERGES, write_tiny_model
 
 __all__ = ["client", "coordinator", "launch", "pair", "real", "worker"]

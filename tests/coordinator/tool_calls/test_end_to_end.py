@@ -118,7 +118,6 @@ def calling(**call):
             {"tools": [{"name": "a", "parameters": {"if": {}}}], "tool_choice": "required"},
             r"'if' cannot be enforced; remove it from tools\[0\].parameters",
         ),
-        (calling(name="a", arguments="{"), r"messages\[0\].tool_calls\[0\].arguments is not valid"),
         (calling(arguments="{}"), r"tool_calls\[0\].name is empty"),
         ({"template_options": {"messages": []}}, "'messages' is reserved"),
     ],

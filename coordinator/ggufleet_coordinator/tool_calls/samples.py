@@ -1,0 +1,99 @@
+"""Renders sample turns through a chat template, to find out how its model writes them."""
+
+import enum
+import hashlib
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from ggufleet_coordinator.text.template import ChatTemplate
+
+# No template has these words of its own, and none of them is a part of another.
+NAMES = ("sample_first", "sample_second")
+UNCALLED = "sample_uncalled"
+KEYS = ("keyalpha", "keybeta")
+TEXT, NUMBER = "SAMPLETEXT", 731
+QUESTION, THOUGHT, ANSWER = "SAMPLEQUESTION", "SAMPLETHOUGHT", "SAMPLEANSWER"
+
+ID_LENGTH = 9
+"""In letters and digits. Mistral's templates refuse any other id."""
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+_PROPERTIES = {
+    KEYS[0]: {"type": "string", "description": "A text."},
+    KEYS[1]: {"type": "integer", "description": "A number."},
+}
+_SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]}
+_TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Acts.", "parameters": _SCHEMA}}
+    for name in (*NAMES, UNCALLED)
+]
+
+
+def short_id(key: str) -> str:
+    """An id that every template takes, and that follows from `key`."""
+    digest = hashlib.sha256(key.encode()).digest()[:ID_LENGTH]
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
+
+
+class IdStyle(enum.Enum):
+    """The ids that a template needs in the calls of earlier turns."""
+
+    ANY = enum.auto()
+    SHORT = enum.auto()
+    """Nine letters and digits (Mistral)."""
+    NAMED = enum.auto()
+    """`functions.NAME:INDEX`, which the template shows in place of the name (Kimi K2)."""
+
+    def id_for(self, given: str, name: str, index: int) -> str:
+        if self is IdStyle.NAMED:
+            return f"functions.{name}:{index}"
+        if self is IdStyle.SHORT and not re.fullmatch(f"[a-zA-Z0-9]{{{ID_LENGTH}}}", given):
+            return short_id(given)
+        return given
+
+
+class Samples:
+    """Each sample is what the template writes after a user's question, or "" if it refuses."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self.id_style = next(filter(self._shows_call, IdStyle), IdStyle.ANY)
+        self.ids = [self.id_style.id_for(short_id(name), name, i) for i, name in enumerate(NAMES)]
+
+    def shows_tools(self) -> bool:
+        return UNCALLED in self._template.layout([_said("user", QUESTION)], _TOOLS)
+
+    def prompt(self) -> str:
+        return self._template.layout([_said("user", QUESTION)], _TOOLS).rpartition(QUESTION)[2]
+
+    def answer(self) -> str:
+        return self._turn(_said("assistant", ANSWER))
+
+    def reasoning(self) -> str:
+        return self._turn(_said("assistant", ANSWER) | {"reasoning_content": THOUGHT})
+
+    def calls(self, *arguments: Mapping[str, Any]) -> str:
+        """A turn with one call for each of `arguments`, of the tools in NAMES."""
+        return self._calls(list(zip(self.ids, NAMES, arguments, strict=False)))
+
+    def _shows_call(self, style: IdStyle) -> bool:
+        id_ = style.id_for("call_from_another_server", NAMES[0], 0)
+        return NAMES[0] in self._calls([(id_, NAMES[0], {KEYS[0]: TEXT})])
+
+    def _calls(self, calls: list[tuple[str, str, Mapping[str, Any]]]) -> str:
+        made = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+            for id_, name, arguments in calls
+        ]
+        return self._turn(_said("assistant", "") | {"tool_calls": made})
+
+    def _turn(self, message: dict[str, Any]) -> str:
+        chat = [_said("user", QUESTION), message]
+        text = self._template.layout(chat, _TOOLS, add_generation_prompt=False)
+        return text.rpartition(QUESTION)[2]
+
+
+def _said(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
