@@ -12,6 +12,7 @@ CHATML = (
 )
 MERGES = ["Ġ t", "h e", "Ġt he", "i n", "e r", "Ġ a", "o n", "l l", "he ll", "hell o", "Ġ w", "o r"]
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+_NEVER_QUANTIZED = (".bias", "ffn_gate_inp", "ssm_conv1d")  # llama.cpp keeps these as F32
 
 
 def _byte_tokens():
@@ -115,7 +116,8 @@ def _write(path, keys, weights, matrix_type):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, values in weights.items():
         if values is not None:
-            kind = matrix_type if values.ndim > 1 else GGMLQuantizationType.F32
+            is_matrix = values.ndim > 1 and not any(part in name for part in _NEVER_QUANTIZED)
+            kind = matrix_type if is_matrix else GGMLQuantizationType.F32
             writer.add_tensor(name, gguf.quantize(values.astype(np.float32), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

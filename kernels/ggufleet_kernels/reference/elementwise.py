@@ -34,8 +34,8 @@ def silu(x: Floats) -> Floats:
 
 def gelu(x: Floats) -> Floats:
     """The tanh form, whose `(1 + tanh(u)) / 2` is the sigmoid of 2u."""
-    cubic: Floats = x + 0.044715 * x * x * x
-    return times_sigmoid(x, math.sqrt(8 / math.pi) * cubic)
+    logits = math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)
+    return times_sigmoid(x, logits.astype(np.float32))
 
 
 def activate(gate: Floats, up: Floats, activation: Activation) -> Floats:

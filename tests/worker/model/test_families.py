@@ -1,15 +1,12 @@
 """Every family gives the logits of transformers and of llama.cpp."""
 
-import copy
-
 import numpy as np
 import pytest
-import torch
-import transformers
 
-from ggufleet_kernels.cpu.backend import CpuBackend
 from tests.driver import drive, read
-from tests.families import LENGTH, VARIANTS, random_weights, write_variant
+from tests.families import LENGTH, VARIANTS, write_variant
+from tests.kernels.cpu.oracle import ReferenceBackend
+from tests.worker.model.checkpoints import transformers_model
 from tests.worker.model.oracles import llama_cpp_logits, transformers_logits
 
 # Logits have a standard deviation of 2, and rounding K and V to halves moves them by up to 0.006.
@@ -27,31 +24,17 @@ CASES = [
 
 
 def our_logits(path, context):
-    with drive(CpuBackend(), read(path, context), batch_tokens=LENGTH, sequences=LENGTH) as driver:
+    capacity = {"batch_tokens": LENGTH, "sequences": LENGTH, "state_slots": 1}
+    with drive(ReferenceBackend(), read(path, context), **capacity) as driver:
         (logits,) = driver.logits([TOKENS[:context]])
     assert 1.5 < logits.std() < 3
     return logits
 
 
-def transformers_model(name):
-    config = copy.deepcopy(VARIANTS[name])
-    rope = config["rope_parameters"]
-    if "attn_factor" in rope:  # transformers ignores it, and takes the whole product instead
-        rope["attention_factor"] = rope.pop("attn_factor") * (1 + 0.1 * np.log(rope["factor"]))
-    no_ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**config, **no_ids)
-    )
-    weights = {name: torch.tensor(values) for name, _, values in random_weights(config)}
-    weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
-    model.load_state_dict(weights)
-    return model.eval()
-
-
 @pytest.mark.parametrize(("name", "context"), CASES)
 def test_logits_equal_transformers(name, context, tmp_path):
     ours = our_logits(write_variant(tmp_path / "model.gguf", name), context)
-    theirs = transformers_logits(transformers_model(name), TOKENS[:context])
+    theirs = transformers_logits(transformers_model(VARIANTS[name]), TOKENS[:context])
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=TOLERANCE)
 
 
@@ -73,4 +56,8 @@ def test_logits_equal_llama_cpp(name, context, tmp_path):
         ours = our_logits(path, context)
         np.testing.assert_allclose(ours[within], theirs[within], rtol=0, atol=TOLERANCE)
         path = write_variant(tmp_path / "no-window.gguf", name, sliding_window=0)
+    elif name == "gpt-oss":
+        # llama.cpp always rounds the ends of YaRN's ramp, so it agrees with a file that says to.
+        keys = {"rope.scaling.yarn_truncate": True}
+        path = write_variant(tmp_path / "truncated.gguf", name, keys=keys)
     np.testing.assert_allclose(our_logits(path, context), theirs, rtol=0, atol=TOLERANCE)

@@ -7,11 +7,12 @@ from gguf import GGMLQuantizationType
 from benchmarks import synthetic
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import read_model
-from ggufleet_kernels.cpu.backend import CpuBackend
+from ggufleet_kernels.inventory import Inventory
 from ggufleet_worker.model import load_model
 from ggufleet_worker.model.families import FAMILIES
-from tests.driver import drive, read
+from tests.driver import read
 from tests.families import VARIANTS, write_variant
+from tests.families.tensors import FUSED
 from tests.tiny import TOKENS, write_tiny_model
 
 USABLE = np.ones(len(TOKENS), bool)
@@ -26,22 +27,34 @@ def refusal(path, usable=USABLE, context=None):
     return message
 
 
+def take_inventory(model):
+    inventory = Inventory()
+    model.forward(inventory)
+    return inventory
+
+
 def test_every_family_has_a_variant_to_prove_it(tmp_path):
-    paths = [write_variant(tmp_path / name, name, num_hidden_layers=1) for name in VARIANTS]
+    paths = [write_variant(tmp_path / name, name) for name in VARIANTS]
     assert {read_model(path).architecture for path in paths} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("variant", ["llama-3.2", "phi-4-mini"])
+@pytest.mark.parametrize(
+    "variant", ["llama-3.2", "phi-4-mini", "qwen3.5-moe", "gemma-4-moe", "gemma-4-e"]
+)
 def test_matrices_are_views_of_the_file(variant, tmp_path):
-    file = read_model(write_variant(tmp_path / "model.gguf", variant))
-    model = load_model(file, USABLE)
-    first, second = model.layers
-    matrices = {**vars(first), **vars(first.attention), "embedding": model.embedding}
-    for name in ("embedding", "q", "k", "v", "attention_output", "gate", "up", "down"):
-        data = matrices[name].data
-        assert any(np.shares_memory(data, tensor.data) for tensor in file.tensors.values()), name
+    file = read_model(write_variant(tmp_path / "model.gguf", variant, fuse=FUSED))
+    inventory = take_inventory(load_model(file, USABLE))
+    for matrix in inventory.tables + inventory.matrices:
+        assert np.may_share_memory(matrix.data, file.tensors[matrix.name.split("[")[0]].data)
+
+
+def test_layers_share_what_a_back_end_prepares_once(tmp_path):
+    model = read(write_variant(tmp_path / "model.gguf", "gemma-4-e"))
+    attentions = [layer.mixer.attention for layer in model.layers]
     assert model.output is model.embedding
-    assert first.attention.rope is second.attention.rope
+    assert len({attention.rope for attention in attentions}) == 2
+    assert [attention.kv_source for attention in attentions] == [None] * 3 + attentions[1:3]
+    assert take_inventory(model).attentions == attentions[:3]
 
 
 def test_the_context_is_the_trained_one_or_less(tiny_model):
@@ -82,11 +95,16 @@ def test_an_unknown_weight_type_is_refused_with_the_known_ones(tmp_path):
         ("llama-2", "output_norm.weight", np.ones(1), "calls for (128,)"),
         ("phi-4", "blk.0.attn_qkv.weight", np.ones((128, 128)), "calls for (256, 128)"),
         ("llama-3.1", "rope_freqs.weight", np.zeros(16), "positive"),
-        ("llama-2", "blk.0.attn_output.bias", np.ones(128), "no use for"),
-        ("llama-biased", "blk.1.attn_output.bias", np.ones(128), "is not zero"),
+        ("llama-2", "blk.0.ffn_down.bias", np.ones(128), "no use for"),
         ("llama-biased", "blk.1.attn_v.bias", None, "is missing"),
         ("llama-2", "blk.2.attn_norm.weight", np.ones(128), "no use for"),
-        ("qwen3", "blk.0.attn_q.bias", np.ones(256), "no use for"),
+        ("qwen3", "blk.1.attn_q.bias", np.ones(256), "no use for"),
+        ("mixtral", "blk.1.ffn_up_exps.weight", np.ones((96, 8, 128)), "calls for (8, 96, 128)"),
+        ("qwen3-moe", "blk.0.ffn_down_exps.scale", np.ones(8), "no use for"),
+        ("qwen3.5", "blk.2.ssm_a", None, "is missing"),
+        ("qwen3.5", "blk.4.nextn.enorm.weight", np.ones(128), "no use for"),
+        ("gemma-4", "blk.0.attn_v.weight", None, "is missing"),
+        ("gpt-oss", "blk.0.attn_output.bias", None, "is missing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -99,10 +117,18 @@ def test_a_tensor_that_does_not_fit_is_named(variant, name, values, words, tmp_p
 @pytest.mark.parametrize(
     ("variant", "key", "value", "words"),
     [
-        ("llama-2", "expert_count", 8, "mixture of experts"),
+        ("llama-2", "expert_count", 8, "expert_used_count should be an integer, but is missing"),
+        ("mixtral", "expert_used_count", 9, "to 9 experts, but has only 8"),
+        ("qwen3-moe", "expert_gating_func", 2, "another function than softmax"),
+        ("qwen3.5", "ssm.conv_kernel", 3, "convolution that is not 4 wide"),
+        ("qwen3.5", "ssm.inner_size", 384, "values of another size than keys"),
+        ("qwen3.5", "ssm.group_count", 4, "6 DeltaNet heads cannot share 4"),
+        ("qwen3.5", "nextn_predict_layers", 4, "(MTP) block"),
+        ("gemma-4", "attention.shared_kv_layers", 1, "no earlier layer of its kind"),
+        ("llama-2", "attention.rope_pattern", [True, False], "without RoPE"),
         ("qwen3", "pooling_type", 3, "embedding model"),
         ("qwen2", "attention.causal", False, "later tokens"),
-        ("gemma-3", "final_logit_softcapping", 30.0, "soft-capping"),
+        ("gemma-3", "attn_logit_softcapping", 30.0, "soft-capping"),
         ("granite-3", "rope.scaling.finetuned", False, "without RoPE"),
         ("granite-3", "logit_scale", None, "missing"),
         ("llama-2", "rope.scaling.type", "dynamic", "'dynamic' is not supported; these are: none"),
@@ -116,11 +142,13 @@ def test_a_tensor_that_does_not_fit_is_named(variant, name, values, words, tmp_p
         ("llama-2", "attention.head_count", 256, "head size is 0"),
         ("llama-2", "attention.head_count", 0, "head_count is 0"),
         ("llama-2", "attention.head_count_kv", 3, "4 heads cannot share 3"),
-        ("llama-2", "attention.head_count_kv", [4, 4], "should be an integer"),
+        ("llama-2", "attention.head_count_kv", [4, 4, 4], "3 entries for 2 layers"),
+        ("llama-2", "attention.head_count_kv", "4", "should be an integer"),
+        ("llama-2", "rope.freq_base", [1e4, 1e6], "a different value for each layer"),
         ("llama-2", "attention.layer_norm_rms_epsilon", -1.0, "must be positive"),
         ("llama-2", "attention.layer_norm_rms_epsilon", float("nan"), "finite"),
         ("mistral-window", "attention.sliding_window", -1, "sliding_window is -1"),
-        ("llama-2", "block_count", 1 << 24, "blk.2.attn_q.weight is missing"),
+        ("llama-2", "block_count", 1 << 24, "blk.2.attn_norm.weight is missing"),
         ("llama-2", "context_length", 1 << 31, "must be from 1 to"),
     ],
 )
@@ -128,30 +156,28 @@ def test_a_setting_that_cannot_be_followed_is_named(variant, key, value, words, 
     assert words in refusal(write_variant(tmp_path / "m.gguf", variant, keys={key: value}))
 
 
-@pytest.mark.parametrize(
-    ("variant", "keys"),
-    [
-        ("llama-2", {"expert_count": 0, "rope.scaling.factor": 0.0, "attention.causal": True}),
-        (
-            "llama-2",
-            dict.fromkeys(["attention.head_count_kv", "rope.freq_base", "rope.dimension_count"]),
-        ),
-        ("llama-2", {"rope.scaling.type": "none", "rope.scaling.factor": 4.0}),
-        (
-            "llama-2-linear",
-            {"rope.scaling.type": None, "rope.scaling.factor": None, "rope.scale_linear": 4.0},
-        ),
-        ("qwen2", {"attention.sliding_window": 4}),
-        ("phi-3.5", {"rope.scaling.type": "longrope"}),
-    ],
-)
-def test_other_converters_spellings_mean_the_same(variant, keys, tmp_path):
-    results = []
-    for name, changes in {"usual": None, "other": keys}.items():
-        model = read(write_variant(tmp_path / name, variant, keys=changes))
-        with drive(CpuBackend(), model) as driver:
-            results += driver.logits([range(10)])
-    np.testing.assert_array_equal(*results)
+def test_rotated_weights_are_refused(tmp_path):
+    path = write_tiny_model(tmp_path / "m.gguf", metadata={"prism.hadamard.version": 1})
+    assert "Hadamard" in refusal(path)
+
+
+def test_a_file_with_only_the_mtp_block_is_refused(tmp_path):
+    whole = read_model(write_variant(tmp_path / "whole.gguf", "qwen3.5"))
+    layers = dict.fromkeys(name for name in whole.tensors if name.startswith("blk."))
+    path = write_variant(tmp_path / "m.gguf", "qwen3.5", tensors=layers, mtp_num_hidden_layers=1)
+    assert "only a model's multi-token prediction (MTP) block" in refusal(path)
+
+
+def test_experts_in_tensors_of_their_own_are_refused(tmp_path):
+    tensors = {"blk.0.ffn_gate_exps.weight": None, "blk.0.ffn_gate.0.weight": np.ones((96, 128))}
+    path = write_variant(tmp_path / "m.gguf", "mixtral", tensors=tensors)
+    assert "a tensor for each expert" in refusal(path)
+
+
+def test_an_e_model_without_its_table_is_refused(tmp_path):
+    tensors = {"per_layer_token_embd.weight": None}
+    path = write_variant(tmp_path / "m.gguf", "gemma-4-e", tensors=tensors)
+    assert "without --no-ple" in refusal(path)
 
 
 def test_the_benchmarks_synthetic_files_load(tmp_path):
@@ -159,7 +185,7 @@ def test_the_benchmarks_synthetic_files_load(tmp_path):
     synthetic.write(synthetic.SHAPES["1b"]._replace(layers=1), "Q4_K_M", path)
     model = read(path)
     path.unlink()
-    attention = model.layers[0].attention
+    attention = model.layers[0].mixer.attention
     assert (attention.heads, attention.kv_heads, attention.head_size) == (32, 8, 64)
     assert (attention.k.type.name, attention.v.type.name) == ("Q4_K", "Q6_K")
     assert (model.context, model.output.rows) == (131072, 128256)

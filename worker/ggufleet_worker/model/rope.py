@@ -16,14 +16,22 @@ def plain_rope(base: float, size: int) -> Rope:
     return Rope((base ** -(np.arange(0, size, 2) / size)).astype(np.float32))
 
 
-def read_rope(source: Source, head_size: int, context: int) -> Rope:
-    """The file's RoPE with its scaling, which for LongRoPE depends on the `context` chosen."""
-    size = source.count("rope.dimension_count", head_size)
+def read_rotated_size(source: Source, head_size: int, key: str = "rope.dimension_count") -> int:
+    """Returns how many of a head's elements RoPE rotates."""
+    size = source.count(key, head_size)
     if size % 2 or size > head_size:
         raise source.error(
-            f"{source.key('rope.dimension_count')} is {size}; "
-            f"it must be even and at most the head size, {head_size}"
+            f"{source.key(key)} is {size}; it must be even and at most the head size, {head_size}"
         )
+    return size
+
+
+def read_rope(source: Source, head_size: int, context: int, yarn_truncate: bool = True) -> Rope:
+    """Returns the file's RoPE with its scaling, which for LongRoPE depends on the `context`.
+
+    `yarn_truncate` says whether the ends of YaRN's ramp are rounded, where the file does not.
+    """
+    size = read_rotated_size(source, head_size)
     scaling = source.value("rope.scaling.type", "linear")
     if scaling not in _SCALINGS:
         raise source.error(
@@ -39,7 +47,7 @@ def read_rope(source: Source, head_size: int, context: int) -> Rope:
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
-        slowed = _yarn_ramp(source, base, size)
+        slowed = _yarn_ramp(source, base, size, yarn_truncate)
         frequencies *= 1 - slowed + slowed / factor
         magnitude *= 1 + 0.1 * math.log(max(factor, 1))
         magnitude *= source.number("rope.scaling.yarn_attn_factor", 1.0)
@@ -56,30 +64,31 @@ def read_rope(source: Source, head_size: int, context: int) -> Rope:
 
 
 def pair_halves(heads: int, head_size: int, rope: Rope) -> NDArray[np.intp]:
-    """The order of rows that makes neighbours of the elements that rotating halves would pair."""
+    """Returns the order of rows that turns RoPE on a head's halves into RoPE on adjacent pairs."""
     pairs = len(rope.frequencies)
     head = np.arange(head_size)
     head[: 2 * pairs] = np.arange(2 * pairs).reshape(2, pairs).T.ravel()
     return (np.arange(heads)[:, None] * head_size + head).ravel()
 
 
-def _yarn_ramp(source: Source, base: float, size: int) -> Floats:
-    """How far YaRN slows each pair: 0 if it turns often in the original context, 1 if seldom."""
+def _yarn_ramp(source: Source, base: float, size: int, truncate: bool) -> Floats:
+    """Returns how far YaRN slows each pair: from 0 for the fastest to 1 for the slowest."""
     original = source.count("rope.scaling.original_context_length", source.count("context_length"))
 
     def pair_that_turns(times: float) -> float:
         return size / 2 * math.log(original / (2 * math.pi * times), base)
 
-    first = max(math.floor(pair_that_turns(source.number("rope.scaling.yarn_beta_fast", 32))), 0)
-    last = min(
-        math.ceil(pair_that_turns(source.number("rope.scaling.yarn_beta_slow", 1))), size - 1
-    )
+    first = pair_that_turns(source.number("rope.scaling.yarn_beta_fast", 32))
+    last = pair_that_turns(source.number("rope.scaling.yarn_beta_slow", 1))
+    if source.value("rope.scaling.yarn_truncate", truncate):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
     ramp = (np.arange(size // 2) - first) / max(last - first, 0.001)
     return ramp.clip(0, 1).astype(np.float32)
 
 
 def _divisors(source: Source, name: str, size: int) -> Floats:
-    divisors = source.vector(name, size // 2)
+    divisors = source.floats(name, size // 2)
     if not (divisors > 0).all():
         raise source.error(f"tensor {name} must hold positive numbers; convert the model again")
     return divisors

@@ -1,0 +1,22 @@
+"""Qwen2 and Qwen2.5. Their files may name a sliding window, which the models do not use."""
+
+from dataclasses import replace
+
+from ggufleet_worker.model.families.common import read_model_spec
+from ggufleet_worker.model.layers.attention import read_attention, read_head_size
+from ggufleet_worker.model.layers.dense import read_dense
+from ggufleet_worker.model.layers.layer import LayerSpec
+from ggufleet_worker.model.rope import read_rope
+from ggufleet_worker.model.source import Source
+from ggufleet_worker.model.spec import ModelSpec
+
+
+def read_spec(source: Source, context: int) -> ModelSpec:
+    head_size = read_head_size(source)
+    rope = read_rope(source, head_size, context)
+
+    def read_layer(layer: Source) -> LayerSpec:
+        attention = read_attention(layer, head_size, rope, rotates_halves=True)
+        return LayerSpec(replace(attention, qkv_bias=True), read_dense(layer))
+
+    return read_model_spec(source, read_layer)

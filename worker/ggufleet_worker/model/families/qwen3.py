@@ -1,0 +1,25 @@
+"""Qwen3, dense or with experts, and the text side of Qwen3-VL.
+
+Qwen3-VL's RoPE has a section for each axis of an image. Text has the same position on all of them,
+so `rope.dimension_sections` changes nothing here.
+"""
+
+from dataclasses import replace
+
+from ggufleet_worker.model.families.common import read_feed_forward, read_model_spec
+from ggufleet_worker.model.layers.attention import read_attention, read_head_size
+from ggufleet_worker.model.layers.layer import LayerSpec
+from ggufleet_worker.model.rope import read_rope
+from ggufleet_worker.model.source import Source
+from ggufleet_worker.model.spec import ModelSpec
+
+
+def read_spec(source: Source, context: int) -> ModelSpec:
+    head_size = read_head_size(source)
+    rope = read_rope(source, head_size, context)
+
+    def read_layer(layer: Source) -> LayerSpec:
+        attention = read_attention(layer, head_size, rope, rotates_halves=True)
+        return LayerSpec(replace(attention, head_norms=True), read_feed_forward(layer))
+
+    return read_model_spec(source, read_layer)
