@@ -24,6 +24,9 @@ from ggufleet_coordinator.api.grpc.session_service import SessionService
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.requests.model_text import ModelTexts
+from ggufleet_coordinator.sessions.location import open_store
+from ggufleet_coordinator.sessions.monitored import MonitoredStore
+from ggufleet_coordinator.sessions.responses import ResponseStore
 from ggufleet_coordinator.sessions.sessions import Sessions
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.discovery import Discovery
@@ -58,7 +61,8 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     texts = ModelTexts()
     pools = Pools(settings, metrics, texts.load)
     inference = Inference(pools, texts, settings)
-    sessions = Sessions(inference, settings, metrics)
+    store = MonitoredStore(open_store(settings.sessions), metrics.session_store_errors)
+    sessions = Sessions(inference, store, settings, metrics)
     rpc = RpcHandlers(gate)
     checks = health.aio.HealthServicer()
     server = grpc.aio.server(interceptors=[rpc], options=SERVER_OPTIONS)
@@ -77,13 +81,14 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     FleetService(discovery, pools).add_to(server, rpc)
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(store.close)
         stack.push_async_callback(sessions.close)
         http = None
         if settings.http_port is not None:
             from ggufleet_coordinator.api.http.server import serve_http  # slow to import
 
             http = await stack.enter_async_context(
-                serve_http(inference, gate, metrics.registry, settings)
+                serve_http(inference, ResponseStore(store), gate, metrics.registry, settings)
             )
         address = bind(server, settings.host, settings.port, credentials)
         scheme = "https" if credentials else "http"

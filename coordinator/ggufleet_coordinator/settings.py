@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from ggufleet.errors import GgufleetError
 
 Routing = Literal["affinity", "round-robin"]
+SamplingSource = Literal["neutral", "model"]
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", re.ASCII | re.IGNORECASE)
 _MAX_RUN_AHEAD = 1024
@@ -86,6 +87,9 @@ class CoordinatorSettings:
     cors_origins: tuple[str, ...] = ()
     """The web origins whose pages may call the HTTP API, each as SCHEME://HOST[:PORT], or `*`."""
 
+    sampling_defaults: SamplingSource = "neutral"
+    """With "model", sampling options that a request leaves out are those of the model's file."""
+
     def __post_init__(self) -> None:
         if not (self.workers or self.worker_dns):
             raise GgufleetError("a coordinator needs at least one worker; name it as HOST:PORT")
@@ -108,6 +112,10 @@ class CoordinatorSettings:
             raise GgufleetError(f"dns_seconds is {self.dns_seconds:g}; it must be above 0")
         if self.routing not in get_args(Routing):
             raise GgufleetError(f"routing is {self.routing!r}; it must be affinity or round-robin")
+        if self.sampling_defaults not in get_args(SamplingSource):
+            raise GgufleetError(
+                f"sampling_defaults is {self.sampling_defaults!r}; it must be neutral or model"
+            )
         if self.max_waiting < 1:
             raise GgufleetError(f"max_waiting is {self.max_waiting}; it must be at least 1")
         if not 0 <= self.run_ahead <= _MAX_RUN_AHEAD:

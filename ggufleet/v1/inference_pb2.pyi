@@ -335,7 +335,9 @@ class Choices(_message.Message):
     TEXTS_FIELD_NUMBER: _builtins.int
     PROBABILITIES_FIELD_NUMBER: _builtins.int
     probabilities: _builtins.bool
-    """Fills Reply.choice_probabilities. There may then be at most 128 texts, none of them empty."""
+    """Fills Reply.choice_probabilities. There may then be at most 128 texts, none of them empty,
+    and n must be 1.
+    """
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At least one."""
@@ -714,6 +716,7 @@ class Finish(_message.Message):
     TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
     STOP_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why it ended."""
     limit: Global___LengthLimit.ValueType
@@ -736,6 +739,8 @@ class Finish(_message.Message):
     """With FINISH_REASON_STOP, the token, if it was one of stop_ids."""
     request_id: _builtins.str
     """The call's x-request-id metadata, or one that was made up. It is in the servers' logs."""
+    reasoning_tokens: _builtins.int
+    """How many of completion_tokens came before the answer, as reasoning and its markers."""
     def __init__(
         self,
         *,
@@ -750,10 +755,11 @@ class Finish(_message.Message):
         total_seconds: _builtins.float = ...,
         stop_id: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id", "stop_id", b"stop_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "first_token_seconds", b"first_token_seconds", "limit", b"limit", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "request_id", b"request_id", "seed", b"seed", "stop", b"stop", "stop_id", b"stop_id", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "first_token_seconds", b"first_token_seconds", "limit", b"limit", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "request_id", b"request_id", "seed", b"seed", "stop", b"stop", "stop_id", b"stop_id", "total_seconds", b"total_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stop_id: _TypeAlias = _typing.Literal["stop_id"]  # noqa: Y015
     _WhichOneofArgType__stop_id: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id"]  # noqa: Y015

@@ -193,6 +193,7 @@ class Generation(TokenSequence):
 
     def _conclude(self, reason: api.FinishReason.ValueType) -> None:
         reason, stop = self.output.finish(reason), self.output.stop
+        answer_start = self.output.answer_start
         self._finish = api.Finish(
             reason=reason,
             stop=stop or "",
@@ -201,6 +202,7 @@ class Generation(TokenSequence):
             prompt_tokens=len(self.prompt),
             cached_tokens=self._cached_tokens,
             completion_tokens=len(self.reply),
+            reasoning_tokens=len(self.reply) if answer_start is None else answer_start,
             first_token_seconds=self._recorder.first_token_seconds,
             total_seconds=self._recorder.elapsed(),
             request_id=self._request.request_id,

@@ -77,6 +77,7 @@ class Inference:
         self, request: api.GenerateRequest | api.StreamGenerateRequest, *, whole: bool = False
     ) -> Replies:
         pool, text = self._find(request.model)
+        self._fill_defaults(request.options, text)
         validation.check_generate(request, text.tokenizer.size, pool.context)
         with self._admit(pool) as ticket:
             # Ids stay in their message: protobuf copies them 100 times faster than via a list.
@@ -91,6 +92,7 @@ class Inference:
     ) -> Replies:
         """The prompt uses the ids of `earlier`, a past turn, as far as its text is the same."""
         pool, text = self._find(request.model)
+        self._fill_defaults(request.options, text)
         validation.check_chat(request, text.tokenizer.size)
         with self._admit(pool) as ticket:
             size = _characters(request)
@@ -138,17 +140,27 @@ class Inference:
         return self._describe(self._pools.find(name))
 
     def _describe(self, pool: Pool) -> api.Model:
+        tokenizer = self._texts[pool].tokenizer
         return api.Model(
             name=pool.name,
             architecture=pool.architecture,
             context_length=pool.context,
-            vocabulary_size=self._texts[pool].tokenizer.size,
+            vocabulary_size=tokenizer.size,
             devices=[link.device for link in pool.links],
+            sampling_defaults=tokenizer.vocabulary.sampling_defaults,
         )
 
     def _find(self, model: str) -> tuple[Pool, ModelText]:
         pool = self._pools.find(model)
         return pool, self._texts[pool]
+
+    def _fill_defaults(self, options: api.GenerationOptions, text: ModelText) -> None:
+        """Set what the request leaves out to what the model's file recommends, if so configured."""
+        if self._settings.sampling_defaults == "model":
+            given = {field.name for field, _ in options.ListFields()}
+            for field, value in text.tokenizer.vocabulary.sampling_defaults.ListFields():
+                if field.name not in given:
+                    setattr(options, field.name, value)
 
     def _admit(self, pool: Pool) -> Ticket:
         if pool.name not in self._queues:
@@ -198,7 +210,7 @@ class Inference:
             for output, received in outputs
         ]
         ticket.submit(choices)
-        return Replies(pool.name, prompt, choices)
+        return Replies(prepared, pool, choices)
 
 
 def _characters(request: ChatRequest) -> int:

@@ -4,8 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from typing import Self
 
+from ggufleet.errors import GgufleetError
 from ggufleet.v1 import inference_pb2 as api
+from ggufleet_coordinator.requests.choices import choice_probabilities
 from ggufleet_coordinator.requests.generation import Generation
+from ggufleet_coordinator.requests.prepared import PreparedRequest
+from ggufleet_coordinator.workers.pools import Pool
 
 
 class Replies:
@@ -16,11 +20,13 @@ class Replies:
     """
 
     def __init__(
-        self, model: str, prompt: Sequence[int], generations: Sequence[Generation]
+        self, request: PreparedRequest, pool: Pool, generations: Sequence[Generation]
     ) -> None:
-        self.model = model
+        self.model = pool.name
         """The name of the model that answers, even if the request left it empty."""
-        self.prompt = prompt
+        self.prompt = request.prompt
+        self._request = request
+        self._pool = pool
         self._open = list(generations)
         self._readable: list[Generation] = []
         self._loop = asyncio.get_running_loop()
@@ -48,7 +54,12 @@ class Replies:
         generation = self._readable.pop()
         piece = generation.take()
         if generation.ended and not generation.error:
-            self._open.remove(generation)
+            try:
+                await self._complete(generation, piece)
+                self._open.remove(generation)
+            except GgufleetError as error:
+                generation.error = error  # The next `take` raises it.
+                piece.ClearField("finish")
         return piece
 
     async def whole(self) -> list[api.Reply]:
@@ -59,8 +70,19 @@ class Replies:
                     raise generation.error
             running = [each for each in self._open if not each.ended]
             if not running:
-                return [generation.take() for generation in self._open]
+                replies = [generation.take() for generation in self._open]
+                for generation, reply in zip(self._open, replies, strict=True):
+                    await self._complete(generation, reply)
+                return replies
             reader = self._loop.create_future()
             for generation in running:
                 generation.watch(reader, streamed=False)
             await reader
+
+    async def _complete(self, generation: Generation, last: api.Reply) -> None:
+        """Do what needs the finished reply and takes time, before its last piece is handed out."""
+        answer_start = generation.output.answer_start
+        if self._request.options.format.choices.probabilities and answer_start is not None:
+            reasoning = generation.reply[:answer_start]
+            odds = await choice_probabilities(self._request, reasoning, self._pool)
+            last.choice_probabilities.extend(odds)

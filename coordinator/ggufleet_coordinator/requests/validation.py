@@ -23,9 +23,12 @@ MAX_STOP_IDS = 256
 MAX_CHOICES = 128
 MAX_FORMAT_BYTES = 2**17
 MAX_FORMAT_CHOICES = 4096
+MAX_SCORED_CHOICES = 128
 MAX_TOOLS = 256
 MAX_TOOL_CALLS = 4096
 """This limit is on all messages together."""
+
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
@@ -57,6 +60,13 @@ def check_conversation(request: api.ChatRequest | api.StreamChatRequest) -> None
     """Check all that goes into a chat's prompt."""
     check_messages(request.messages)
     _check_tools(request)
+    if (effort := request.reasoning_effort) and effort not in REASONING_EFFORTS:
+        raise RequestError.about(
+            "reasoning_effort",
+            f"is {effort[:40]!r}; it must be one of {', '.join(REASONING_EFFORTS)}",
+        )
+    if (budget := request.max_reasoning_tokens) < 0:
+        raise RequestError.about("max_reasoning_tokens", f"is {budget}; it must be at least 0")
 
 
 def _check_options(options: api.GenerationOptions, vocabulary_size: int) -> None:
@@ -84,6 +94,8 @@ def _check_options(options: api.GenerationOptions, vocabulary_size: int) -> None
         check_token_ids("stop_ids", options.stop_ids, vocabulary_size)
     if options.HasField("format"):
         _check_format(options.format)
+        if options.format.choices.probabilities:
+            _check_scored_choices(options)
         if options.ignore_eos:
             raise RequestError.about("ignore_eos", "is true; it must be false with a format")
 
@@ -200,6 +212,19 @@ def _check_format(format: api.Format) -> None:
         )
     else:
         _check_bytes("format.choices", format.choices.ByteSize())
+
+
+def _check_scored_choices(options: api.GenerationOptions) -> None:
+    texts = options.format.choices.texts
+    if len(texts) > MAX_SCORED_CHOICES:
+        raise RequestError.about(
+            "format.choices",
+            f"has {len(texts)} entries; with probabilities the limit is {MAX_SCORED_CHOICES}",
+        )
+    if "" in texts:
+        raise RequestError.about("format.choices", "has an empty text, which cannot be scored")
+    if options.n > 1:
+        raise RequestError.about("n", f"is {options.n}; it must be 1 with choices' probabilities")
 
 
 def _check_bytes(field: str, size: int) -> None:

@@ -1,22 +1,15 @@
 """Sessions as they are stored. stored_session.proto describes the format."""
 
-import logging
 import re
 import secrets
-import time
-from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
-
-from prometheus_client import Counter
 
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import NO_SESSION, UnavailableError, UnknownSessionError
 from ggufleet.v1.inference_pb2 import Message
 from ggufleet.v1.stored_session_pb2 import StoredHead, StoredTurn
-from ggufleet_coordinator.sessions.store import Store, Stored, StoreError
-
-log = logging.getLogger(__name__)
+from ggufleet_coordinator.sessions.monitored import MonitoredStore
+from ggufleet_coordinator.sessions.store import Stored
 
 VERSION = b"1"
 MAX_STORED_BYTES = 32 * 2**20
@@ -25,11 +18,6 @@ MAX_STORED_BYTES = 32 * 2**20
 _ID = re.compile("[0-9a-f]{32}")
 _LEADING_ENTRIES = 2
 """A session's list begins with the format version and the head, and then has the turns."""
-
-_QUIET_SECONDS = 30.0
-"""An outage of the store is logged at most once in this time."""
-
-_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -57,15 +45,13 @@ class Record:
 class Records:
     """Raises UnknownSessionError for what is not there, and UnavailableError in an outage."""
 
-    def __init__(self, store: Store, errors: Counter) -> None:
+    def __init__(self, store: MonitoredStore) -> None:
         self._store = store
-        self._errors = errors
-        self._quiet_until = 0.0
 
     async def create(self, owner: str, head: StoredHead, turns: list[StoredTurn]) -> Record:
         id = secrets.token_hex(16)
         entries = [VERSION, head.SerializeToString(), *(turn.SerializeToString() for turn in turns)]
-        await self._watch(self._store.append(_key(id, owner), 0, entries, head.ttl_seconds))
+        await self._store.append(_key(id, owner), 0, entries, head.ttl_seconds)
         return Record(id, owner, head, turns, sum(map(len, entries)), head.ttl_seconds)
 
     async def load(self, id: str, owner: str) -> Record:
@@ -96,38 +82,26 @@ class Records:
                 f"{MAX_STORED_BYTES}, so go on in a fork, which drops what is kept for retries"
             )
         key, seconds = _key(record.id, record.owner), record.head.ttl_seconds
-        if await self._watch(self._store.append(key, _LEADING_ENTRIES + place, [entry], seconds)):
+        if await self._store.append(key, _LEADING_ENTRIES + place, [entry], seconds):
             return turn
         await self.refresh(record)
         # A server that has failed over to a replica may have fewer turns than it had.
         return record.turns[place] if place < len(record.turns) else None
 
     async def delete(self, record: Record) -> None:
-        await self._watch(self._store.delete(_key(record.id, record.owner)))
+        await self._store.delete(_key(record.id, record.owner))
 
     async def lease(self, record: Record, holder: str, seconds: float) -> bool:
-        return await self._watch(self._store.lease(record.id, holder, seconds))
+        return await self._store.lease(record.id, holder, seconds)
 
     async def _read(self, id: str, owner: str, start: int) -> Stored:
         if _ID.fullmatch(id):
-            stored = await self._watch(self._store.read(_key(id, owner), start))
+            stored = await self._store.read(_key(id, owner), start)
             if stored:
                 return stored
         raise UnknownSessionError(
             f"{NO_SESSION} {id[:40]!r}; if it has expired or been deleted, create another"
         )
-
-    async def _watch(self, operation: Awaitable[_Result]) -> _Result:
-        try:
-            return await operation
-        except StoreError as error:
-            self._errors.inc()
-            if (now := time.monotonic()) >= self._quiet_until:
-                self._quiet_until = now + _QUIET_SECONDS
-                log.error("the session store is unavailable: %s", error)
-            raise UnavailableError(
-                f"the session store is unavailable: {error}; try again later, or check --sessions"
-            ) from None
 
 
 def _key(id: str, owner: str) -> str:

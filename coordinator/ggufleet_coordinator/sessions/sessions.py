@@ -15,7 +15,7 @@ from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.sessions.lease import Lease, Leases
-from ggufleet_coordinator.sessions.location import open_store
+from ggufleet_coordinator.sessions.monitored import MonitoredStore
 from ggufleet_coordinator.sessions.records import Record, Records
 from ggufleet_coordinator.sessions.turn import Turn, TurnRequest
 from ggufleet_coordinator.settings import CoordinatorSettings
@@ -32,12 +32,15 @@ class Sessions:
     """It raises the errors of ggufleet.rpc.status. `owner` is the name of the caller's API key."""
 
     def __init__(
-        self, inference: Inference, settings: CoordinatorSettings, metrics: Metrics
+        self,
+        inference: Inference,
+        store: MonitoredStore,
+        settings: CoordinatorSettings,
+        metrics: Metrics,
     ) -> None:
         self._inference = inference
         self._stall_seconds = settings.stall_seconds
-        self._store = open_store(settings.sessions)
-        self._records = Records(self._store, metrics.session_store_errors)
+        self._records = Records(store)
         self._leases = Leases(self._records)
         self._done = {name: metrics.sessions.labels(name) for name in _OPERATIONS}
 
@@ -99,9 +102,8 @@ class Sessions:
         return turn.stored_replies()
 
     async def close(self) -> None:
-        """Close the store. No call may be under way."""
+        """Wait until every lease is given up. No call may be under way."""
         await self._leases.released()
-        await self._store.close()
 
     async def _answer(
         self, turn: Turn, record: Record, lease: Lease, send: Send | None

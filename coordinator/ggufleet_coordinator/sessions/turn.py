@@ -70,15 +70,9 @@ class Turn:
     ) -> StoredTurn:
         """`earlier` is the previous turn's prompt and reply."""
         reply = replies[0]
-        answer = api.Message(
-            role="assistant",
-            content=reply.text,
-            reasoning=reply.reasoning,
-            tool_calls=reply.tool_calls,
-        )
         kept = _shared_length(earlier, prompt)
         turn = StoredTurn(
-            messages=[*self._chat.messages, answer],
+            messages=[*self._chat.messages, answer_of(reply)],
             kept_tokens=kept,
             new_tokens=[*prompt[kept:], *reply.token_ids],
         )
@@ -86,6 +80,13 @@ class Turn:
             turn.request_id, turn.digest = self._request_id, self._digest
             turn.replies.extend(replies)
         return turn
+
+
+def answer_of(reply: api.Reply) -> api.Message:
+    """Returns a whole reply as the assistant's message in the conversation."""
+    return api.Message(
+        role="assistant", content=reply.text, reasoning=reply.reasoning, tool_calls=reply.tool_calls
+    )
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

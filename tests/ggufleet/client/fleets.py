@@ -30,10 +30,11 @@ THOUGHT_AND_CALLS = (
 
 
 @pytest.fixture(scope="session")
-def pair():
+def pair(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store") / "sessions.db"
     with Launcher() as launcher:
         mock = launcher.mock(vocabulary=vocabulary(chat_template=HERMES))
-        yield mock, launcher.coordinator(mock)
+        yield mock, launcher.coordinator(mock, sessions=str(store))
 
 
 @pytest.fixture(scope="session")

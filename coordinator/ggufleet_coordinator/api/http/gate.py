@@ -1,4 +1,4 @@
-"""What every HTTP request goes through."""
+"""Authenticates, counts and names every HTTP request."""
 
 from grpc import StatusCode
 from starlette.datastructures import Headers
@@ -7,28 +7,29 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ggufleet.errors import GgufleetError
 from ggufleet.rpc.status import REQUEST_ID
 from ggufleet_coordinator.api.auth import Gate
-from ggufleet_coordinator.api.openai import failures
+from ggufleet_coordinator.api.http.app import OPEN_PATHS, refusal
 
-_OPEN_PATHS = frozenset({"/healthz", "/readyz", "/metrics"})
+_REQUEST_ID_HEADERS = (REQUEST_ID.encode(), b"request-id")
+"""OpenAI's client reads the first, and Anthropic's the second."""
 
 
 class Gated:
-    """`app`, for those whom `gate` lets in. Probes and scrapes need no key, and are not counted."""
+    """ASGI middleware that passes to `app` only the requests that `gate` lets in."""
 
     def __init__(self, app: ASGIApp, gate: Gate) -> None:
         self._app = app
         self._gate = gate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["path"] in _OPEN_PATHS and scope["method"] in ("GET", "HEAD")
+        is_open = scope["path"] in OPEN_PATHS and scope["method"] in ("GET", "HEAD")
         if is_open:
             await self._app(scope, receive, send)
             return
 
         async def answer(message: Message) -> None:
             if message["type"] == "http.response.start":
-                header = REQUEST_ID.encode(), call.request_id.encode()
-                message["headers"] = [*message["headers"], header]
+                ids = [(name, call.request_id.encode()) for name in _REQUEST_ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
             elif not message.get("more_body") and call.status is StatusCode.CANCELLED:
                 call.status = StatusCode.OK
             await send(message)
@@ -37,7 +38,14 @@ class Gated:
         peer = scope["client"][0] if scope["client"] else ""
         with self._gate.receive("an HTTP request", peer) as call:
             try:
-                self._gate.check(call, headers.get("authorization"), headers.get(REQUEST_ID))
-            except GgufleetError as refusal:
-                app = failures.respond(refusal)
+                self._gate.check(call, self._authorization(headers), headers.get(REQUEST_ID))
+            except GgufleetError as error:
+                app = refusal(scope, error)
             await app(scope, receive, answer)
+
+    def _authorization(self, headers: Headers) -> str | None:
+        """Anthropic's clients send x-api-key, and some a placeholder in the other header too."""
+        authorization, key = headers.get("authorization"), headers.get("x-api-key")
+        if key and self._gate.identify(authorization) is None:
+            return f"Bearer {key}"
+        return authorization

@@ -1,4 +1,4 @@
-"""uvicorn, as a guest in the coordinator's event loop."""
+"""Runs uvicorn within the coordinator's event loop."""
 
 import asyncio
 import contextlib
@@ -12,39 +12,44 @@ from ggufleet.rpc.server import listen
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.api.http.app import make_app
 from ggufleet_coordinator.api.http.cors import allow_origins
+from ggufleet_coordinator.api.http.exchange import InFlight
 from ggufleet_coordinator.api.http.gate import Gated
-from ggufleet_coordinator.api.openai.completions import Calls
 from ggufleet_coordinator.requests.inference import Inference
+from ggufleet_coordinator.sessions.responses import ResponseStore
 from ggufleet_coordinator.settings import CoordinatorSettings
 
 _IDLE_SECONDS = 120
-"""Longer than clients and proxies keep a connection, so that none is closed as they reuse it."""
+"""Clients and proxies drop an idle connection sooner, so none is closed as they reuse it."""
 
 _FLUSH_SECONDS = 0.5
-"""At the end, for the last answers to leave."""
+"""At shutdown, the last answers get this long to leave."""
 
 
 @dataclass(frozen=True)
 class HttpServer:
     address: str
     drain: Callable[[], Awaitable[None]]
-    """Refuses new completions and waits for the rest. Probes and /metrics still answer."""
+    """Refuses new requests and waits for the rest. Probes and /metrics still answer."""
 
 
-class _Guest(uvicorn.Server):
+class _EmbeddedServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They are the coordinator's.
+        yield  # The coordinator handles signals itself.
 
 
 @contextlib.asynccontextmanager
 async def serve_http(
-    inference: Inference, gate: Gate, registry: CollectorRegistry, settings: CoordinatorSettings
+    inference: Inference,
+    store: ResponseStore,
+    gate: Gate,
+    registry: CollectorRegistry,
+    settings: CoordinatorSettings,
 ) -> AsyncIterator[HttpServer]:
-    """Listen on the settings' `http_port`. GgufleetError if it is busy."""
+    """Listen on the settings' `http_port`. Raises GgufleetError if it is busy."""
     assert settings.http_port is not None
-    calls = Calls()
-    app = Gated(make_app(inference, registry, calls), gate)
+    in_flight = InFlight()
+    app = Gated(make_app(inference, store, registry, in_flight), gate)
     config = uvicorn.Config(
         allow_origins(app, settings.cors_origins),
         ssl_certfile=settings.tls_cert,
@@ -59,11 +64,11 @@ async def serve_http(
         server_header=False,
         timeout_keep_alive=_IDLE_SECONDS,
     )
-    server = _Guest(config)
+    server = _EmbeddedServer(config)
     listener, address = listen(settings.host, settings.http_port)
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        yield HttpServer(address, calls.drain)
+        yield HttpServer(address, in_flight.drain)
     finally:
         server.should_exit = True
         await asyncio.wait([serving], timeout=_FLUSH_SECONDS)

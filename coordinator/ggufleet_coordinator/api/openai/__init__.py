@@ -1,1 +1,1 @@
-"""OpenAI's request and reply shapes."""
+"""OpenAI's protocol: chat completions, completions and responses."""

@@ -1,14 +1,11 @@
-"""Our replies as OpenAI's."""
+"""Writes our replies as OpenAI's completions and chunks."""
 
 import codecs
 import secrets
 import time
-from collections.abc import Iterable
-from typing import Any
 
 from ggufleet.v1 import inference_pb2 as api
-
-Json = dict[str, Any]
+from ggufleet_coordinator.api.http.exchange import Json
 
 _FINISH_REASONS = {
     api.FINISH_REASON_END_OF_TURN: "stop",
@@ -120,36 +117,35 @@ def heading(prefix: str, kind: str, model: str) -> Json:
     return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
 
-def usage(replies: Iterable[api.Reply]) -> Json:
-    """Of finished replies. A prompt counts once, however many choices it has."""
-    prompt = cached = completion = 0
-    for reply in replies:
-        completion += reply.finish.completion_tokens
+class Usage:
+    """Adds up replies, or pieces as they come. A prompt counts once, whatever its choices."""
+
+    def __init__(self) -> None:
+        self._prompt = self._cached = self._completion = self._reasoning = 0
+
+    def add(self, reply: api.Reply) -> None:
+        self._completion += len(reply.token_ids)
+        self._reasoning += reply.finish.reasoning_tokens
         if reply.choice == 0:
-            prompt += reply.finish.prompt_tokens
-            cached += reply.finish.cached_tokens
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }
+            self._prompt += reply.opening.prompt_tokens
+            self._cached += reply.opening.cached_tokens
 
-
-def model_entry(model: api.Model, created: int) -> Json:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": created,
-        "owned_by": "ggufleet",
-        "context_length": model.context_length,
-    }
+    def json(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._completion,
+            "total_tokens": self._prompt + self._completion,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning},
+        }
 
 
 def _choice(reply: api.Reply, logprobs: Json | None) -> Json:
     choice: Json = {"index": reply.choice, "logprobs": logprobs, "finish_reason": None}
     if reply.HasField("finish"):
         choice |= {"finish_reason": _FINISH_REASONS[reply.finish.reason], "seed": reply.finish.seed}
+        if odds := reply.choice_probabilities:
+            choice["choice_probabilities"] = {each.text: each.probability for each in odds}
     return choice
 
 

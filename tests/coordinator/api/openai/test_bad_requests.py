@@ -2,13 +2,14 @@
 
 import json
 import math
+import re
 
 import openai
 import pytest
 
 from ggufleet_coordinator.requests.validation import MAX_REQUEST_BYTES
-from tests.coordinator.api.openai.wire import CHAT, COMPLETIONS, HELLO, call
-from tests.coordinator.mock_worker import VOCABULARY_SIZE
+from tests.coordinator.api.wire import CHAT, COMPLETIONS, HELLO, RESPONSES, call
+from tests.coordinator.mock_worker import CONTEXT, VOCABULARY_SIZE
 from tests.ggufleet.client.fleets import WEATHER
 from tests.tiny import IM_END
 
@@ -42,7 +43,7 @@ def schema(schema):
     ("fields", "param", "words"),
     [
         ({"temperature": -1}, "temperature", "is -1; it must be"),
-        ({"temperature": math.nan}, "temperature", "is nan"),
+        ({"temperature": math.nan}, None, "not valid JSON"),
         ({"temperature": 1e300}, "temperature", "finite"),
         ({"temperature": 10**400}, "temperature", "out of range"),
         ({"temperature": "hot"}, "temperature", "got `str`"),
@@ -51,19 +52,30 @@ def schema(schema):
         ({"max_tokens": True}, "max_tokens", "got `bool`"),
         ({"seed": 2**64}, "seed", "out of range"),
         ({"n": 0}, "n", "from 1 to"),
-        ({"stop": ["a", ""]}, "stop[1]", "is empty"),
-        ({"stop": ["a", "\udc00"]}, "stop[1]", "lone surrogate"),
+        ({"stop_token_ids": [-1]}, "stop_token_ids[0]", "stop_token_ids[0] is -1"),
+        ({"stop": ["a", "\udc00"]}, None, "not valid JSON"),
         ({"stream": "yes"}, "stream", "got `str`"),
         ({"logit_bias": {"x": 1}}, "logit_bias", "got `str`"),
         ({"logit_bias": {"1": 101}}, "logit_bias[1]", "to 100"),
-        ({"logit_bias": {"-1": 1}}, None, "logit_bias is -1"),
-        ({"logit_bias": {VOCABULARY_SIZE: 1}}, None, f"logit_bias is {VOCABULARY_SIZE}"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias", "logit_bias is -1"),
+        ({"logit_bias": {VOCABULARY_SIZE: 1}}, "logit_bias", f"logit_bias is {VOCABULARY_SIZE}"),
         ({"temprature": 1}, "temprature", "not a known parameter"),
-        ({"\ud800": 1}, None, "lone surrogate"),
+        ({"\ud800": 1}, None, "not valid JSON"),
         ({"response_format": {"type": "xml"}}, "response_format.type", "'xml'"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "must hold"),
-        (schema({"uniqueItems": True}), None, "remove it from response_format.json_schema.schema"),
-        (schema({"const": "\ud800"}), "response_format.json_schema.schema.const", "surrogate"),
+        (schema({"const": "\ud800"}), None, "not valid JSON"),
+        ({"top_k": -2}, "top_k", "is -2"),
+        ({"n_predict": -3}, "n_predict", "n_predict is -3"),
+        ({"repeat_penalty": 11}, "repeat_penalty", "repeat_penalty is 11"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "no window"),
+        ({"mirostat": 2}, "mirostat", "not supported; leave it out, or send 0"),
+        ({"min_tokens": 5}, "min_tokens", "not supported"),
+        ({"stream_options": {"colour": 1}}, "stream_options.colour", "not a known parameter"),
+        ({"guided_choice": []}, "guided_choice", "guided_choice has 0 entries"),
+        ({"guided_regex": "a", "grammar": "b"}, "grammar", "beside guided_regex"),
+        ({"choice_probabilities": True}, "choice_probabilities", "needs guided_choice"),
+        ({"choice_probabilities": True, "guided_choice": ["a"], "n": 2}, "n", "must be 1"),
+        ({"choice_probabilities": True, "guided_choice": [""]}, "guided_choice", "empty text"),
     ],
 )
 def test_what_both_routes_refuse(refused, fields, param, words):
@@ -83,17 +95,20 @@ def test_what_both_routes_refuse(refused, fields, param, words):
         ({"messages": [{"content": "x"}]}, "messages[0].role", "is missing"),
         (said(None, text="x"), "messages[0].content", "is missing"),
         (said(5), "messages[0].content", "got `int`"),
-        (said("a\ud800"), "messages[0].content", "lone surrogate"),
+        (said("a\ud800"), None, "not valid JSON"),
         (said([{"type": "image_url"}]), "messages[0].content[0].type", "'image_url'"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs must then be true"),
         ({"top_logprobs": 21, "logprobs": True}, "top_logprobs", "from 0 to 20"),
-        ({"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
-        ({"functions": []}, "functions", "not supported"),
-        ({"modalities": ["audio"]}, "modalities[0]", "'audio'"),
+        ({"reasoning": {"effort": "some"}}, "reasoning.effort", "must be one of none, "),
+        ({"thinking_token_budget": -2}, "thinking_token_budget", "at least 0"),
+        ({"add_generation_prompt": False}, "add_generation_prompt", "continue_final_message"),
+        (said("x", audio={"id": "a"}), "messages[0].audio", "not supported"),
+        ({"functions": [WEATHER]}, "functions", "not supported"),
+        ({"modalities": ["audio"]}, "modalities", "not supported"),
         ({"chat_template_kwargs": [1]}, "chat_template_kwargs", "JSON object"),
         ({"tool_choice": "required"}, "tools", "has 0 entries"),
         (tool(name="a b"), "tools[0].function.name", "'a b'"),
-        (tool(strict=True), "tools[0].function.strict", "tool_choice is required"),
+        (tool(colour=1), "tools[0].function.colour", "not a known parameter"),
     ],
 )
 def test_what_a_chat_refuses(refused, fields, param, words):
@@ -133,16 +148,16 @@ def test_what_a_completion_refuses(refused, fields, param, words):
         (b'{"prompt": "x",}', "not valid JSON"),
         (b"[]", "the body is not valid: expected `object`"),
         (b"{}", "prompt is missing"),
-        (b'{"prompt": "\xff"}', "prompt holds a lone surrogate or a stray byte"),
-        (b'{"prompt": "x", "user": "\xff"}', "user holds"),
+        (b'{"prompt": "\xff"}', "in UTF-8: .* position 12"),
+        (b'{"prompt": "x", "user": "\xff"}', "in UTF-8: .* position 25"),
         (b'{"user": ' + b"[" * 10**6, "nested too deeply"),
         (b'{"seed": ' + b"9" * 10**6 + b"}", "seed is not valid"),
-        (json.dumps({"z" * 10**6: 1}), "zzz is not a known parameter"),
+        (json.dumps({"prompt": "x", "z" * 10**6: 1}), "zzz is not a known parameter"),
     ],
     ids=range(9),
 )
 def test_malformed_bodies(refused, body, words):
-    assert words in refused(COMPLETIONS, body)["message"]
+    assert re.search(words, refused(COMPLETIONS, body)["message"])
 
 
 def test_a_huge_body_is_refused_before_it_has_come(refused):
@@ -153,8 +168,18 @@ def test_a_huge_body_is_refused_before_it_has_come(refused):
     assert limit in refused(CHAT, chunks, 413)["message"]
 
 
+def test_an_overlong_prompt_has_the_code_on_which_clients_shorten_it(refused):
+    long = "z" * (CONTEXT + 1)
+    for path, body in (
+        (CHAT, said(long)),
+        (COMPLETIONS, {"prompt": long}),
+        (RESPONSES, {"input": long}),
+    ):
+        assert refused(path, body)["code"] == "context_length_exceeded"
+
+
 def test_unknown_routes_and_models(refused, api):
-    refused("/v1/embeddings", {}, 404)
+    refused("/v1/images/generations", {}, 404)
     refused(CHAT, None, 405, method="GET")
     with pytest.raises(openai.NotFoundError, match="the fleet serves mock") as failure:
         api.chat.completions.create(model="other", messages=HELLO, stream=True)

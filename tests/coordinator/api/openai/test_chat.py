@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel
 
 from ggufleet.sampling import noise_key
-from tests.coordinator.api.openai.wire import CHAT, HELLO, send
+from tests.coordinator.api.wire import CHAT, HELLO, send
 from tests.coordinator.mock_worker import CACHED_TOKENS, CONTEXT
 from tests.ggufleet.client.fleets import THOUGHT_AND_CALLS, WEATHER, last_prompt
 from tests.tiny import IM_END

@@ -5,7 +5,7 @@ import pytest
 from openai.types import Completion
 
 from ggufleet.sampling import NO_TOKEN, noise_key
-from tests.coordinator.api.openai.wire import HELLO, openai_of
+from tests.coordinator.api.wire import HELLO, openai_of
 from tests.coordinator.mock_worker import CONTEXT, D_Y, E_N, X_E, vocabulary
 from tests.tiny import CHATML, END_OF_TEXT, IM_END, IM_START
 

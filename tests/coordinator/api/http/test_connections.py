@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from ggufleet.rpc.status import INTERNAL_ERROR
-from tests.coordinator.api.openai.wire import COMPLETIONS, call, send
+from tests.coordinator.api.wire import COMPLETIONS, call, send
 from tests.coordinator.processes import eventually
 from tests.coordinator.requests.test_validation import FAULTY_TOKENIZER
 from tests.tiny import IM_END
