@@ -1,6 +1,5 @@
 """Compiles formats for one vocabulary, off the event loop, and remembers the latest."""
 
-import asyncio
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +8,11 @@ import numpy as np
 
 from ggufleet.errors import RequestError
 from ggufleet.v1.inference_pb2 import Format
+from ggufleet_coordinator.grammar.checker import Checker
 from ggufleet_coordinator.grammar.constraint import Grammar
+from ggufleet_coordinator.grammar.fair_thread import FairThread
 from ggufleet_coordinator.grammar.matcher import SPECIAL, build_matcher, build_tokenizer
+from ggufleet_coordinator.grammar.schema import Schema
 from ggufleet_coordinator.grammar.source import lark_of
 from ggufleet_coordinator.grammar.trial import GrammarError, Trial
 from ggufleet_coordinator.text.tokenizer import Tokenizer
@@ -19,18 +21,27 @@ _REMEMBERED = 64
 _MASK_THREADS = 4
 
 _LEAD = "\x02"
-"""Takes the space that SentencePiece puts before a text, and merges with nothing after it."""
+"""This character takes the space that SentencePiece prefixes, and merges with nothing after it."""
+
+_Source = Callable[[], tuple[str, Schema | None]]
 
 
 class Compiler:
-    """New grammars take turns on one thread. Known ones, good or bad, wait for nothing."""
+    """Compiles new grammars on one thread, where callers take turns. Known ones do not wait."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         lead = _LEAD if tokenizer.vocabulary.add_space_prefix else ""
         skip = len(tokenizer.encode(lead, add_bos=False, parse_control=False))
 
+        spelled = tokenizer.token_bytes
+        by_byte = {data[0]: id for id, data in enumerate(spelled) if len(data) == 1}
+
         def encode(text: str) -> list[int]:
-            return tokenizer.encode(lead + text, add_bos=False, parse_control=False)[skip:]
+            ids = tokenizer.encode(lead + text, add_bos=False, parse_control=False)[skip:]
+            if b"".join(spelled[id] for id in ids) == text.encode():
+                return ids
+            # The tokenizer has normalized the text, and a grammar must have it byte for byte.
+            return [by_byte[byte] for byte in text.encode() if byte in by_byte]
 
         spellings = tokenizer.vocabulary.tokens
         ends = tokenizer.end_of_turn_ids
@@ -46,42 +57,51 @@ class Compiler:
         allowed = np.arange(-(-tokenizer.size // 32) * 32) < tokenizer.size
         allowed[list(ends)] = False
         self._reasoning_mask = np.packbits(allowed, bitorder="little").tobytes()
-        self._compile_thread = ThreadPoolExecutor(1, "compile")
+        self._compile_thread = FairThread("compile")
+        self._checker = Checker()
         self._mask_threads = ThreadPoolExecutor(_MASK_THREADS, "mask")
         self._known = OrderedDict[bytes | str, Grammar | str]()
         """Each grammar or its refusal, with the most recently used last."""
 
-    async def compile_format(self, format: Format) -> Grammar:
+    async def compile_format(self, format: Format, caller: str = "") -> Grammar:
         key, field = format.SerializeToString(), f"format.{format.WhichOneof('kind')}"
         if format.HasField("gbnf"):
-            return await self._compile(key, field, lambda: format.gbnf, gbnf=True)
-        return await self._compile(key, field, lambda: lark_of(format, field))
+            return await self._compile(key, field, lambda: (format.gbnf, None), caller, gbnf=True)
+        return await self._compile(key, field, lambda: lark_of(format, field), caller)
 
-    async def compile_calls(self, lark: str) -> Grammar:
-        """`lark` is the grammar of a required call, whose schemas have been checked."""
-        return await self._compile(lark, "the schema in tools", lambda: lark)
+    async def compile_calls(self, lark: str, caller: str = "") -> Grammar:
+        """Compiles a grammar of tool calls, in which each schema is some `Schema.enforced`."""
+        return await self._compile(lark, "tools", lambda: (lark, None), caller)
+
+    async def check(self, schema: Schema | None, text: str, caller: str = "") -> None:
+        """Raises SchemaViolationError if a finished text breaks what its grammar left open."""
+        if schema:
+            await self._checker.check(schema, text, caller)
 
     async def _compile(
-        self, key: bytes | str, field: str, source: Callable[[], str], gbnf: bool = False
+        self, key: bytes | str, field: str, source: _Source, caller: str, gbnf: bool = False
     ) -> Grammar:
         def build() -> Grammar | str:
             # Requests that come together with one new format all queue before the first is done.
-            return self._known.get(key) or self._build(source(), field, gbnf)
+            return self._known.get(key) or self._build(*source(), field, gbnf)
 
-        loop = asyncio.get_running_loop()
-        outcome = self._known.get(key) or await loop.run_in_executor(self._compile_thread, build)
+        outcome = self._known.get(key)
+        if outcome is None:
+            outcome = await self._compile_thread.run(caller, build)
+            if isinstance(outcome, Grammar) and outcome.schema:
+                outcome = await self._checker.problem(outcome.schema, None, caller) or outcome
         self._known[key] = outcome
         self._known.move_to_end(key)
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
         if isinstance(outcome, str):
-            raise RequestError(f"{field} cannot be used: {outcome}")
+            raise RequestError.about(field, f"cannot be used: {outcome}")
         return outcome
 
-    def _build(self, source: str, field: str, gbnf: bool) -> Grammar | str:
+    def _build(self, source: str, schema: Schema | None, field: str, gbnf: bool) -> Grammar | str:
         try:
             lark = self._trial.check(source, gbnf=gbnf)
         except GrammarError as error:
             return str(error)
         matcher = build_matcher(self._tokenizer, lark)
-        return Grammar(field, matcher, self._reasoning_mask, self._mask_threads)
+        return Grammar(field, matcher, self._reasoning_mask, self._mask_threads, schema)

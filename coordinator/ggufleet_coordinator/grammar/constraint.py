@@ -10,6 +10,7 @@ from llguidance import LLMatcher
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.grammar.matcher import problem_of
+from ggufleet_coordinator.grammar.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Grammar:
     reasoning_mask: bytes
     """Allows all but the end of the turn, which would leave the format unmet."""
     threads: Executor
+    schema: Schema | None = None
+    """The format's JSON Schema, if it is one, for Compiler.check."""
 
 
 class Branch:

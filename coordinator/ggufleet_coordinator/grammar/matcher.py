@@ -7,11 +7,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 SPECIAL = b"\xff"
-"""Begins a token that is no text. A grammar allows it only by naming it."""
+"""This byte begins a token that is no text, which a grammar allows only by naming it."""
 
 
 class _Vocabulary:
-    """What TokenizerWrapper reads."""
+    """A vocabulary, with the attributes that llguidance's TokenizerWrapper reads."""
 
     bos_token_id = None
 
@@ -35,7 +35,7 @@ def build_matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
 
 
 def problem_of(matcher: LLMatcher) -> str:
-    """Its error as one line, without the excerpt of the grammar or a backtrace."""
+    """Returns a matcher's error as one line, without the grammar's excerpt or a backtrace."""
     error = matcher.get_error()
     if error.startswith("NoExtension"):
         return "it allows no text"

@@ -94,17 +94,16 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(9000)) + 'a90
 @pytest.mark.parametrize(
     ("format", "message"),
     [
-        ({"json_schema": {"uniqueItems": True}}, "'uniqueItems' .* from format.json_schema$"),
-        ({"json_schema": {"items": {"anyOf": [{"nullable": True}]}}}, r"'nullable'.*anyOf\[0\]$"),
-        ({"json_schema": {"properties": {"a": {"maxlength": 3}}}}, r"'maxlength'.*\['a'\]$"),
-        ({"json_schema": {"x-guidance": {"lenient": True}}}, "'x-guidance' cannot be enforced"),
-        ({"json_schema": {"type": "integer", "format": "int32"}}, "'format' cannot be enforced"),
-        ({"json_schema": {"minProperties": 2}}, "'minProperties' cannot be enforced"),
-        ({"json_schema": {"format": "colour"}}, "Unknown format: colour"),
-        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
+        ({"json_schema": {"items": {"anyOf": [3]}}}, r"json_schema.items.anyOf\[0\] is 3; it must"),
+        ({"json_schema": {"type": "text"}}, "Invalid type: text"),
+        ({"json_schema": {"pattern": "^(?!(a)b)[z-a]"}}, "cannot be used.*range"),
+        ({"json_schema": {"not": {"pattern": "[z-a]"}}}, "it cannot be checked"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
         ({"json_schema": {"$ref": "#"}}, "it allows no text"),
-        ({"json_schema": {"minLength": "é" * 70, "type": "string"}}, "cannot be used: [^<]*$"),
+        (
+            {"json_schema": {"minLength": "é" * 70, "type": "string"}},
+            "minLength is .* a whole number$",
+        ),
         ({"json_schema": "false"}, "Unsatisfiable"),
         ({"json_schema": "[]"}, r"json_schema is \[\]; it must be a JSON Schema object"),
         ({"json_schema": "{"}, "json_schema is not valid JSON"),
@@ -118,8 +117,12 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(9000)) + 'a90
         ({"regex": "a?" * 60_000}, "it takes over 1 s to compile"),
         ({"choices": []}, "choices has 0 entries; it must have from 1 to 4096"),
         ({"lark": "start: missing"}, "format.lark cannot be used.*missing"),
-        ({"lark": 'start: %json {"not": {}}'}, "'not' cannot be enforced"),
-        ({"lark": "start: a\na[temperature=0.1]: /a/"}, "'temperature' cannot be enforced"),
+        ({"lark": 'start: %json {"not": {}}'}, "Unimplemented.*not"),
+        (
+            {"lark": 'start: %json {"minProperties": 2}'},
+            "'minProperties', which cannot be enforced",
+        ),
+        ({"lark": "start: a\na[temperature=0.1]: /a/"}, "'temperature', which cannot be enforced"),
         ({"lark": CHAIN}, "nest too deeply"),
         ({"gbnf": 'start ::= "a"'}, "format.gbnf cannot be used: No 'root' rule"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos is true; it must be false with a format"),
@@ -173,6 +176,13 @@ def test_forced_text_neither_gains_nor_loses_a_space_in_sentencepiece(launch):
     assert worker.sequences[0].masks == [1 << 3, 1 << 3, 1 << 4]
     worker.say(4, 3)
     assert client.generate([3, 1], regex=" aa").text == " aa"
+
+
+def test_forced_text_is_not_normalized(launch):
+    worker = launch.mock(vocabulary=vocabulary(normalize_nfc=True))
+    worker.say(*"e\u0301!".encode())
+    assert launch.coordinator(worker).client.generate("x", choices=["e\u0301!"]).text == "e\u0301!"
+    assert worker.sequences[0].masks[0] == 1 << ord("e")
 
 
 def test_a_real_model_fills_in_a_schema(launch, smollm2):
