@@ -1,6 +1,6 @@
-"""Recognises how a tokenizer.json prepares text for merging.
+"""Recognises the normalizer and the pre-tokenizer of a tokenizer.json.
 
-GGUF stores only a name for that, so anything but an exact match is refused.
+GGUF stores only a name for them, so anything but an exact match is refused.
 """
 
 import json
@@ -42,7 +42,7 @@ _SENTENCEPIECE_PREFIXES: dict[tuple[_Step, ...], bool] = {
 
 
 def byte_level_name(path: Path, tokenizer: dict[str, Any]) -> str:
-    """The value of tokenizer.ggml.pre. `tokenizer` is as the `tokenizers` library saves it."""
+    """Returns tokenizer.ggml.pre for a tokenizer as the `tokenizers` library saves it."""
     steps = _all_steps(tokenizer)
     if steps not in _BYTE_LEVEL_NAMES:
         known = ", ".join(sorted(set(_BYTE_LEVEL_NAMES.values())))
@@ -76,7 +76,7 @@ def _steps(stage: dict[str, Any] | None) -> list[_Step]:
             "pattern": {"Regex": pattern},
             "behavior": "Removed",
             "invert": True,
-        }:  # the same, since every known pattern matches all of a text
+        }:  # these two split alike, since every known pattern matches all of a text
             return [("Split", pattern)]
         case {"type": "Digits", "individual_digits": True} | {"type": "NFC"}:
             return [(stage["type"],)]

@@ -1,4 +1,4 @@
-"""How a Hugging Face tokenizer and its chat template are spelled in GGUF."""
+"""Writes a Hugging Face tokenizer and its chat template as GGUF metadata."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def add_vocabulary(writer: GGUFWriter, config: Settings, size: int) -> None:
     """Adds the tokenizer that lies beside `config`, padded to the model's `size` tokens."""
     path = config.path.with_name("tokenizer.json")
     tokenizer = _load(path)
-    saved = json.loads(tokenizer.to_str())  # checked, with defaults filled in, in today's layout
+    saved = json.loads(tokenizer.to_str())  # the library has validated it and added defaults
     settings = _read_tokenizer_settings(path.parent)
     model = saved["model"]
     if model["type"] != "BPE":
@@ -44,7 +44,7 @@ def add_vocabulary(writer: GGUFWriter, config: Settings, size: int) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(types)
 
-    _add_start(writer, tokenizer, tokens, settings, config)
+    _add_bos(writer, tokenizer, tokens, settings, config)
     _add_ends(writer, tokens, settings, config)
     if TokenType.UNKNOWN in types:
         writer.add_unk_token_id(types.index(TokenType.UNKNOWN))
@@ -57,7 +57,7 @@ def add_vocabulary(writer: GGUFWriter, config: Settings, size: int) -> None:
 def _load(path: Path) -> Tokenizer:
     file = read_settings(path)
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if file.section("model").get(key):  # before the library sees it: a stray prefix panics it
+        if file.section("model").get(key):  # the library would panic on a stray prefix
             raise unsupported(path, f"it sets {key!r}")
     try:
         tokenizer = Tokenizer.from_str(json.dumps(file.values))
@@ -112,7 +112,7 @@ def _list_tokens(
 def _added_tokens(
     path: Path, saved: dict[str, Any], settings: Settings
 ) -> list[tuple[int, Settings]]:
-    """Those of tokenizer.json, then those of tokenizer_config.json, which may have more."""
+    """Lists the added tokens of tokenizer.json, then of tokenizer_config.json, which may differ."""
     added = [(token["id"], Settings(path, token)) for token in saved["added_tokens"]]
     listed = settings.section("added_tokens_decoder")
     if not all(index.isdecimal() for index in listed.values):
@@ -123,9 +123,10 @@ def _added_tokens(
 def _scores(
     path: Path, tokens: list[str], types: list[TokenType], merges: list[list[str]]
 ) -> list[float]:
-    """SentencePiece joins whichever neighbours make the token with the best score.
+    """Turns BPE merges into SentencePiece scores, or refuses merges that no scores can express.
 
-    Merges say the same only if they list every way to join two tokens into a third.
+    SentencePiece joins whichever neighbours make the token with the best score. Merges do the
+    same only if they list every way to join two tokens into a third.
     """
     pieces = {token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL}
     pairs = {(left, right) for left, right in merges}
@@ -140,7 +141,7 @@ def _scores(
     return [-float(ranks.get(token, len(ranks))) for token in tokens]
 
 
-def _add_start(
+def _add_bos(
     writer: GGUFWriter,
     tokenizer: Tokenizer,
     tokens: list[str],

@@ -1,1 +1,1 @@
-"""Between text and token ids: the tokenizer, the chat template and the text of a reply."""
+"""Converts between text and token ids: tokenizer, chat templates, detokenizer, stop strings."""

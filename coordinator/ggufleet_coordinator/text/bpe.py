@@ -12,7 +12,7 @@ from ggufleet.modelfile.vocabulary import BYTE_LEVEL, GEMMA4, SENTENCEPIECE
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 
 _TEXT_TYPES = frozenset({TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE})
-_USER_DEFINED = int(TokenType.USER_DEFINED)  # quicker than the enum, in a loop over all tokens
+_USER_DEFINED = int(TokenType.USER_DEFINED)  # an int compares faster, in a loop over all tokens
 _SPACE = "\u2581"  # how SentencePiece and Gemma 4 spell a space
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -45,7 +45,7 @@ def build_encoder(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 
 def token_bytes(vocabulary: Vocabulary) -> list[bytes]:
-    """What each token adds to a text: nothing for control, unknown and unused tokens."""
+    """Returns the bytes that each token adds to a text. Control and unused tokens add none."""
     spell = _byte_level_bytes if vocabulary.kind == BYTE_LEVEL else _sentencepiece_bytes
     return [
         spell(token, kind) if kind in _TEXT_TYPES else b""

@@ -10,13 +10,13 @@ from ggufleet_coordinator.text.tokenizer import Tokenizer
 
 
 def reuse_tokens(earlier: Sequence[int], prompt: list[int], tokenizer: Tokenizer) -> list[int]:
-    """`prompt`, beginning with as much of `earlier` as spells the same.
+    """Returns `prompt` with its start replaced by the ids of `earlier` that spell the same text.
 
     A token with no text, such as a control token, matches only itself.
     """
     spellings = tokenizer.token_bytes
     i = j = kept = replaced = 0
-    old = new = b""  # what each side has spelled beyond the other
+    old = new = b""  # the bytes that each side has spelled and the other has yet to match
     while True:
         if not old and not new:
             while i < len(earlier) and j < len(prompt) and earlier[i] == prompt[j]:

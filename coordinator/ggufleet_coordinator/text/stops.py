@@ -19,7 +19,7 @@ class StopMatcher:
         self._held = 0
 
     def push(self, text: str) -> tuple[str, str | None]:
-        """The text that is now safe to send, and the stop after it, which ends the pushing."""
+        """Returns the text that is now safe to send, and the stop string if one has been found."""
         if not self._held and self._first_characters.isdisjoint(text):
             return text, None
         end, leader = len(text), self._searches[0]
@@ -48,7 +48,7 @@ class _Search:
     def __init__(self, stop: str) -> None:
         self.stop = stop
         self.matched = 0  # the text so far ends with this many characters of the stop
-        self._fallback = [0, 0]  # by `matched`, the next shorter length for which that holds
+        self._fallback = [0, 0]  # KMP's failure function, indexed by `matched`
 
     def read(self, text: str) -> int:
         """Reads until the stop is complete or the text ends, and returns how much it read."""
