@@ -28,4 +28,5 @@ class Checker:
         try:
             return str(self._helper.ask(schema.whole, schema.unenforced, text))
         except (helper.TooSlowError, helper.TooLargeError):
-            return f"checking {', '.join(sorted(schema.unenforced))} takes too much time or memory"
+            keywords = ", ".join(sorted(schema.unenforced)) or "it"
+            return f"checking {keywords} takes too much time or memory"

@@ -73,10 +73,9 @@ class Compiler:
         """Compiles a grammar of tool calls, in which each schema is some `Schema.enforced`."""
         return await self._compile(lark, "tools", lambda: (lark, None), caller)
 
-    async def check(self, schema: Schema | None, text: str, caller: str = "") -> None:
+    async def check(self, schema: Schema, text: str, caller: str = "") -> None:
         """Raises SchemaViolationError if a finished text breaks what its grammar left open."""
-        if schema:
-            await self._checker.check(schema, text, caller)
+        await self._checker.check(schema, text, caller)
 
     async def _compile(
         self, key: bytes | str, field: str, source: _Source, caller: str, gbnf: bool = False

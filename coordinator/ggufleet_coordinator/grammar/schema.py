@@ -30,9 +30,13 @@ class SchemaViolationError(RequestError):
 
 
 class Schema:
-    """A request's JSON Schema. Raises RequestError if it is malformed."""
+    """A request's JSON Schema. Raises RequestError if it is malformed.
 
-    def __init__(self, schema: Any, field: str) -> None:
+    Pass `as_json=False` for a value that is written in another syntax, such as a call's arguments
+    in XML. Its grammar is not llguidance's own, and may leave any keyword to the check.
+    """
+
+    def __init__(self, schema: Any, field: str, *, as_json: bool = True) -> None:
         self.field = field
         self.whole = canonical(schema, field)
         """What a finished reply is validated against."""
@@ -41,10 +45,7 @@ class Schema:
         """What llguidance is given. It allows every value that `whole` does, and maybe more."""
         self.unenforced = frozenset(loosener.unenforced)
         """The keywords that a reply may still break."""
-
-    @property
-    def needs_check(self) -> bool:
-        return bool(self.unenforced)
+        self.needs_check = bool(self.unenforced) or not as_json
 
 
 class _Loosener:

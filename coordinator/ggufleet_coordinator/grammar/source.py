@@ -36,10 +36,11 @@ def lark_of(format: Format, field: str) -> tuple[str, Schema | None]:
     return _checked_lark(format.lark, field), None
 
 
-def enforceable(value: Any, field: str) -> dict[str, Any]:
-    """Returns a schema for a place where no check follows, so its grammar must enforce all of it.
+def _enforceable(value: Any, field: str) -> dict[str, Any]:
+    """Returns a schema for a Lark grammar. No check follows, so all of it must be enforced.
 
-    llguidance refuses by name the keywords that it lacks, and takes minProperties wrongly.
+    llguidance refuses by name the keywords that it lacks, but lets repeated keys meet
+    minProperties.
     """
     schema = Schema(value, field)
     if "minProperties" in schema.unenforced:
@@ -60,7 +61,7 @@ def _checked_lark(lark: str, field: str) -> str:
             raise _unsupported(word["attribute"], field)
         if word["schema"]:
             schema, at = parse_json_at(lark, at, field)
-            parts += [lark[copied : word.start()], _json_rule(enforceable(schema, field))]
+            parts += [lark[copied : word.start()], _json_rule(_enforceable(schema, field))]
             copied = at
     return "".join([*parts, lark[copied:]])
 

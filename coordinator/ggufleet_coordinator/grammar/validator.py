@@ -23,11 +23,10 @@ def _problem(schema: dict[str, Any], unenforced: frozenset[str], text: str | Non
         validator.validate(json.loads(text, parse_float=Decimal))
     except ValidationError as error:
         # Pydantic wraps an optional field in anyOf, and the keyword at fault is then inside it.
-        causes = [each for each in _causes(error) if _keyword(each, unenforced) in unenforced]
-        cause = causes[0] if causes else error
+        causes = [(_keyword(each, unenforced), each) for each in _causes(error)]
+        keyword, cause = min(causes, key=lambda x: (x[0] not in unenforced, x[0] == "type"))
         place = "".join(f"/{step}" for step in cause.instance_path)
         where = f" at {_line(place)}" if place else ""
-        keyword = _keyword(cause, unenforced)
         return f"the reply breaks its keyword {keyword!r}{where}: {_line(cause.message)}"
     except (ValueError, RecursionError) as error:
         return f"the reply cannot be read as JSON: {_line(str(error))}"

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 from ggufleet.errors import RequestError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.grammar.constraint import Grammar
-from ggufleet_coordinator.grammar.source import enforceable
+from ggufleet_coordinator.grammar.schema import Schema
 from ggufleet_coordinator.json_text import parse_json
+from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.model_text import ModelText
 from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
+from ggufleet_coordinator.tool_calls.formats import JsonArguments, JsonEnvelope
 from ggufleet_coordinator.tool_calls.history import Message, fit_history, past_arguments
 from ggufleet_coordinator.tool_calls.parameters import Node, Parameters
 from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
@@ -25,6 +27,8 @@ class ReplyRules:
     call_grammar: str | None
     """The Lark grammar of an answer with calls, if one holds them."""
     max_reasoning_tokens: int | None
+    schemas: dict[str, Schema]
+    """By a tool's name, the schema that its calls are held to, if they are."""
 
 
 class Grammars(NamedTuple):
@@ -57,10 +61,11 @@ async def compile_grammars(
 ) -> Grammars:
     """Returns the grammars of a reply. A raw prompt has no `rules`."""
     calls = format = None
+    caller = current_request.get().caller
     if rules and rules.call_grammar:
-        calls = await text.grammars.compile_calls(rules.call_grammar)
+        calls = await text.grammars.compile_calls(rules.call_grammar, caller)
     if options.HasField("format") and not (rules and rules.parsing.mode is Mode.REQUIRED):
-        format = await text.grammars.compile_format(options.format)
+        format = await text.grammars.compile_format(options.format, caller)
     return Grammars(calls, format)
 
 
@@ -75,13 +80,18 @@ def _rules(request: ChatRequest, schemas: list[Node], text: ModelText) -> ReplyR
         for index, tool in enumerate(request.tools)
         if may_call and choice.name in ("", tool.name)
     }
-    grammar = None
+    grammar, held = None, {}
     if callable_ and mode is not Mode.FREE:
-        enforced = {
-            tool.name: _enforced(schemas[index], f"tools[{index}].parameters")
-            if tool.strict or mode is Mode.REQUIRED
-            else {"type": "object"}
+        syntax = text.markup.call_format.arguments if text.markup.call_format else None
+        as_json = isinstance(syntax, JsonArguments | JsonEnvelope)
+        held = {
+            tool.name: _arguments_schema(schemas[index], f"tools[{index}].parameters", as_json)
             for index, tool in callable_.items()
+            if tool.strict or mode is Mode.REQUIRED
+        }
+        enforced = {
+            tool.name: _enforced(held[tool.name]) if tool.name in held else {"type": "object"}
+            for tool in callable_.values()
         }
         grammar = call_grammar(
             text.markup,
@@ -98,7 +108,7 @@ def _rules(request: ChatRequest, schemas: list[Node], text: ModelText) -> ReplyR
         continues=continues,
     )
     budgeted = request.HasField("max_reasoning_tokens") and text.markup.framing.reasoning
-    return ReplyRules(parsing, grammar, request.max_reasoning_tokens if budgeted else None)
+    return ReplyRules(parsing, grammar, request.max_reasoning_tokens if budgeted else None, held)
 
 
 def _mode(request: ChatRequest) -> Mode:
@@ -111,12 +121,16 @@ def _mode(request: ChatRequest) -> Mode:
     return Mode.STRICT if strict else Mode.FREE
 
 
-def _enforced(schema: Node, field: str) -> Node:
-    """The schema of a tool's arguments, for its grammar. An empty one stands for no arguments."""
+def _arguments_schema(schema: Node, field: str, as_json: bool) -> Schema:
     kinds = schema.get("type", "object")
     if "object" not in (kinds if isinstance(kinds, list) else [kinds]):
         raise RequestError.about(field, 'does not describe an object; give "type": "object"')
-    rules: Node = enforceable(schema, field) or {"additionalProperties": False}
+    return Schema(schema, field, as_json=as_json)
+
+
+def _enforced(schema: Schema) -> Node:
+    """The schema of a tool's arguments, for its grammar. An empty one stands for no arguments."""
+    rules = schema.enforced if schema.whole else {"additionalProperties": False}
     return rules | {"type": "object"}
 
 

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.grammar.constraint import Branch, Constraint
+from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.prepared import PreparedRequest
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.tool_calls.constraint import ChatConstraint
@@ -30,6 +31,11 @@ class ReplyOutput:
         """The tokens that end the reply, past which a worker need not run ahead."""
         self._unread_text = ""
         self._count = self._reasoning_end = 0
+        self._request = request
+        format = request.grammars.format
+        self._schema = format.schema if format else None
+        self._read_texts: list[str] = []
+        """These are kept only under a schema, for `verify`."""
 
     @property
     def stop(self) -> str | None:
@@ -80,8 +86,23 @@ class ReplyOutput:
         # A stop string may have been among the text that was held back.
         return reason if self._text.stop is None else api.FINISH_REASON_STOP
 
+    async def verify(self, reason: Reason) -> None:
+        """Raise SchemaViolationError if the finished reply breaks a keyword that no grammar held.
+
+        Call this after the last `move_to`. A reply that was cut short says so by its reason.
+        """
+        check, rules = self._request.text.grammars.check, self._request.rules
+        if reason == api.FINISH_REASON_END_OF_TURN and self._schema:
+            await check(self._schema, "".join(self._read_texts), current_request.get().caller)
+        elif reason == api.FINISH_REASON_TOOL_CALLS and self.parser and rules:
+            for call in self.parser.calls:
+                if schema := rules.schemas.get(call.name):
+                    await check(schema, "".join(call.pieces), current_request.get().caller)
+
     def move_to(self, piece: api.Reply) -> None:
         """Hand over the text, reasoning and calls that have come since the last piece."""
+        if self._schema:
+            self._read_texts.append(self._unread_text)
         piece.text, self._unread_text = self._unread_text, ""
         if self.parser:
             piece.reasoning = self.parser.take_reasoning()

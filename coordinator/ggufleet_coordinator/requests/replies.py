@@ -86,3 +86,4 @@ class Replies:
             reasoning = generation.reply[:answer_start]
             odds = await choice_probabilities(self._request, reasoning, self._pool)
             last.choice_probabilities.extend(odds)
+        await generation.output.verify(last.finish.reason)

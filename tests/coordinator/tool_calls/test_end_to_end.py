@@ -115,8 +115,8 @@ def calling(**call):
         ({"tool_choice": "required"}, "tools has 0 entries"),
         ({"tools": TOOLS, "tool_choice": "required", "regex": "a"}, "format is set"),
         (
-            {"tools": [{"name": "a", "parameters": {"if": {}}}], "tool_choice": "required"},
-            r"'if' cannot be enforced; remove it from tools\[0\].parameters",
+            {"tools": [{"name": "a", "parameters": {"if": 3}}], "tool_choice": "required"},
+            r"tools\[0\].parameters.if is 3; it must be a JSON Schema object",
         ),
         (calling(arguments="{}"), r"tool_calls\[0\].name is empty"),
         ({"template_options": {"messages": []}}, "'messages' is reserved"),
