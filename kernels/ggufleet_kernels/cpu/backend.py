@@ -15,10 +15,9 @@ from ggufleet_kernels.cpu.memory import available_memory
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Pool, Program
-from ggufleet_kernels.cpu.recorder import PASS_ROWS, Recorder
+from ggufleet_kernels.cpu.recorder import Recorder, state_bytes
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
-from ggufleet_kernels.dense_only import DenseOnly
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats
@@ -49,13 +48,14 @@ class CpuBackend:
     def compile(self, forward: Forward, capacity: Capacity) -> None:
         inventory = Inventory()
         forward(inventory)
-        shape, storage = CacheShape(inventory.attentions, 0, capacity), self._storage
+        storage = self._storage
+        shape = CacheShape(inventory.attentions, state_bytes(inventory.delta_nets), capacity)
         storage.reserve_weights(inventory.tables + inventory.matrices)
         self._layout = _size_cache(shape, storage.sizes["weights"])
-        self._plan = Recorder(storage, shape, self._layout)
-        self._logits: Floats = forward(DenseOnly(self._plan)).values
-        self._layers = Program(self._plan.layers, self._instructions)
-        self._head = Program(self._plan.head, self._instructions)
+        self._recorder = Recorder(storage, shape, self._layout)
+        self._logits: Floats = forward(self._recorder)
+        self._layers = Program(self._recorder.layers.phases, self._instructions)
+        self._head = Program(self._recorder.head.phases, self._instructions)
 
     def upload(self) -> None:
         weights = list(self._storage.weights.items())
@@ -95,27 +95,15 @@ class CpuBackend:
     def close(self) -> None:
         self._pool.close()
         self._storage = Storage()
-        for name in ("_plan", "_logits", "_layers", "_head"):
+        for name in ("_recorder", "_logits", "_layers", "_head"):
             vars(self).pop(name, None)
 
     def _run_layers(self, step: Step, tokens: NDArray[np.int32]) -> None:
-        plan = self._plan
-        first_rows = step.counts.cumsum() - step.counts
-        positions = np.arange(len(tokens)) + np.repeat(step.starts - first_rows, step.counts)
-        tables = {window: step.table_offsets(window).repeat(step.counts) for window in plan.tables}
-        plan.pages[: len(step.pages)] = step.pages
-
-        for first in range(0, len(tokens), PASS_ROWS):
-            count = min(len(tokens) - first, PASS_ROWS)
-            rows = slice(first, first + count)
-            plan.tokens[:count], plan.positions[:count] = tokens[rows], positions[rows]
-            for window, offsets in tables.items():
-                plan.tables[window][:count] = offsets[rows]
-            for (rope, head_size), rotations in plan.rotations.items():
-                rotations[:count] = rope.table(plan.positions[:count], head_size)
-            self._pool.run(self._layers, count)
-            (here,) = np.nonzero(step.sampled_rows // PASS_ROWS == first // PASS_ROWS)
-            plan.sampled[here] = plan.residual[step.sampled_rows[here] - first]
+        recorder, sampled = self._recorder, step.sampled_rows
+        for rows in recorder.inputs.passes(step, tokens):
+            self._pool.run(self._layers, len(rows))
+            (here,) = np.nonzero((sampled >= rows.start) & (sampled < rows.stop))
+            recorder.sampled[here] = recorder.residual[sampled[here] - rows.start]
 
     def _propose(self, step: Step, inputs: NDArray[np.int32]) -> NDArray[np.void]:
         proposals = np.empty(len(step.sampled_rows), PROPOSAL)
@@ -141,6 +129,12 @@ def _size_cache(shape: CacheShape, weight_bytes: int) -> CacheLayout:
         )
     room = allowed - weight_bytes
     least = shape.least() if capacity.kv_tokens else shape.holding(1)
+    if (states := least.state_slots * shape.state_bytes) > room:
+        raise DeviceError(
+            f"{least.state_slots} slots of recurrent state need {states >> 20} MiB, but "
+            f"{room >> 20} MiB may be used; lower --state-slots, raise --memory-fraction or free "
+            "some memory"
+        )
     if (needed := shape.total_bytes(least)) > room:
         raise DeviceError(
             f"a KV cache of {least.tokens} tokens needs {needed >> 20} MiB, but {room >> 20} MiB "

@@ -1,6 +1,6 @@
 """Turns a model's `forward` into jobs for the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,221 +9,295 @@ from numpy.typing import NDArray
 
 from ggufleet.cache_layout import CacheLayout
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cpu.builder import Builder, Matmul, Rows, pad
+from ggufleet_kernels.cpu.inputs import PASS_ROWS, PassInputs
+from ggufleet_kernels.cpu.mixture import Mixture
 from ggufleet_kernels.cpu.native.attention import Heads, attend, rotate_and_store
-from ggufleet_kernels.cpu.native.formats import FORMATS, Quantized
-from ggufleet_kernels.cpu.native.matmul import embed, multiply
+from ggufleet_kernels.cpu.native.delta_net import DeltaHeads, delta_net
+from ggufleet_kernels.cpu.native.matmul import embed
 from ggufleet_kernels.cpu.native.rows import (
-    SPAN,
-    TILE,
-    add_normed,
-    encode,
-    encode_gated,
-    encode_normed,
-    record_bytes,
+    CAP_COLUMNS,
+    add_update,
+    encode_scaled,
+    merge_embeddings,
+    padded,
+    soft_cap,
+    sum_normed,
 )
 from ggufleet_kernels.cpu.pool import Call, Job
 from ggufleet_kernels.cpu.storage import Storage
-from ggufleet_kernels.weights import Activation, Attention, Floats, Matrix, Norm, Rope
-
-PASS_ROWS = 256
-"""A longer step goes through the layers in several passes, whose activations stay in the cache."""
+from ggufleet_kernels.weights import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Floats,
+    LayerEmbeddings,
+    Matrix,
+    Norm,
+    ParallelExperts,
+)
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Activations, and how to make a product's inputs of them: `encode(quantized, width, out)`."""
+class Stream:
+    """The residual stream's array, and the norm that will read it."""
 
     values: Floats
-    encode: Callable[..., Call]
+    norm: Norm
+
+    def normed(self) -> Rows:
+        return Rows.normed(self.values, self.norm)
 
 
-@dataclass(frozen=True)
-class Product:
-    """`out = base + weight @ inputs * scale`, where `base` is one row for all, or `out` itself."""
-
-    weight: Matrix
-    out: Floats
-    base: Floats | None = None
-    scale: float = 1.0
+def state_bytes(layers: Iterable[DeltaNet]) -> int:
+    """Returns the size of one slot of recurrent state, over all these layers."""
+    return sum(DeltaHeads.of(layer).slot_bytes for layer in layers)
 
 
 class Recorder:
-    """Ops that note phases of jobs: `layers` for each pass, and then `head` for the sampled rows.
+    """Ops that record two programs: `layers` for each pass, then `head` for the sampled rows.
 
-    Before a pass, `tokens`, `positions`, `tables`, `pages` and `rotations` must describe its rows.
-    After it, those of `residual` that are sampled must be copied to `sampled`.
+    Before a pass, `inputs` must describe its rows. After it, the rows of `residual` that are
+    sampled must be copied to `sampled`.
     """
 
     def __init__(self, storage: Storage, shape: CacheShape, layout: CacheLayout) -> None:
-        self._storage, self._shape, self._capacity = storage, shape, shape.capacity
-        self._blocks = layout.blocks
+        self._storage, self._shape, self._layout = storage, shape, layout
         self._kv_cache = storage.allocate("kv_cache", layout.blocks * shape.block_bytes)
-        self.layers: list[list[Job]] = []
-        self.head: list[list[Job]] = []
-        self.tokens = storage.array("tokens", np.int32, PASS_ROWS)
-        self.positions = storage.array("positions", np.int32, PASS_ROWS)
-        self.tables = {
-            window: storage.array(("tables", window), np.int32, PASS_ROWS)
-            for window in shape.windows
-        }
-        self.pages = storage.array(
-            "pages", np.int32, self._capacity.sequences * shape.table_entries
-        )
-        self.rotations: dict[tuple[Rope, int], Floats] = {}  # by RoPE and head size
+        self.inputs = PassInputs(storage, shape)
+        self.layers = Builder(storage, PASS_ROWS)
+        self.head = Builder(storage, shape.capacity.sequences)
 
-    def embed(self, table: Matrix, next_norm: Norm, scale: float = 1.0) -> Rows:
-        self.residual = self._activations("residual", table.columns)
-        weights = self._storage.weights[table]
-        call = Call(
-            embed,
-            table.type,
-            weights=weights,
-            blocks=weights.shape[1],
-            tokens=self.tokens,
-            scale=float(scale),
-            out=self.residual,
-        )
-        self.layers.append([Job(call)])
-        return _normed(self.residual, next_norm)
+    def embed(self, table: Matrix, next_norm: Norm, scale: float = 1.0) -> Stream:
+        self.residual = self._look_up("residual", table, scale)
+        return Stream(self.residual, next_norm)
 
-    def qkv(self, x: Rows, attention: Attention) -> Rows:
-        matrices = {"q": attention.q, "k": attention.k, "v": attention.v}
-        q, k, v = outs = [self._activations(name, m.rows) for name, m in matrices.items()]
+    def qkv(self, x: Stream, attention: Attention) -> Floats:
+        layers, size = self.layers, attention.head_size
+        weights = {"q": attention.q, "k": attention.k, "v": attention.v}
+        outs = {name: layers.activations(name, weight.rows) for name, weight in weights.items()}
         biases: list[Floats | None] = [None] * 3
         if attention.bias is not None:
-            biases = [
-                *map(_padded, np.split(attention.bias, [attention.q.rows, -attention.v.rows]))
-            ]
-        self.layers += self._multiply(x, *map(Product, matrices.values(), outs, biases))
+            ends = attention.q.rows, attention.q.rows + attention.k.rows
+            biases = [pad(bias) for bias in np.split(attention.bias, ends)]
+        matmuls = [*map(Matmul, weights.values(), outs.values(), biases)]
+        if attention.kv_source:
+            del matmuls[1:]
+        if attention.gate:
+            matmuls.append(Matmul(attention.gate, self._attention_gate(attention)))
+        layers.matmul(x.normed(), *matmuls)
 
-        size, norms = attention.head_size, attention.head_norms or ()
-        rotations = self._storage.array(attention.rope, np.float32, PASS_ROWS, size // 2, 2)
-        self.rotations[attention.rope, size] = rotations
+        norms = [*(attention.head_norms or ()), *filter(None, [attention.value_norm])]
         call = Call(
             rotate_and_store,
             self._heads(attention),
-            bool(norms),
-            q=q,
-            k=k,
-            v=v,
+            len(norms),
+            attention.kv_source is None,
+            **outs,
             gains=np.array([norm.gain for norm in norms], np.float32),
             epsilons=np.array([norm.epsilon for norm in norms], np.float32),
-            rotations=rotations,
+            rotations=self.inputs.rotations(attention.rope, size),
             **self._paging(attention),
         )
-        self.layers.append([Job(call, attention.kv_heads)])
-        return _plain(q)
+        layers.phase(Job(call, attention.kv_heads))
+        return outs["q"]
 
-    def attend(self, q: Rows, attention: Attention) -> Rows:
-        heads = self._heads(attention)
-        out = self._activations("mixed", attention.q.rows)
+    def attend(self, q: Floats, attention: Attention) -> Rows:
+        heads, sinks = self._heads(attention), attention.sinks
+        out = self.layers.activations("mixed", attention.q.rows)
         call = Call(
             attend,
             heads,
-            q=q.values,
+            q=q,
             scale=float(attention.scale),
-            window=attention.window or self._capacity.context,
+            window=attention.window or self._shape.capacity.context,
+            sinks=np.full(heads.count, -np.inf, np.float32) if sinks is None else pad(sinks),
             out=out,
             **self._paging(attention),
         )
-        self.layers.append([Job(call, heads.count // heads.together)])
-        return _plain(out)
+        self.layers.phase(Job(call, heads.count // heads.together))
+        if attention.gate:
+            return Rows.gated(self._attention_gate(attention), out, "sigmoid")
+        return Rows.plain(out)
 
-    def gate_up(self, x: Rows, gate: Matrix, up: Matrix, activation: Activation = "silu") -> Rows:
-        gates, ups = self._activations("gate", gate.rows), self._activations("up", up.rows)
-        self.layers += self._multiply(x, Product(gate, gates), Product(up, ups))
-        return Rows(gates, partial(Call, encode_gated, activation, gate=gates, up=ups))
+    def delta_net(self, x: Stream, layer: DeltaNet) -> Rows:
+        layers, heads = self.layers, DeltaHeads.of(layer)
+        inputs = layers.activations("delta inputs", heads.input_width)
+        gate, out = (layers.activations(name, layer.gate.rows) for name in ("gate", "mixed"))
+        layers.matmul(
+            x.normed(),
+            Matmul(layer.qkv, inputs),
+            Matmul(layer.beta, inputs[:, heads.beta_column :]),
+            Matmul(layer.alpha, inputs[:, heads.alpha_column :]),
+            Matmul(layer.gate, gate),
+        )
+        size = self._layout.state_slots * heads.slot_bytes
+        call = Call(
+            delta_net,
+            heads,
+            runs=self.inputs.runs,
+            inputs=inputs,
+            zeros=layers.zeros(heads.input_width),
+            gate=gate,
+            conv=np.ascontiguousarray(layer.conv.T),
+            decay_rate=pad(layer.decay_rate),
+            decay_bias=pad(layer.decay_bias),
+            gain=pad(layer.norm.gain),
+            epsilon=float(layer.norm.epsilon),
+            slots=self._storage.allocate("recurrent_state", size),
+            out=out,
+        )
+        layers.phase(Job(call, heads.key_count))
+        return Rows.plain(out)
+
+    def gate_up(self, x: Stream, gate: Matrix, up: Matrix, activation: Activation = "silu") -> Rows:
+        gates, ups = (self.layers.activations(name, up.rows) for name in ("gate", "up"))
+        self.layers.matmul(x.normed(), Matmul(gate, gates), Matmul(up, ups))
+        return Rows.gated(gates, ups, activation)
 
     def project(
         self,
-        x: Rows,
+        x: Stream,
         inputs: Rows,
         weight: Matrix,
         next_norm: Norm,
         scale: float = 1.0,
         post_norm: Norm | None = None,
-    ) -> Rows:
-        if post_norm is None:
-            self.layers += self._multiply(inputs, Product(weight, x.values, x.values, scale))
+        bias: Floats | None = None,
+        output_scale: float = 1.0,
+    ) -> Stream:
+        if post_norm is None and bias is None and output_scale == 1:
+            self.layers.matmul(inputs, Matmul(weight, x.values, x.values, scale))
         else:
-            update = self._activations("update", weight.rows)
-            self.layers += self._multiply(inputs, Product(weight, update))
-            call = Call(
-                add_normed,
-                x=x.values,
-                update=update,
-                gain=_padded(post_norm.gain),
-                epsilon=float(post_norm.epsilon),
-                scale=float(scale),
-                width=weight.rows,
-            )
-            self.layers.append([Job(call)])
-        return _normed(x.values, next_norm)
+            update = self.layers.activations("update", weight.rows)
+            self.layers.matmul(inputs, Matmul(weight, update, None if bias is None else pad(bias)))
+            self._add_update(x, update, post_norm, scale, output_scale)
+        return Stream(x.values, next_norm)
+
+    def experts(self, x: Stream, experts: Experts, next_norm: Norm, scale: float = 1.0) -> Stream:
+        normed = x.normed()
+        Mixture(self.layers, experts).record(normed, normed, x.values, scale, accumulate=True)
+        return Stream(x.values, next_norm)
+
+    def parallel_experts(
+        self,
+        x: Stream,
+        hidden: Rows,
+        down: Matrix,
+        block: ParallelExperts,
+        next_norm: Norm,
+        output_scale: float = 1.0,
+    ) -> Stream:
+        layers = self.layers
+        dense, mixture = (layers.activations(name, down.rows) for name in ("update", "mixture"))
+        layers.matmul(hidden, Matmul(down, dense))
+        inputs, router_inputs = (
+            Rows.normed(x.values, norm) for norm in (block.input_norm, block.router_norm)
+        )
+        Mixture(layers, block.experts).record(inputs, router_inputs, mixture, 1, accumulate=False)
+        call = Call(
+            sum_normed,
+            a=dense,
+            a_gain=pad(block.dense_norm.gain),
+            a_epsilon=float(block.dense_norm.epsilon),
+            b=mixture,
+            b_gain=pad(block.mixture_norm.gain),
+            b_epsilon=float(block.mixture_norm.epsilon),
+            width=down.rows,
+        )
+        layers.phase(Job(call))
+        self._add_update(x, dense, block.post_norm, 1, output_scale)
+        return Stream(x.values, next_norm)
+
+    def embed_layers(self, table: Matrix, scale: float, embeddings: LayerEmbeddings) -> Floats:
+        """Returns the array of [layer, row, column] that will hold the embeddings."""
+        layers, weight, size = self.layers, embeddings.projection, len(embeddings.norm.gain)
+        projected = layers.activations("projected embeddings", weight.rows)
+        tokens = Rows.plain(self._look_up("residual", table, scale))
+        layers.matmul(tokens, Matmul(weight, projected, scale=embeddings.projection_scale))
+        looked_up = self._look_up("own embeddings", embeddings.table, embeddings.table_scale)
+        shape = weight.rows // size, PASS_ROWS, padded(size)
+        out = self._storage.array("layer embeddings", np.float32, *shape)
+        call = Call(
+            merge_embeddings,
+            size,
+            projected=projected,
+            looked_up=looked_up,
+            gain=pad(embeddings.norm.gain),
+            epsilon=float(embeddings.norm.epsilon),
+            width=weight.rows,
+            layer_stride=out.strides[0],
+            out=out,
+        )
+        layers.phase(Job(call, len(out)))
+        return out
+
+    def gate_embedding(self, x: Stream, gate: Matrix, embeddings: Floats, layer: int) -> Rows:
+        gates = self.layers.activations("gate", gate.rows)
+        inputs = Rows(x.values, partial(Call, encode_scaled, x=x.values, gain=pad(x.norm.gain)))
+        self.layers.matmul(inputs, Matmul(gate, gates))
+        return Rows.gated(gates, embeddings[layer], "gelu")
 
     def logits(
-        self, x: Rows, weight: Matrix, usable: NDArray[np.bool_], scale: float = 1.0
-    ) -> Rows:
-        rows = self._capacity.sequences
-        self.sampled = self._storage.activations("sampled", rows, weight.columns)
-        out = self._storage.activations("logits", rows, weight.rows)
-        mask = _padded(np.where(usable, np.float32(0), np.float32(-np.inf)))
-        inputs = Rows(self.sampled, partial(x.encode, x=self.sampled))
-        self.head = self._multiply(inputs, Product(weight, out, mask, scale))
-        return _plain(out[:, : weight.rows])
+        self,
+        x: Stream,
+        weight: Matrix,
+        usable: NDArray[np.bool_],
+        scale: float = 1.0,
+        softcap: float | None = None,
+    ) -> Floats:
+        self.sampled = self.head.activations("sampled", weight.columns)
+        out = self.head.activations("logits", weight.rows)
+        mask = pad(np.where(usable, np.float32(0), np.float32(-np.inf)))
+        self.head.matmul(Rows.normed(self.sampled, x.norm), Matmul(weight, out, mask, scale))
+        if softcap is not None:
+            call = Call(soft_cap, logits=out, cap=float(softcap), width=weight.rows)
+            self.head.phase(Job(call, -(-weight.rows // CAP_COLUMNS)))
+        return out[:, : weight.rows]
 
-    def _multiply(self, inputs: Rows, *products: Product) -> list[list[Job]]:
-        """Two phases: to encode the inputs in each form that is needed, and to multiply."""
-        encoders, multipliers = {}, []
-        for product in products:
-            weight, weights = product.weight, self._storage.weights[product.weight]
-            quantized = isinstance(FORMATS[weight.type], Quantized)
-            shape = len(inputs.values), -(-weight.columns // SPAN), record_bytes(quantized)
-            records = self._storage.array("records", np.uint8, *shape)
-            encoders[quantized] = Job(inputs.encode(quantized, width=weight.columns, out=records))
-            base = product.base
-            if base is None:
-                base = self._storage.activations("zeros", 1, weight.rows)[0]
-            call = Call(
-                multiply,
-                weight.type,
-                weights=weights,
-                blocks=weights.shape[1],
-                inputs=records,
-                scale=float(product.scale),
-                base=base,
-                base_stride=base.shape[1] if base.ndim == 2 else 0,
-                out=product.out,
-                out_stride=product.out.shape[1],
-            )
-            multipliers.append(Job(call, len(weights), TILE))
-        return [list(encoders.values()), multipliers]
+    def _look_up(self, name: str, table: Matrix, scale: float) -> Floats:
+        weights, out = self._storage.weights[table], self.layers.activations(name, table.columns)
+        call = Call(
+            embed,
+            table.type,
+            weights=weights,
+            blocks=weights.shape[1],
+            tokens=self.inputs.tokens,
+            scale=float(scale),
+            out=out,
+        )
+        self.layers.phase(Job(call))
+        return out
 
-    def _activations(self, name: str, width: int) -> Floats:
-        return self._storage.activations(name, PASS_ROWS, width)
+    def _add_update(
+        self, x: Stream, update: Floats, norm: Norm | None, scale: float, output_scale: float
+    ) -> None:
+        gain, epsilon = (norm or x.norm).gain, (norm or x.norm).epsilon  # unread without a norm
+        call = Call(
+            add_update,
+            norm is not None,
+            x=x.values,
+            update=update,
+            gain=pad(gain),
+            epsilon=float(epsilon),
+            scale=float(scale),
+            output_scale=float(output_scale),
+            width=len(gain),
+        )
+        self.layers.phase(Job(call))
+
+    def _attention_gate(self, attention: Attention) -> Floats:
+        return self.layers.activations("gate", attention.q.rows)
 
     def _heads(self, attention: Attention) -> Heads:
         shape = attention.head_size, attention.heads, attention.kv_heads
-        return Heads(*shape, self._capacity.kv_type, self._shape.page_stride(attention))
+        return Heads(*shape, self._shape.capacity.kv_type, self._shape.page_stride(attention))
 
     def _paging(self, attention: Attention) -> dict[str, NDArray[np.integer]]:
         return {
-            "positions": self.positions,
-            "tables": self.tables[attention.window],
-            "pages": self.pages,
-            "cache": self._kv_cache[self._shape.offset(attention, self._blocks) :],
+            "positions": self.inputs.positions,
+            "tables": self.inputs.tables[attention.window],
+            "pages": self.inputs.pages,
+            "cache": self._kv_cache[self._shape.offset(attention, self._layout.blocks) :],
         }
-
-
-def _plain(values: Floats) -> Rows:
-    return Rows(values, partial(Call, encode, x=values))
-
-
-def _normed(values: Floats, norm: Norm) -> Rows:
-    gain, epsilon = _padded(norm.gain), float(norm.epsilon)
-    return Rows(values, partial(Call, encode_normed, x=values, gain=gain, epsilon=epsilon))
-
-
-def _padded(vector: Floats) -> Floats:
-    padded = np.zeros(len(vector) + -len(vector) % SPAN, np.float32)
-    padded[: len(vector)] = vector
-    return padded

@@ -11,23 +11,28 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.cpu.native.rows import SPAN
+from ggufleet_kernels.cpu.native.rows import padded
 from ggufleet_kernels.cpu.packing import packed_shape
 from ggufleet_kernels.weights import Floats, Matrix
 
-_PURPOSES = {"weights": "the weights", "kv_cache": "the KV cache", "workspace": "a step"}
+_PURPOSES = {
+    "weights": "the weights",
+    "kv_cache": "the KV cache",
+    "recurrent_state": "the recurrent state",
+    "workspace": "a step",
+}
 
 
 class Storage:
-    """Asking twice for workspace of one name and shape gives one array, which all layers share."""
+    """Allocates and counts memory. Workspace of one name and shape is shared by all layers."""
 
     def __init__(self) -> None:
-        self.sizes = dict.fromkeys(_PURPOSES, 0)
+        self.sizes = {"weights": 0, "kv_cache": 0, "workspace": 0}
         self.weights: dict[Matrix, NDArray[np.uint8]] = {}
         self._workspace: dict[Hashable, NDArray[Any]] = {}
 
     def reserve_weights(self, matrices: Iterable[Matrix]) -> None:
-        """They lie end to end, so that even small ones are in huge pages."""
+        """Makes room for the matrices end to end, so that even small ones are in huge pages."""
         shapes = {matrix: packed_shape(matrix) for matrix in matrices}
         ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
         pieces = np.split(self.allocate("weights", int(ends[-1])), ends[:-1])
@@ -41,11 +46,11 @@ class Storage:
         return self._workspace[name, shape]
 
     def activations(self, name: str, rows: int, width: int) -> Floats:
-        """Each width gets its own, so that no other can write over its padding."""
-        return self.array((name, width), np.float32, rows, width + -width % SPAN)
+        """Returns padded rows. Each width has its own array, so that its padding stays zero."""
+        return self.array((name, width), np.float32, rows, padded(width))
 
     def allocate(self, purpose: str, size: int) -> NDArray[np.uint8]:
-        """Zeros that start on a page."""
+        """Returns `size` zero bytes that start on a page."""
         try:
             memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         except (OSError, OverflowError):
@@ -53,7 +58,7 @@ class Storage:
         if purpose == "weights" and sys.platform == "linux":
             with contextlib.suppress(OSError):  # a kernel may be built without them
                 memory.madvise(mmap.MADV_HUGEPAGE)
-        self.sizes[purpose] += size
+        self.sizes[purpose] = self.sizes.get(purpose, 0) + size
         return np.frombuffer(memory, np.uint8)
 
 

@@ -16,10 +16,18 @@ FLOAT_TYPES = [GGMLQuantizationType[name] for name in ("F32", "F16", "BF16")]
 
 
 def rounded(vectors):
-    """As quantized weights see their inputs: every 32 are multiples of their largest over 127."""
+    """Rounds inputs as the kernels do for quantized weights: to 127ths of the largest of 32."""
     spans = vectors.reshape(len(vectors), -1, 32)
     largest = np.maximum(np.abs(spans).max(axis=-1, keepdims=True), 1e-30)
     return (np.rint(spans * (127 / largest)) * (largest / 127)).reshape(vectors.shape)
+
+
+def errors(found, expected):
+    """Returns each row's relative error."""
+    usable = np.isfinite(expected[0])
+    assert (found[:, ~usable] == -np.inf).all()
+    found, expected = found[:, usable], expected[:, usable]
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
 
 
 class RoundingOps(ReferenceOps):

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.code_cache import cached
 from ggufleet_kernels.cpu.native import maths
 from ggufleet_kernels.cpu.native.compiler import assembly
@@ -20,9 +21,10 @@ from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
 from ggufleet_kernels.cpu.recorder import Recorder
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.inventory import Inventory
+from tests.kernels.cpu.models import MODELS
 from tests.kernels.cuda.layers import Layer, Shape
 
-# For each set, patterns of its products of bytes and of floats.
+# For each set, patterns of the instructions that multiply int8 and floats.
 VECTOR_INSTRUCTIONS = {
     ("x86_64", "avx512-vnni"): (r"vpdpbusd.*zmm", r"vfmadd\d+ps.*zmm"),
     ("x86_64", "avx512"): (r"vpmaddubsw.*zmm", r"vfmadd\d+ps.*zmm"),
@@ -42,22 +44,33 @@ with drive(CpuBackend(), read(Path(sys.argv[1]))) as driver:
 """
 
 
+def kernels_of(model):
+    inventory, storage = Inventory(), Storage()
+    model.forward(inventory)
+    storage.reserve_weights(inventory.tables + inventory.matrices)
+    shape = CacheShape(inventory.attentions, 1, Capacity(16, 1, 1))
+    recorder = Recorder(storage, shape, shape.least())
+    model.forward(recorder)
+    phases = recorder.layers.phases + recorder.head.phases
+    return [job.call.kernel for phase in phases for job in phase]
+
+
 @pytest.mark.parametrize("target", INSTRUCTION_SETS, ids=lambda t: f"{t.architecture}-{t.name}")
 def test_a_layer_compiles_to_vector_code_that_calls_no_library(target):
     layer = Layer(Shape(64, 64, 2, 1, 32, (Type.Q8_0, Type.F16, Type.IQ4_NL, Type.Q5_0)))
-    inventory, storage = Inventory(), Storage()
-    layer.forward(inventory)
-    storage.reserve_weights(inventory.tables + inventory.matrices)
-    recorder = Recorder(storage, {layer.attention: np.empty(0)}, Capacity(16, 1, 1))
-    layer.forward(recorder)
-    bytes_product, floats_product = VECTOR_INSTRUCTIONS[target.architecture, target.name]
-    for kernel in {job.call.kernel for phase in recorder.layers for job in phase}:
+    int8_dot, float_multiply = VECTOR_INSTRUCTIONS[target.architecture, target.name]
+    # Of the other models' kernels, it takes one instance of each function that the layer lacks.
+    others = [MODELS[name]() for name in ("hybrid", "parallel")]
+    kernels = set(kernels_of(layer))
+    known = {kernel.function for kernel in kernels}
+    more = {kernel.function: kernel for model in others for kernel in kernels_of(model)}
+    for kernel in kernels | {more[function] for function in more.keys() - known}:
         text, name = assembly(kernel, target), kernel.function.__name__
         assert not re.search(r"^\s+(callq?|blr?)\s", text, re.MULTILINE), name
-        if name in ("multiply", "attend"):
-            assert re.search(floats_product, text), kernel
-        if name == "multiply" and kernel.constants != (Type.F16,):
-            assert re.search(bytes_product, text), kernel
+        if name in ("matmul", "expert_matmul", "attend", "delta_net"):
+            assert re.search(float_multiply, text), kernel
+        if name == "matmul" and kernel.constants != (Type.F16,):
+            assert re.search(int8_dot, text), kernel
 
 
 def elementwise(task, function, source, *, x, out):
@@ -73,16 +86,16 @@ def apply(function, source, x, dtype, instructions):
 
 
 @np.errstate(all="ignore")
-def test_halves_convert_as_numpy_converts_them(instructions, own_cache):
+def test_fp16_converts_as_in_numpy(instructions, own_cache):
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    floats = apply(type(instructions).from_half, I16, halves, np.float32, instructions)
+    floats = apply(type(instructions).from_fp16, I16, halves, np.float32, instructions)
     np.testing.assert_array_equal(floats, halves.astype(np.float32))
     # Each half, the ties between them, and the floats on both sides of those.
     near = (floats.view(np.int32)[:, None] + np.int32([0, 0xFFF, 0x1000, 0x1001])).view(np.float32)
     tiny, huge = np.arange(4096) * 2.0**-26, np.geomspace(1e4, 1e38, 64)
     x = np.concatenate([near.ravel(), tiny, huge], dtype=np.float32)
     expected = x.astype(np.float16)
-    found = apply(type(instructions).to_half, F32, x, np.float16, instructions)
+    found = apply(type(instructions).to_fp16, F32, x, np.float16, instructions)
     np.testing.assert_array_equal(found, expected)
 
 
@@ -97,6 +110,23 @@ def test_exp_is_accurate_and_safe_at_both_ends(instructions, own_cache):
     ends = np.float32([-np.inf, -1e30, -65, 0, np.nan, 89, 1e30, np.inf] * 2)
     expected = [0, 0, 0, 1, np.nan, *[found[-1]] * 3] * 2
     np.testing.assert_array_equal(apply(exp, F32, ends, np.float32, instructions), expected)
+
+
+def softplus(instructions, x):
+    return maths.softplus(x)
+
+
+def tanh(instructions, x):
+    return maths.tanh(x)
+
+
+def test_softplus_and_tanh_are_accurate(own_cache):
+    instructions = choose_instruction_set(None)
+    x = np.append(np.linspace(-60, 60, 4080), np.geomspace(100, 1e38, 16)).astype(np.float32)
+    found = apply(softplus, F32, x, np.float32, instructions)
+    np.testing.assert_allclose(found, np.logaddexp(x.astype(np.float64), 0), rtol=4e-7)
+    found = apply(tanh, F32, x / 8, np.float32, instructions)
+    np.testing.assert_allclose(found, np.tanh(x.astype(np.float64) / 8), rtol=0, atol=2e-7)
 
 
 def test_an_instruction_set_that_is_not_there_is_refused():

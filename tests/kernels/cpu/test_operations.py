@@ -9,7 +9,7 @@ from ggufleet_kernels.cpu.backend import CpuBackend
 from ggufleet_kernels.cpu.native import instructions as sets
 from ggufleet_kernels.cpu.native.instructions import InstructionSet, usable_instruction_sets
 from tests.driver import drive, read
-from tests.kernels.cpu.oracle import ReferenceBackend, RoundingOps
+from tests.kernels.cpu.oracle import ReferenceBackend, RoundingOps, errors
 from tests.kernels.cuda.layers import Layer, Shape
 from tests.tiny import write_tiny_model
 
@@ -31,20 +31,12 @@ def logits(backend, layer, sequences=(TOKENS,), chunks=None):
         return driver.logits(sequences, chunks)
 
 
-def errors(found, expected):
-    """Of each row, for its size."""
-    usable = np.isfinite(expected[0])
-    assert (found[:, ~usable] == -np.inf).all()
-    found, expected = found[:, usable], expected[:, usable]
-    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-
-
 @pytest.mark.parametrize("name", SHAPES)
 def test_logits_equal_the_references(name, instructions):
     layer = Layer(SHAPES[name])
     (found,) = logits(CpuBackend(2, instructions.name), layer)
     (expected,) = logits(ReferenceBackend(RoundingOps), layer)
-    # Now and then a last bit tips a half or a byte the other way.
+    # Now and then a last bit tips an fp16 or an int8 the other way.
     assert np.median(errors(found, expected)) < 2e-5
     assert errors(found, expected).max() < (5e-3 if name == "mixed" else 5e-4)
 
@@ -85,7 +77,7 @@ def test_instruction_sets_with_fused_multiply_add_give_the_same_bits(name, monke
     assert len({logits(CpuBackend(2, each.name), layer)[0].tobytes() for each in fused}) == 1
 
 
-def test_a_q8_0_cache_takes_17_bytes_for_every_32_of_halves():
+def test_a_q8_0_cache_takes_17_bytes_for_every_32_elements():
     layer, sizes = Layer(SHAPES["grouped"]), []
     for kv_type in ("q8_0", "f16"):
         with drive(CpuBackend(), layer, kv_type=kv_type) as driver:

@@ -12,8 +12,8 @@ from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.cpu.native.ir import F32, I8, I16, I32, I64, Operand, Value, Variable
 from ggufleet_kernels.cpu.native.kernel import Task
-from ggufleet_kernels.cpu.native.maths import exp, inverse_rms, largest_size, nearest
-from ggufleet_kernels.cpu.native.rows import SPAN
+from ggufleet_kernels.cpu.native.maths import exp, inverse_rms, max_abs, nearest
+from ggufleet_kernels.cpu.native.rows import padded
 from ggufleet_kernels.reference.kv_cache import KV_BLOCK
 
 _CHUNK = 16 * PAGE_TOKENS  # positions whose scores are held at a time
@@ -42,14 +42,13 @@ class Heads:
 
     @property
     def keys_bytes(self) -> int:
-        """Of one head in one page. Its values take as many."""
+        """The size of one head's keys in one page, which is that of its values too."""
         elements = PAGE_TOKENS * self.size
         return elements + elements // KV_BLOCK * 2 if self.kv_type == "q8_0" else elements * 2
 
     def head(self, task: Task, rows: Value, count: int, index: Operand) -> Value:
         """The address of one of the `count` heads in the task's row of activations."""
-        width = count * self.size
-        return rows + (task.row * (width + -width % SPAN) + index * self.size) * 4
+        return rows + (task.row * padded(count * self.size) + index * self.size) * 4
 
     def keys(self, cache: Value, page: Value, kv_head: Value) -> Value:
         return cache + page.to(I64) * self.page_stride + kv_head * (2 * self.keys_bytes)
@@ -61,7 +60,8 @@ class Heads:
 def rotate_and_store(
     task: Task,
     heads: Heads,
-    normed: bool,
+    norms: int,
+    store: bool,
     *,
     q: Value,
     k: Value,
@@ -74,11 +74,16 @@ def rotate_and_store(
     pages: Value,
     cache: Value,
 ) -> None:
-    """For one KV head of a row: norm and rotate its queries in place, and cache its K and V."""
+    """Norms and rotates the queries of one KV head of a row, and if `store`, caches its K and V.
+
+    Of Q, K and V, the first `norms` have a norm in `gains` and `epsilons`.
+    """
     code, floats = task.code, F32 * math.gcd(heads.size, KV_BLOCK)
     lanes = range(floats.lanes)
 
-    def rotate(head: Value, which: int) -> None:
+    def prepare(head: Value, which: int) -> None:
+        """Norms a head of Q (0), K (1) or V (2) in place, and rotates it unless it is V."""
+        normed = which < norms
         if normed:
             factor = inverse_rms(
                 head, code.value(heads.size), len(lanes), epsilons.load(F32, which)
@@ -87,15 +92,18 @@ def rotate_and_store(
             x = head.load(floats, element)
             if normed:
                 x = x * factor * gains.load(floats, element + which * heads.size)
-            pairs = rotations.load(floats, task.row * heads.size + element)
-            cosine, sine = pairs.pick(i & ~1 for i in lanes), pairs.pick(i | 1 for i in lanes)
-            across = x.pick(i ^ 1 for i in lanes) * code.vector(F32, (i % 2 * 2 - 1 for i in lanes))
-            head.store(x * cosine + across * sine, element)
+            if which < 2:
+                x = _rotate(x, rotations.load(floats, task.row * heads.size + element))
+            head.store(x, element)
 
     for index in code.range(0, heads.group):
-        rotate(heads.head(task, q, heads.count, task.part * heads.group + index), 0)
+        prepare(heads.head(task, q, heads.count, task.part * heads.group + index), 0)
+    if not store:
+        return
     key, value = (heads.head(task, rows, heads.kv_count, task.part) for rows in (k, v))
-    rotate(key, 1)
+    prepare(key, 1)
+    if norms > 2:
+        prepare(value, 2)
 
     position = positions.load(I32, task.row).to(I64)
     page = pages.load(I32, tables.load(I32, task.row).to(I64) + position // PAGE_TOKENS)
@@ -120,13 +128,14 @@ def attend(
     q: Value,
     scale: Value,
     window: Value,
+    sinks: Value,
     positions: Value,
     tables: Value,
     pages: Value,
     cache: Value,
     out: Value,
 ) -> None:
-    """For a few heads of one row, with a running softmax over chunks of positions.
+    """Attends for a few heads of one row, with a running softmax over chunks of positions.
 
     What the row may not see is never multiplied by zero, since it might be NaN.
     """
@@ -143,8 +152,9 @@ def attend(
         return heads.keys(cache, page, first_head // heads.group)
 
     scores = [code.allocate(F32, _CHUNK) for _ in together]
-    peaks = [Variable(code.value(-math.inf, F32)) for _ in together]
-    totals = [Variable(code.value(0, _SCORES)) for _ in together]
+    # A sink is the softmax's first logit, with a weight of 1 so far. One of -inf fades to nothing.
+    peaks = [Variable(sinks.load(F32, first_head + h)) for h in together]
+    totals = [Variable(code.vector(F32, [1, *[0] * (PAGE_TOKENS - 1)])) for _ in together]
     for element in code.range(0, heads.together * heads.size, floats.lanes):
         mixed.store(code.value(0, floats), element)
 
@@ -153,15 +163,15 @@ def attend(
         highest = [Variable(code.value(peak.get(), _SCORES)) for peak in peaks]
         for at in code.range(0, length, PAGE_TOKENS):
             upcoming = keys_at((chunk + at + PAGE_TOKENS).at_most(end - 1))
-            products = _score_page(task, heads, queries, keys_at(chunk + at), upcoming)
+            dots = _score_page(task, heads, queries, keys_at(chunk + at), upcoming)
             position = (chunk + at).to(I32) + code.vector(I32, range(PAGE_TOKENS))
             seen = (position >= start.to(I32)) & (position < end.to(I32))
             for h in together:
-                score = seen.where(products[h] * scale, -math.inf)
+                score = seen.where(dots[h] * scale, -math.inf)
                 scores[h].store(score, at)
                 highest[h].set(highest[h].get().at_least(score))
 
-        fades = []  # of what earlier chunks have added
+        fades = []  # the factors that rescale what earlier chunks have added
         for h in together:
             peak = highest[h].get().fold(Value.at_least)
             fades.append(exp(peaks[h].get() - peak))
@@ -192,10 +202,18 @@ def attend(
             mixed.store(mixed.load(floats, element) / total, element)
 
 
+def _rotate(x: Value, pairs: Value) -> Value:
+    """Rotates each adjacent pair of `x` by its (cosine, sine) in `pairs`."""
+    lanes = range(x.type.lanes)
+    cosine, sine = pairs.pick(i & ~1 for i in lanes), pairs.pick(i | 1 for i in lanes)
+    across = x.pick(i ^ 1 for i in lanes) * x.code.vector(F32, (i % 2 * 2 - 1 for i in lanes))
+    return x * cosine + across * sine
+
+
 def _score_page(
     task: Task, heads: Heads, queries: Value, keys: Value, upcoming: Value
 ) -> list[Value]:
-    """Q.K of each head with a page's tokens. Meanwhile the next page, K and V, is fetched."""
+    """Returns each head's Q.K with a page's tokens, and prefetches the next page's K and V."""
     sums = [Variable(task.code.value(0, _SCORES)) for _ in range(heads.together)]
     for element in task.code.range(0, heads.size):
         (upcoming + element * (2 * heads.keys_bytes // heads.size)).prefetch()
@@ -207,19 +225,19 @@ def _score_page(
 
 
 def _encode(task: Task, heads: Heads, x: Value) -> tuple[Value, Value | None]:
-    """Halves, or else bytes and the half that scales them."""
+    """Returns floats as the cache stores them: fp16, or else int8 and their fp16 scale."""
     if heads.kv_type == "f16":
-        return task.instructions.to_half(x), None
-    scale = task.instructions.to_half(largest_size(x) / 127)
-    steps = x / task.instructions.from_half(scale)
+        return task.instructions.to_fp16(x), None
+    scale = task.instructions.to_fp16(max_abs(x) / 127)
+    steps = x / task.instructions.from_fp16(scale)
     return nearest(steps.at_least(-127).at_most(127)).to(I8), scale
 
 
 def _decode(
     task: Task, heads: Heads, stored: Value, lanes: int, index: Value, scales: int, at: Value
 ) -> Value:
-    """`lanes` floats from `index` on. If they are bytes, `scales` halves from `at` scale them."""
+    """Reads `lanes` elements from `index` on. In q8_0, they have `scales` scales from `at` on."""
     if heads.kv_type == "f16":
-        return task.instructions.from_half(stored.load(I16 * lanes, index))
-    scale = task.instructions.from_half(heads.scales(stored).load(I16 * scales, at))
+        return task.instructions.from_fp16(stored.load(I16 * lanes, index))
+    scale = task.instructions.from_fp16(heads.scales(stored).load(I16 * scales, at))
     return stored.load(I8 * lanes, index).to(F32) * scale

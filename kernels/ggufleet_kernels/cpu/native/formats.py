@@ -42,8 +42,8 @@ class Block:
     def short(self, offset: int) -> Value:
         return (self.address + offset * PANEL_ROWS).load(I16 * self.rows, self.row)
 
-    def half(self, offset: int) -> Value:
-        return self.instructions.from_half(self.short(offset))
+    def fp16(self, offset: int) -> Value:
+        return self.instructions.from_fp16(self.short(offset))
 
     def byte(self, offset: int) -> Value:
         return _byte(self.word(offset & ~3), offset & 3)
@@ -121,31 +121,31 @@ def _levels(block: Block, offset: int, scale: Value) -> Group:
 
 
 def _q8_0(block: Block) -> Iterator[Group]:
-    yield Group(block.bits(2, 32, 0, 8), block.half(0))
+    yield Group(block.bits(2, 32, 0, 8), block.fp16(0))
 
 
 def _q4_0(block: Block) -> Iterator[Group]:
-    yield _centred(block.nibbles(2), block.half(0), 8)
+    yield _centred(block.nibbles(2), block.fp16(0), 8)
 
 
 def _q4_1(block: Block) -> Iterator[Group]:
-    yield Group(block.nibbles(4), block.half(0), block.half(2))
+    yield Group(block.nibbles(4), block.fp16(0), block.fp16(2))
 
 
 def _q5_0(block: Block) -> Iterator[Group]:
-    yield _centred(_five_bits(block, 2), block.half(0), 16)
+    yield _centred(_five_bits(block, 2), block.fp16(0), 16)
 
 
 def _q5_1(block: Block) -> Iterator[Group]:
-    yield Group(_five_bits(block, 4), block.half(0), block.half(2))
+    yield Group(_five_bits(block, 4), block.fp16(0), block.fp16(2))
 
 
 def _iq4_nl(block: Block) -> Iterator[Group]:
-    yield _levels(block, 2, block.half(0))
+    yield _levels(block, 2, block.fp16(0))
 
 
 def _iq4_xs(block: Block) -> Iterator[Group]:
-    unit, high = block.half(0), block.short(2).to(I32)
+    unit, high = block.fp16(0), block.short(2).to(I32)
     for i in range(8):
         steps = block.word(4) >> 4 * i & 15 | (high >> 2 * i & 3) << 4
         yield _levels(block, 8 + 16 * i, unit * (steps - 32).to(F32))
@@ -157,7 +157,7 @@ def _two_bits(block: Block, offset: int, group: int) -> list[Value]:
 
 
 def _q2_k(block: Block) -> Iterator[Group]:
-    unit, offset_unit = block.half(80), block.half(82) * -1
+    unit, offset_unit = block.fp16(80), block.fp16(82) * -1
     for i in range(16):
         steps = block.byte(i)
         scale, offset = unit * (steps & 15).to(F32), offset_unit * (steps >> 4).to(F32)
@@ -165,7 +165,7 @@ def _q2_k(block: Block) -> Iterator[Group]:
 
 
 def _q3_k(block: Block) -> Iterator[Group]:
-    unit = block.half(108)
+    unit = block.fp16(108)
     for i in range(16):
         low = block.byte(96 + i % 8) >> i // 8 * 4 & 15
         high = block.byte(104 + i % 4) >> i // 4 * 2 & 3
@@ -174,7 +174,7 @@ def _q3_k(block: Block) -> Iterator[Group]:
 
 
 def _q4_k(block: Block, fifth_bits: bool = False) -> Iterator[Group]:
-    unit, offset_unit = block.half(0), block.half(2) * -1
+    unit, offset_unit = block.fp16(0), block.fp16(2) * -1
     # Eight scales and eight offsets have 6 bits each. Those of the last four groups are in pieces.
     scales, offsets = (
         [_bits(first, 0, 6), _bits(block.word(12), shift, 4) | _bits(first, 6, 2) << 4]
@@ -189,7 +189,7 @@ def _q4_k(block: Block, fifth_bits: bool = False) -> Iterator[Group]:
 
 
 def _q6_k(block: Block) -> Iterator[Group]:
-    unit = block.half(208)
+    unit = block.fp16(208)
     for i in range(16):
         low = block.bits(i // 8 * 64 + i % 4 * 16, 16, i % 8 // 4 * 4, 4)
         steps = (block.word(192 + i // 4 * 4) << 24 - i % 4 * 8).shift_signed(24)
@@ -256,7 +256,7 @@ def _odd(unit: Value, steps: Value) -> Value:
 
 
 def _iq3_s(block: Block) -> Iterator[Group]:
-    unit = block.half(0)
+    unit = block.fp16(0)
     for i in range(8):
         entries = (
             block.field(2, 8, j) | block.field(66, 1, j) << 8 for j in range(8 * i, 8 * i + 8)
@@ -266,14 +266,14 @@ def _iq3_s(block: Block) -> Iterator[Group]:
 
 
 def _iq3_xxs(block: Block) -> Iterator[Group]:
-    unit = block.half(0) / 4
+    unit = block.fp16(0) / 4
     for i in range(8):
         entries, word = (block.field(2 + 8 * i, 8, j) for j in range(8)), block.word(66 + 4 * i)
         yield _signed_grid(block, Kind.IQ3_XXS, entries, _word_signs(word), _odd(unit, word >> 28))
 
 
 def _iq2_s(block: Block) -> Iterator[Group]:
-    unit = block.half(0) / 8
+    unit = block.fp16(0) / 8
     for i in range(16):
         entries = (block.field(2, 8, j) | block.field(66, 2, j) << 8 for j in (2 * i, 2 * i + 1))
         scale = _odd(unit, block.field(74, 4, i))
@@ -281,7 +281,7 @@ def _iq2_s(block: Block) -> Iterator[Group]:
 
 
 def _iq2_xs(block: Block) -> Iterator[Group]:
-    unit = block.half(0) / 8
+    unit = block.fp16(0) / 8
     for i in range(16):
         word, scale = block.word(2 + 4 * i), _odd(unit, block.field(66, 4, i))
         signs = _even_signs(word >> 9 & 0x7F | word >> 17 & 0x7F00)
@@ -289,7 +289,7 @@ def _iq2_xs(block: Block) -> Iterator[Group]:
 
 
 def _iq2_xxs(block: Block) -> Iterator[Group]:
-    unit = block.half(0) / 8
+    unit = block.fp16(0) / 8
     for i in range(8):
         entries, word = (block.field(2 + 8 * i, 8, j) for j in range(4)), block.word(6 + 8 * i)
         yield _signed_grid(block, Kind.IQ2_XXS, entries, _word_signs(word), _odd(unit, word >> 28))
@@ -297,7 +297,7 @@ def _iq2_xxs(block: Block) -> Iterator[Group]:
 
 def _iq1_s(block: Block) -> Iterator[Group]:
     """A weight is `scale * (rank - 1 + delta)`, where delta is an eighth with a sign."""
-    unit, grid = block.half(0), grid_of(Kind.IQ1_S)
+    unit, grid = block.fp16(0), grid_of(Kind.IQ1_S)
     for i in range(8):
         run = block.field(34, 16, i)
         entries = (block.field(2 + 4 * i, 8, j) | (run >> 3 * j & 7) << 8 for j in range(4))
@@ -308,7 +308,7 @@ def _iq1_s(block: Block) -> Iterator[Group]:
 def _iq1_m(block: Block) -> Iterator[Group]:
     """As IQ1_S, but a group has two deltas. So codes count in eighths, and include them."""
     d = reduce(or_, (block.field(48, 4, 4 * j + 3) << 4 * j for j in range(4)))
-    unit, grid = block.instructions.from_half(d.to(I16)) / 8, grid_of(Kind.IQ1_M)
+    unit, grid = block.instructions.from_fp16(d.to(I16)) / 8, grid_of(Kind.IQ1_M)
     for i in range(16):
         codes = []
         for j in 2 * i, 2 * i + 1:
@@ -327,7 +327,7 @@ def _quantized(
 
 FORMATS: dict[Kind, Floating | Quantized] = {
     Kind.F32: Floating(32, 128, range(0), lambda block, i: block.word(4 * i).view(F32)),
-    Kind.F16: Floating(32, 64, range(64), lambda block, i: block.half(2 * i)),
+    Kind.F16: Floating(32, 64, range(64), lambda block, i: block.fp16(2 * i)),
     Kind.BF16: Floating(32, 64, range(64), lambda b, i: (b.short(2 * i).to(I32) << 16).view(F32)),
     **_quantized(Kind.Q8_0, range(2), 8, _q8_0),
     **_quantized(Kind.Q4_0, range(2), 4, _q4_0),

@@ -74,18 +74,18 @@ class InstructionSet:
             every, size = code.value(1, BOOL * 16), code.value(4, I32)
         return code.call(f"llvm.x86.{name}", words, found, table, indices, every, size)
 
-    def from_half(self, bits: Value) -> Value:
+    def from_fp16(self, bits: Value) -> Value:
         """Floats from the 16 bits of halves."""
-        if self._converts_halves:
+        if self._converts_fp16:
             return bits.view(F16).to(F32)
         wide = bits.to(I32)
         size = (wide & 0x7FFF) << 13
         finite = (size.view(F32) * 2.0**112).view(I32)
         return ((size < 0x7C00 << 13).where(finite, size | 0x7F800000) | wide & 1 << 31).view(F32)
 
-    def to_half(self, floats: Value) -> Value:
+    def to_fp16(self, floats: Value) -> Value:
         """The 16 bits of the nearest halves."""
-        if self._converts_halves:
+        if self._converts_fp16:
             return floats.to(F16).view(I16)
         size = floats.view(I32) & 0x7FFFFFFF
         normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1) >> 13).at_most(0x7C00)
@@ -99,7 +99,7 @@ class InstructionSet:
             code.call("llvm.x86.sse2.pause", VOID)
 
     @property
-    def _converts_halves(self) -> bool:
+    def _converts_fp16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
     def _unsigned_dot(self, pairs: list[tuple[Value, Value]], bits: int) -> Value:

@@ -140,6 +140,8 @@ class Value:
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Combine all lanes, of which there are a power of two, half with half."""
         half = self.type.lanes // 2
+        if not half:
+            return self
         if half == 1:
             return combine(self.lane(0), self.lane(1))
         return combine(self.pick(range(half)), self.pick(range(half, 2 * half))).fold(combine)

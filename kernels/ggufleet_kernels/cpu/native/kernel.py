@@ -13,9 +13,14 @@ class Task:
 
     code: Code
     instructions: InstructionSet
-    row: Value  # the first
-    rows: Value  # that all the tasks cover together
+    row: Value  # the first of its tile
+    rows: Value  # how many all of the job's tasks cover together
     part: Value
+
+    @property
+    def index(self) -> Value:
+        """Numbers a job's tasks in the order in which they are taken, if each has one row."""
+        return self.part * self.rows + self.row
 
 
 @dataclass(frozen=True)

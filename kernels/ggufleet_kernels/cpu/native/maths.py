@@ -10,17 +10,17 @@ _LN2_HIGH = 0.693359375  # has few enough bits that its product with an exponent
 
 
 def nearest(x: Value) -> Value:
-    """The nearest integers, with ties to even. From 2**22 in size on, they are junk."""
+    """Rounds to the nearest integers, with ties to even. It is valid below 2**22 in size."""
     return (x + _ROUNDER).view(I32) - x.code.value(_ROUNDER, F32).view(I32)
 
 
-def largest_size(x: Value) -> Value:
+def max_abs(x: Value) -> Value:
     """`max(abs(x))`, or NaN if there is one: as an integer, NaN is above infinity."""
     return (x.view(I32) & 0x7FFFFFFF).fold(Value.at_least).view(F32)
 
 
 def exp(x: Value) -> Value:
-    """Never infinite, and 0 below -64, since subnormal numbers are slow on some processors."""
+    """It is never infinite, and is 0 below -64, since subnormal numbers can be slow."""
     x = x.at_most(88)
     exponent = nearest(x * math.log2(math.e))
     whole = exponent.to(F32)
@@ -31,12 +31,42 @@ def exp(x: Value) -> Value:
     return (x < -64).where(x.code.value(0, x.type), series * (exponent + 127 << 23).view(F32))
 
 
+def times_sigmoid(x: Value, logits: Value) -> Value:
+    """`x * sigmoid(logits)`"""
+    return x / (exp(logits * -1) + 1)
+
+
+def softplus(x: Value) -> Value:
+    """`log(1 + exp(x))`, by the series of `log(1 + y) = 2 * atanh(y / (2 + y))` for y up to 1."""
+    small = exp(_minus_abs(x))
+    ratio = small / (small + 2)
+    series = x.code.value(2 / 15, x.type)
+    for power in range(13, 0, -2):
+        series = series.fma(ratio * ratio, 2 / power)
+    return series.fma(ratio, x.at_least(0))
+
+
+def tanh(x: Value) -> Value:
+    """Its error is within 2e-7, but not relative to a result near 0."""
+    small = exp(_minus_abs(x) * 2)
+    size = (x.code.value(1, x.type) - small) / (small + 1)
+    return (x < 0).where(size * -1, size)
+
+
+def sqrt(x: Value) -> Value:
+    return x.code.call("llvm.sqrt.f32", F32, x)
+
+
 def inverse_rms(values: Value, length: Value, lanes: int, epsilon: Value) -> Value:
-    """Of the `length` floats at `values`, which zeros pad to a multiple of `lanes`."""
+    """Returns `1 / sqrt(mean square + epsilon)` of floats that zeros pad to whole vectors."""
     code = values.code
     squares = Variable(code.value(0, F32 * lanes))
     for index in code.range(0, length, lanes):
         x = values.load(F32 * lanes, index)
         squares.set(x.fma(x, squares.get()))
     mean = squares.get().sum() / length.to(F32)
-    return code.value(1, F32) / code.call("llvm.sqrt.f32", F32, mean + epsilon)
+    return code.value(1, F32) / sqrt(mean + epsilon)
+
+
+def _minus_abs(x: Value) -> Value:
+    return (x.view(I32) | 1 << 31).view(F32)

@@ -14,7 +14,7 @@ _AHEAD = 8192  # bytes. Processors' own prefetchers stop at the end of each page
 _FLOAT_GROUP = 4  # columns of floats that are held in registers at a time
 
 
-def multiply(
+def matmul(
     task: Task,
     kind: Kind,
     *,

@@ -10,11 +10,12 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cpu.builder import Matmul, Rows
 from ggufleet_kernels.cpu.native.formats import FORMATS
-from ggufleet_kernels.cpu.native.rows import encode
 from ggufleet_kernels.cpu.packing import pack
-from ggufleet_kernels.cpu.pool import Call, Pool, Program
-from ggufleet_kernels.cpu.recorder import Recorder, Rows
+from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.recorder import Recorder
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.weights import Matrix, Norm
 from ggufleet_worker.model.source import WEIGHT_TYPES
@@ -31,23 +32,23 @@ def record(matrix):
     storage = Storage()
     storage.reserve_weights([matrix])
     pack(matrix, storage.weights[matrix])
-    return Recorder(storage, {}, Capacity(1, 1, 1))
+    shape = CacheShape([], 0, Capacity(1, 1, 1))
+    return Recorder(storage, shape, shape.least())
 
 
 def run(recorder, instructions, rows):
     with closing(Pool(2, instructions)) as pool:
-        pool.run(Program(recorder.layers, instructions), rows)
+        pool.run(Program(recorder.layers.phases, instructions), rows)
 
 
 def times(matrix, vectors, instructions):
     recorder, out = record(matrix), np.zeros((len(vectors), 96), np.float32)
-    inputs = Rows(vectors, lambda quantized, **where: Call(encode, quantized, x=vectors, **where))
-    recorder.project(Rows(out, None), inputs, matrix, NORM)
+    recorder.layers.matmul(Rows.plain(vectors), Matmul(matrix, out))
     run(recorder, instructions, len(vectors))
     return out[:, :ROWS]
 
 
-def assert_is_product(found, matrix, vectors):
+def assert_is_matmul(found, matrix, vectors):
     """To within float32's rounding of the terms, however much of them cancels."""
     weights = gguf.dequantize(matrix.data, matrix.type).astype(np.float64)
     seen = vectors if matrix.type in FLOAT_TYPES else rounded(vectors)
@@ -60,14 +61,14 @@ def test_the_kernels_take_every_type_that_loads():
 
 
 @each_type
-def test_a_product_is_right_and_each_row_has_the_bits_it_has_alone(kind, instructions):
+def test_a_matmul_is_right_and_each_row_has_the_bits_it_has_alone(kind, instructions):
     random = np.random.default_rng(0)
     matrix = random_matrix(kind, ROWS, COLUMNS, random)
     sizes = np.geomspace(1e-8, 1e8, 65)[:, None]  # two tiles and one row
     vectors = (random.standard_t(3, (65, COLUMNS)) * sizes).astype(np.float32)
     vectors[3, 32:96] = vectors[4] = 0
     found = times(matrix, vectors, instructions)
-    assert_is_product(found, matrix, vectors)
+    assert_is_matmul(found, matrix, vectors)
     for rows in (slice(0, 1), slice(30, 33), slice(63, 65)):
         assert times(matrix, vectors[rows], instructions).tobytes() == found[rows].tobytes()
 
@@ -86,7 +87,7 @@ def test_the_largest_codes_and_inputs_overflow_nothing(kind, instructions):
         set_scale(blocks.reshape(-1, format.size), kind, np.array([[1 / 16]]))
     matrix = Matrix("extreme", kind, COLUMNS, blocks.reshape(ROWS, -1))
     vectors = np.float32([[1], [-1]]).repeat(COLUMNS, axis=1)
-    assert_is_product(times(matrix, vectors, instructions), matrix, vectors)
+    assert_is_matmul(times(matrix, vectors, instructions), matrix, vectors)
 
 
 @pytest.mark.parametrize("kind", [Type.F16, Type.Q8_0, Type.Q4_K], ids=lambda kind: kind.name)
@@ -104,7 +105,7 @@ def test_an_embedding_is_the_decoded_row(kind, instructions):
     matrix = random_matrix(kind, ROWS, COLUMNS, np.random.default_rng(0))
     recorder = record(matrix)
     found = recorder.embed(matrix, NORM, 2.0).values[:ROWS]
-    recorder.tokens[:ROWS] = np.arange(ROWS)[::-1]
+    recorder.inputs.tokens[:ROWS] = np.arange(ROWS)[::-1]
     run(recorder, instructions, ROWS)
     np.testing.assert_array_equal(found[::-1], 2 * gguf.dequantize(matrix.data, kind))
 
@@ -114,7 +115,7 @@ def test_mxfp4_is_exact_from_the_smallest_scales_to_the_largest(instructions):
     matrix.data[:, ::17] = np.resize(np.arange(1, 252), (ROWS, 90))
     recorder = record(matrix)
     found = recorder.embed(matrix, NORM, 1.0).values[:ROWS]
-    recorder.tokens[:ROWS] = np.arange(ROWS)
+    recorder.inputs.tokens[:ROWS] = np.arange(ROWS)
     run(recorder, instructions, ROWS)
     np.testing.assert_array_equal(found, gguf.dequantize(matrix.data, Type.MXFP4))
 
