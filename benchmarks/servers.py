@@ -11,7 +11,7 @@ from ggufleet_cli.supervisor.child import Child
 def ready(server: Child) -> Addresses:
     """Where it listens, once it does. Raises its failure to start."""
     while server.addresses is None:
-        server.hear()
+        server.receive()
     return server.addresses
 
 

@@ -1,10 +1,11 @@
 """The flags that commands share. Each reads GGUFLEET_<FLAG>, whichever command has it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from click.types import OptionHelpExtra
 
 from ggufleet_cli.logs import LogStyle
@@ -13,7 +14,7 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 class _Flag(click.Option):
-    """Errors name its variable and its range. Help does not, to stay short."""
+    """An option whose errors name its variable and its range, which its help leaves out."""
 
     def get_help_extra(self, ctx: click.Context) -> OptionHelpExtra:
         extra = super().get_help_extra(ctx)
@@ -78,6 +79,36 @@ def log_flag(*, server: bool = False, expose: bool = False) -> Decorator:
         help="The least that is logged, on standard error.",
     )
     return together(level_flag, format_flag)
+
+
+api_key_flag = flag(
+    "--api-key", help="Prefer its variable, GGUFLEET_API_KEY, which other users cannot see."
+)
+tls_ca_flag = flag(
+    "--tls-ca", type=Path, help="Use TLS, and trust the authorities in this PEM file."
+)
+connection_flags = together(
+    api_key_flag,
+    flag("--tls", is_flag=True, help="Use TLS, and trust the public authorities."),
+    tls_ca_flag,
+)
+
+
+def is_given(name: str) -> bool:
+    """Whether the parameter is on the command line itself."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+def is_default(name: str) -> bool:
+    """Whether neither the command line nor a variable sets the parameter."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.DEFAULT
+
+
+def refuse_given(names: Iterable[str], reason: str) -> None:
+    """Refuse parameters that would have no effect. Their variables may be for other commands."""
+    for name in filter(is_given, names):
+        label = "MODEL" if name == "model" else "--" + name.replace("_", "-")
+        raise click.UsageError(f"{label} {reason}")
 
 
 def model_argument(*, required: bool = True) -> Decorator:

@@ -12,10 +12,12 @@ from ggufleet_cli.logs import explain, log_failure
 
 COMMANDS = {
     "run": "Answer a prompt, or chat.",
+    "batch": "Answer a file of requests in OpenAI's batch format.",
     "serve": "Serve a model from this machine: a coordinator and its workers.",
     "worker": "Run a model on one device, for coordinators.",
     "coordinator": "Serve the public API from workers that run elsewhere.",
     "status": "Show a coordinator's workers.",
+    "pull": "Download models ahead of time.",
     "inspect": "Describe a model, and say whether it can run.",
     "plan": "Work out what a model takes of a GPU's memory.",
     "doctor": "Check the driver, the GPUs and the compiler.",
@@ -51,8 +53,8 @@ class _LazyGroup(click.Group):
 def ggufleet() -> None:
     """Serve GGUF language models over gRPC.
 
-    A MODEL is the path of a GGUF file, or hf:OWNER/REPO[:QUANT] on Hugging Face. Every flag also
-    reads a variable: --http-port reads GGUFLEET_HTTP_PORT, and so on.
+    A MODEL is the path of a GGUF file, or hf:OWNER/REPO[@REVISION][:QUANT] on Hugging Face. Every
+    flag also reads a variable: --http-port reads GGUFLEET_HTTP_PORT, and so on.
     """
 
 

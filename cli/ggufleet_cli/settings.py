@@ -7,7 +7,7 @@ from typing import Any, get_args
 import click
 
 from ggufleet_cli.flags import Decorator, flag, together
-from ggufleet_coordinator.settings import CoordinatorSettings, Routing
+from ggufleet_coordinator.settings import CoordinatorSettings, Routing, SamplingSource
 from ggufleet_kernels.backend import KvType
 from ggufleet_worker.settings import WorkerSettings
 
@@ -37,6 +37,11 @@ def _read_text(_: click.Context, __: click.Parameter, path: Path | None) -> str 
         raise click.BadParameter(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise click.BadParameter(f"{path} is not UTF-8 text") from None
+
+
+def split_lists(_: click.Context, __: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...]:
+    """Let each value of a repeatable flag be a list, joined with commas or spaces."""
+    return tuple(" ".join(lists).replace(",", " ").split())
 
 
 def listening_flags(settings: type[WorkerSettings | CoordinatorSettings]) -> Decorator:
@@ -103,6 +108,19 @@ patience_flags = together(
     _coordinator("stall_seconds", float, "How long a stream waits for a client to read."),
     _coordinator("grace_seconds", float, "How long calls get to finish after SIGTERM."),
 )
+sampling_flag = _coordinator(
+    "sampling_defaults",
+    click.Choice(get_args(SamplingSource)),
+    "model takes the sampling options that a request leaves out from the model's file.",
+)
+cors_flag = flag(
+    "--cors-origin",
+    "cors_origins",
+    metavar="ORIGIN",
+    multiple=True,
+    callback=split_lists,
+    help="A web origin whose pages may call the HTTP API, or *. Repeat it, or join with commas.",
+)
 sessions_flag = _coordinator(
     "sessions", str, "A SQLite file, or a valkey:// or redis:// URL. Default: a file of the user's."
 )
@@ -129,7 +147,7 @@ startup_flag = _coordinator(
 
 
 def split(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The coordinator's flags and the workers', for a command that starts both."""
+    """Return the coordinator's flags and the workers', for a command that starts both."""
     names = {field.name for field in dataclasses.fields(CoordinatorSettings)}
     return (
         {name: value for name, value in flags.items() if name in names},

@@ -1,14 +1,19 @@
 """Finds devices and opens a back end on one. Neither back end is imported until it is needed."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Backend
 
 log = logging.getLogger(__name__)
+
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_DRIVER_FILES = "dev/nvidiactl", "proc/driver/nvidia", "usr/lib/wsl/lib/libcuda.so.1"
 
 
 def find_devices(choice: str) -> list[str]:
@@ -25,13 +30,30 @@ def find_devices(choice: str) -> list[str]:
     except DeviceError as error:
         if choice != "auto":
             raise DeviceError(f"cannot use {choice}: {error}; or pass --device cpu") from None
-        log.info("using the CPU: %s", error)
+        if has_nvidia_gpu() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+            log.warning(
+                "using the CPU: this machine's NVIDIA GPU cannot be used, so answers will be far "
+                "slower: %s. `ggufleet doctor` checks the fix, and --device cpu silences this",
+                error,
+            )
+        else:
+            log.info("using the CPU: %s", error)
         return ["cpu"]
     if choice in ("auto", "cuda"):
         return gpus
     if choice not in gpus:
         raise DeviceError(f"there is no usable {choice}; choose from {', '.join(gpus)}")
     return [choice]
+
+
+def has_nvidia_gpu(root: Path = Path("/")) -> bool:
+    """Whether the hardware is there, which can be told with no driver and no Python package."""
+    for device in root.glob("sys/bus/pci/devices/*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return any(os.path.exists(root / name) for name in _DRIVER_FILES)
 
 
 def open_backend(choice: str, threads: int | None = None) -> Backend:
@@ -68,4 +90,6 @@ def _importing_cuda() -> Iterator[None]:
             f"the Python package {error.name} is missing; install ggufleet with its cuda extra"
         ) from None
     except ImportError as error:  # PyCUDA is there, but a library that it links to is not
-        raise DeviceError(f"PyCUDA does not load ({error}); install the NVIDIA driver") from None
+        raise DeviceError(
+            f"PyCUDA does not load ({error}); install the NVIDIA driver, or in Docker add --gpus"
+        ) from None

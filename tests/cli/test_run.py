@@ -1,8 +1,12 @@
+import json
 import os
 import pty
+import re
 import signal
 import subprocess
+from contextlib import contextmanager
 
+from ggufleet import Client
 from tests.cli.command import COMMAND, environment, ggufleet, gone, running
 from tests.coordinator.processes import eventually
 
@@ -62,31 +66,72 @@ def test_ctrl_c_stops_an_answer_in_a_chat_and_leaves_at_the_prompt(endless_model
         assert len(chat.log().strip().splitlines()) == 2
 
 
-def test_a_chat_on_a_terminal_prompts_and_edits(endless_model):
+@contextmanager
+def terminal_chat(address, **variables):
+    """Yields a function that types keys, and returns what is shown up to the next prompt."""
     ours, terminal = pty.openpty()
-    command = [COMMAND, "run", endless_model, "--max-tokens", "1"]
+    command = [COMMAND, "run", "--address", address, "--max-tokens", "1"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     with (
         open(ours, "r+b", buffering=0) as screen,
-        subprocess.Popen(
-            command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment()
-        ) as chat,
+        subprocess.Popen(command, env=environment(TERM="xterm", **variables), **streams) as chat,
     ):
         os.close(terminal)
 
-        def read_until(text):
+        def press(keys):
+            screen.write(keys)
             seen = b""
-            while not seen.endswith(text):
+            while not re.search(rb"(tokens in|/help|/exit).*> $", seen, re.DOTALL):
                 seen += screen.read(1)
             return seen
 
         try:
-            read_until(b"> ")
-            screen.write(b"QQ\x01\x04\r")  # to the line's start, and delete a letter
-            assert b"[1 tokens in" in read_until(b"> ")
+            press(b"")
+            yield press
             screen.write(b"\x04")
             assert chat.wait(60) == 0
         finally:
             chat.kill()
+
+
+def test_a_terminal_edits_pastes_and_remembers(served, tmp_path):
+    with terminal_chat(served.grpc, XDG_STATE_HOME=str(tmp_path)) as press:
+        assert b"[1 tokens in" in press(b"QQ\x01\x04\r")  # Go to the start, and delete a letter.
+        assert b"forget the conversation" in press(b"/help\r")
+        press(b"A\r\tB\rC\r")
+        press(b"\x1b[200~D\r\rE\x1b[201~\r")
+    history = tmp_path / "ggufleet/history.jsonl"
+    turns = ["Q", "/help", "A\n\tB\nC", "D\n\nE"]
+    assert list(map(json.loads, history.read_text().splitlines())) == turns
+    assert history.stat().st_mode & 0o077 == 0
+
+    with terminal_chat(served.grpc, XDG_STATE_HOME=str(tmp_path)) as press:
+        press(b"\x1b[A\r")
+    with terminal_chat(served.grpc, XDG_STATE_HOME=str(tmp_path), GGUFLEET_HISTORY="0") as press:
+        press(b"secret\r")
+    assert list(map(json.loads, history.read_text().splitlines())) == [*turns, turns[-1]]
+
+
+def test_a_fleet_answers_a_whole_file_or_pipe(served, tmp_path):
+    with Client(served.grpc) as client:
+        reply = client.chat("Two\nlines\n", temperature=0, max_tokens=9)
+    (tmp_path / "prompt").write_bytes(b"\xef\xbb\xbfTwo\r\nlines\r\n")
+    flags = "--temperature", 0, "--max-tokens", 9, "--prompt-file"
+    for out, err in (
+        ggufleet("run", "--address", served.grpc, *flags, tmp_path / "prompt"),
+        ggufleet("run", "tiny", *flags, "-", input=b"Two\nlines\n", GGUFLEET_ADDRESS=served.grpc),
+    ):
+        assert out == reply.text + "\n"
+        assert f"[{reply.finish.prompt_tokens} tokens in" in err
+    _, err = ggufleet("run", "other", "--address", served.grpc, "-p", "Q", status=1)
+    assert "serves tiny; give one of those names" in err
+
+
+def test_a_file_runs_here_although_the_variable_names_a_fleet(served, endless_model):
+    _, err = ggufleet(
+        "run", endless_model, "-p", "Q", "--max-tokens", 1, GGUFLEET_ADDRESS=served.grpc
+    )
+    assert err.startswith("endless on cpu")
 
 
 def test_a_closed_pipe_is_quiet(endless_model):

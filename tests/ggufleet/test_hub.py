@@ -15,6 +15,7 @@ import pytest
 from ggufleet.errors import ModelError
 from ggufleet.hub import resolve_model
 from ggufleet.modelfile import read_model
+from tests.cli.command import ggufleet
 from tests.ggufleet.convert.folders import SHAPES, edit_json
 from tests.ggufleet.mock_hub import MockHub, commit_of
 from tests.worker.model.oracles import run_llama_cpp
@@ -204,6 +205,14 @@ def test_offline_it_finds_what_another_program_downloaded(hub, resolve, folder, 
     shutil.rmtree(tmp_path / "home/assets")
     assert resolve("hf:o/r", **offline) == [best]
     assert best.endswith("m-Q4_K_M.gguf")
+
+
+def test_pull_fetches_ahead_and_checks_the_file(hub, resolve, tiny_model, tmp_path):
+    hub.repositories = {"o/r": {"m.gguf": tiny_model.read_bytes()}, "o/bad": named("m.gguf")}
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "no_proxy": "127.0.0.1"}
+    out, err = ggufleet("pull", "hf:o/r", "hf:o/bad", status=1, HF_HUB_OFFLINE="0", **variables)
+    assert out.splitlines() == resolve("hf:o/r", HF_HUB_OFFLINE="1")
+    assert "not a GGUF file" in err
 
 
 def test_safetensors_are_converted_once(hub, resolve, folder):

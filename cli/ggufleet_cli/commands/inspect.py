@@ -6,8 +6,10 @@ from collections.abc import Iterable
 import click
 import numpy as np
 
+from ggufleet.client.replies import read_sampling
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import ModelFile, Tensor, read_model
+from ggufleet.modelfile.sampling_defaults import OPTIONS, PREFIX, read_sampling_defaults
 from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet_cli.flags import find_model, log_flag, model_argument
 from ggufleet_worker.model import load_model
@@ -43,6 +45,7 @@ def inspect(model: str) -> None:
     _row("types", *_types(tensors))
     _row("tensors", *_shapes(tensors))
     _row("tokenizer", _tokenizer(file))
+    _row("sampling", *_sampling(file))
     _row("template", *str(file.metadata.get("tokenizer.chat_template", "")).splitlines())
     if for_tools := file.metadata.get("tokenizer.chat_template.tool_use"):
         _row("for tools", *str(for_tools).splitlines())
@@ -70,6 +73,17 @@ def _shapes(tensors: Iterable[Tensor]) -> list[str]:
     return [
         f"{name:<32} {' x '.join(map(str, shape)):<16} {type:<8}{count:>4}"
         for (name, shape, type), count in sorted(counts.items())
+    ]
+
+
+def _sampling(file: ModelFile) -> list[str]:
+    """A line for each general.sampling.* key, under the name of the option that it sets."""
+    usable = read_sampling(read_sampling_defaults(file))
+    keys = [key.removeprefix(PREFIX) for key in file.metadata if key.startswith(PREFIX)]
+    return [f"{option} {value}" for option, value in usable.items()] + [
+        f"{key} {file.metadata[PREFIX + key]} (not used)"
+        for key in keys
+        if OPTIONS.get(key) not in usable
     ]
 
 

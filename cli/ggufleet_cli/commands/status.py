@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 from typing import Any
 
 import click
@@ -8,7 +7,7 @@ import grpc
 from ggufleet.client.coordinators import Attempts, Coordinators, sender
 from ggufleet.v1 import fleet_pb2 as api
 from ggufleet.v1.fleet_pb2_grpc import FleetServiceStub
-from ggufleet_cli.flags import flag, log_flag
+from ggufleet_cli.flags import connection_flags, flag, log_flag
 from ggufleet_cli.logs import escape
 
 _TIMEOUT_SECONDS = 10
@@ -19,9 +18,7 @@ _OWN_MEMORY = "weights", "kv_cache", "workspace"
 @click.command()
 @click.argument("address", envvar="GGUFLEET_ADDRESS", default="127.0.0.1:50051")
 @flag("--json", "as_json", is_flag=True, help="Print a JSON array, with sizes in bytes.")
-@flag("--api-key", help="Prefer its variable, GGUFLEET_API_KEY, which other users cannot see.")
-@flag("--tls", is_flag=True, help="Use TLS, and trust the public authorities.")
-@flag("--tls-ca", type=Path, help="Use TLS, and trust the authorities in this PEM file.")
+@connection_flags
 @log_flag()
 def status(address: str, as_json: bool, **access: Any) -> None:
     """Print the workers of the coordinator at ADDRESS: their model, health, load and memory."""
@@ -41,7 +38,7 @@ def status(address: str, as_json: bool, **access: Any) -> None:
 
 
 def _fields(worker: api.Worker) -> dict[str, Any]:
-    """Protobuf's own JSON would make strings of the sizes."""
+    """Make a plain dict, because protobuf's own JSON would turn the sizes into strings."""
     fields = {field.name: getattr(worker, field.name) for field in worker.DESCRIPTOR.fields}
     return fields | {"memory": dict(sorted(worker.memory.items()))}
 

@@ -27,14 +27,14 @@ _EXIT_SECONDS = 5.0
 
 
 class Child:
-    """The parent's side. It is readable, for `select` and the like, when `hear` has news."""
+    """The parent's handle on a child. `select` finds it readable when `receive` would not block."""
 
     def __init__(
         self, name: str, settings: WorkerSettings | CoordinatorSettings, logs: LogStyle
     ) -> None:
         self.name = name
         self.addresses: Addresses | None = None
-        """Set once it has been heard to be ready."""
+        """It is set once the child has reported that it is ready."""
         self._socket, theirs = Pipe()
         with theirs:
             # A new interpreter, because neither CUDA nor gRPC survives a fork. It gets a session
@@ -52,18 +52,18 @@ class Child:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def hear(self) -> None:
-        """Wait for its next news. If that is its end, raise the cause as a GgufleetError."""
+    def receive(self) -> None:
+        """Wait for the child's next message. If it ended, raise the cause as a GgufleetError."""
         try:
-            news = self._socket.recv()
+            message = self._socket.recv()
         except (EOFError, ConnectionError):
             raise GgufleetError(f"{self.name} {_ending(self._process.wait())}") from None
-        if isinstance(news, GgufleetError):
-            raise news
-        self.addresses = news
+        if isinstance(message, GgufleetError):
+            raise message
+        self.addresses = message
 
     def stop(self, grace_seconds: float = 0.0) -> None:
-        """Ask it to end, and kill it if it takes too long or the wait is interrupted."""
+        """Ask the child to end, and kill it if it takes too long or the wait is interrupted."""
         try:
             self._process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

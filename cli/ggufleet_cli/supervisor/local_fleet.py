@@ -19,6 +19,7 @@ from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_kernels.cpu.threads import count_threads
+from ggufleet_kernels.devices import find_devices
 from ggufleet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -31,12 +32,12 @@ _FIRST_BACKOFF_SECONDS = 0.25
 _LAST_BACKOFF_SECONDS = 30.0
 _STEADY_SECONDS = 60.0
 """A worker that served this long before it died is not failing over and over."""
-_LAST_WORDS_SECONDS = 5.0
+_ERROR_WAIT_SECONDS = 5.0
 
 
 @dataclass(eq=False)
-class _Place:
-    """What stays the same while a worker dies and is started again."""
+class _Slot:
+    """A worker's name, settings and restart schedule, which outlast each of its processes."""
 
     name: str
     settings: WorkerSettings
@@ -57,7 +58,7 @@ class LocalFleet:
     def __init__(
         self, workers: Sequence[WorkerSettings], logs: LogStyle, **coordinator: Any
     ) -> None:
-        self._places = [_Place(f"worker {index}", each) for index, each in enumerate(workers)]
+        self._slots = [_Slot(f"worker {index}", each) for index, each in enumerate(workers)]
         self._logs = logs
         # A step that the workers are told to put up with must not lose them their coordinator.
         patience = [CoordinatorSettings.silence_seconds, *(w.step_stall_seconds for w in workers)]
@@ -65,20 +66,20 @@ class LocalFleet:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            # Or a local user could get round the keys by calling a worker.
+            # Without a token, a local user could get round the keys by calling a worker.
             token = _new_token(stack) if self._coordinator_fields.get("api_keys_file") else None
-            for place in self._places:
-                port, http_port = place.settings.port, place.settings.http_port
-                place.settings = replace(
-                    place.settings,
+            for slot in self._slots:
+                port, http_port = slot.settings.port, slot.settings.http_port
+                slot.settings = replace(
+                    slot.settings,
                     host=_LOOPBACK,
                     port=port or _reserve_port(stack),
                     http_port=_reserve_port(stack) if http_port == 0 else http_port,
                     worker_token_file=token,
                 )
-                stack.callback(_vacate, place)
+                stack.callback(_stop_worker, slot)
             settings = CoordinatorSettings(
-                workers=tuple(f"{_LOOPBACK}:{place.settings.port}" for place in self._places),
+                workers=tuple(f"{_LOOPBACK}:{slot.settings.port}" for slot in self._slots),
                 startup_seconds=math.inf,  # A worker that fails is seen from here.
                 worker_token_file=token,
                 **self._coordinator_fields,
@@ -94,66 +95,76 @@ class LocalFleet:
 
         with self._stack:
             if isinstance(error, UnavailableError):  # The process that failed knows better why.
-                for child in self._with_news(_LAST_WORDS_SECONDS):
-                    child.hear()
+                for child in self._readable(_ERROR_WAIT_SECONDS):
+                    child.receive()
 
     def wait_ready(self) -> "Addresses":
-        """The coordinator's, once every worker serves it. Raises the first failure of any."""
-        while not (self._coordinator.addresses and all(map(_is_ready, self._places))):
-            for child in self._with_news(None):
-                self._hear(child)
+        """Return the coordinator's addresses once every worker serves, or raise any's failure."""
+        while not (self._coordinator.addresses and all(map(_is_ready, self._slots))):
+            for child in self._readable(None):
+                self._receive(child)
             self._start_due()
         return self._coordinator.addresses
 
     def supervise(self) -> NoReturn:
         """Start each worker that dies again, for as long as the coordinator lives."""
         while True:
-            due = [place.start_at for place in self._places if self._may_start(place)]
-            for child in self._with_news(min(due) - time.monotonic() if due else None):
-                try:
-                    self._hear(child)
-                except GgufleetError as error:
-                    if child is self._coordinator:
-                        raise
-                    _plan_restart(self._place_of(child), error)
-            self._start_due()
+            due = [slot.start_at for slot in self._slots if self._may_start(slot)]
+            self.tend(min(due) - time.monotonic() if due else None)
 
-    def _with_news(self, seconds: float | None) -> list[Child]:
-        children = [*(place.child for place in self._places if place.child), self._coordinator]
+    def tend(self, seconds: float | None) -> None:
+        """Do one round of `supervise`, waiting at most `seconds` for a process to report."""
+        for child in self._readable(seconds):
+            try:
+                self._receive(child)
+            except GgufleetError as error:
+                if child is self._coordinator:
+                    raise
+                _plan_restart(self._slot_of(child), error)
+        self._start_due()
+
+    def _readable(self, seconds: float | None) -> list[Child]:
+        children = [*(slot.child for slot in self._slots if slot.child), self._coordinator]
         readable = wait([child.fileno() for child in children], seconds)
         return [child for child in children if child.fileno() in readable]
 
-    def _hear(self, child: Child) -> None:
-        child.hear()
+    def _receive(self, child: Child) -> None:
+        child.receive()
         if child.addresses:
             log.info("%s (pid %d) %s", child.name, child.pid, describe(child.addresses))
         if child is not self._coordinator:
-            self._place_of(child).ready_at = time.monotonic()
+            self._slot_of(child).ready_at = time.monotonic()
 
-    def _place_of(self, child: Child) -> _Place:
-        return next(place for place in self._places if place.child is child)
+    def _slot_of(self, child: Child) -> _Slot:
+        return next(slot for slot in self._slots if slot.child is child)
 
-    def _sharing(self, place: _Place) -> list[_Place]:
-        return [each for each in self._places if each.settings.device == place.settings.device]
+    def _sharing(self, slot: _Slot) -> list[_Slot]:
+        return [each for each in self._slots if each.settings.device == slot.settings.device]
 
-    def _may_start(self, place: _Place) -> bool:
+    def _may_start(self, slot: _Slot) -> bool:
         """Workers load onto a GPU in turn, so that each knows how much the others hold."""
-        loading = any(each.child and not _is_ready(each) for each in self._sharing(place))
-        return not place.child and (place.settings.device == "cpu" or not loading)
+        loading = any(each.child and not _is_ready(each) for each in self._sharing(slot))
+        return not slot.child and (slot.settings.device == "cpu" or not loading)
 
     def _start_due(self) -> None:
-        for place in self._places:
-            if self._may_start(place) and place.start_at <= time.monotonic():
-                sharing = self._sharing(place)
+        for slot in self._slots:
+            if self._may_start(slot) and slot.start_at <= time.monotonic():
+                sharing = self._sharing(slot)
                 # The host gives memory out as it is touched, so what others took still looks free.
-                loaded = 0 if place.settings.device == "cpu" else sum(map(_is_ready, sharing))
-                share = memory_share(place.settings.memory_fraction, len(sharing), loaded)
-                settings = replace(place.settings, memory_fraction=share)
+                loaded = 0 if slot.settings.device == "cpu" else sum(map(_is_ready, sharing))
+                share = memory_share(slot.settings.memory_fraction, len(sharing), loaded)
+                settings = replace(slot.settings, memory_fraction=share)
                 if settings.device == "cpu" and not settings.threads:
                     settings = replace(
                         settings, threads=max(count_threads(None) // len(sharing), 1)
                     )
-                place.child = Child(place.name, settings, self._logs)
+                slot.child = Child(slot.name, settings, self._logs)
+
+
+def spread_over_devices(common: WorkerSettings, count: int | None = None) -> list[WorkerSettings]:
+    """Deal `count` workers out over the devices, by default one to each."""
+    devices = find_devices(common.device)  # This asks the driver, but makes no context.
+    return [replace(common, device=devices[i % len(devices)]) for i in range(count or len(devices))]
 
 
 def memory_share(fraction: float, workers: int, loaded: int) -> float:
@@ -170,34 +181,34 @@ def describe(addresses: "Addresses") -> str:
     return f"listens on {addresses.grpc}{metrics}"
 
 
-def _is_ready(place: _Place) -> bool:
-    return place.child is not None and place.child.addresses is not None
+def _is_ready(slot: _Slot) -> bool:
+    return slot.child is not None and slot.child.addresses is not None
 
 
-def _vacate(place: _Place) -> None:
-    if place.child:
-        place.child.stop()
-    place.child, place.ready_at = None, math.inf
+def _stop_worker(slot: _Slot) -> None:
+    if slot.child:
+        slot.child.stop()
+    slot.child, slot.ready_at = None, math.inf
 
 
-def _plan_restart(place: _Place, error: GgufleetError) -> None:
-    if time.monotonic() - place.ready_at > _STEADY_SECONDS:
-        place.backoff = _FIRST_BACKOFF_SECONDS
-    _vacate(place)
-    log.warning("starting %s again in %g s: %s", place.name, place.backoff, error)
-    place.start_at = time.monotonic() + place.backoff
-    place.backoff = min(2 * place.backoff, _LAST_BACKOFF_SECONDS)
+def _plan_restart(slot: _Slot, error: GgufleetError) -> None:
+    if time.monotonic() - slot.ready_at > _STEADY_SECONDS:
+        slot.backoff = _FIRST_BACKOFF_SECONDS
+    _stop_worker(slot)
+    log.warning("starting %s again in %g s: %s", slot.name, slot.backoff, error)
+    slot.start_at = time.monotonic() + slot.backoff
+    slot.backoff = min(2 * slot.backoff, _LAST_BACKOFF_SECONDS)
 
 
 def _new_token(stack: ExitStack) -> Path:
-    """A file that only this user can read."""
+    """Write a random token to a file that only this user can read."""
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ggufleet-")), "token")
     path.write_text(secrets.token_hex())
     return path
 
 
 def _reserve_port(stack: ExitStack) -> int:
-    """A free port. Linux lets a server bind it by number, but hands it to nobody else."""
+    """Hold a free port. Linux lets a server bind it by number, but hands it to nobody else."""
     holder = stack.enter_context(socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((_LOOPBACK, 0))

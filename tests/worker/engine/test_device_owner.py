@@ -43,7 +43,7 @@ def test_only_the_main_thread_calls_the_back_end(tiny_model):
 def test_a_worker_is_a_new_program_and_no_fork(tiny_model):
     child = Child("worker", WorkerSettings(tiny_model, "cpu", port=0), LogStyle())
     try:
-        child.hear()
+        child.receive()
         assert psutil.Process(child.pid).cmdline() != psutil.Process(os.getpid()).cmdline()
     finally:
         child.stop()

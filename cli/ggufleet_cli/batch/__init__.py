@@ -1,0 +1,1 @@
+"""Answers a file in OpenAI's batch format through the HTTP API."""
