@@ -30,6 +30,7 @@ lint: $(VENV)/installed-dev
 
 stubs: $(VENV)/installed-dev
 	$(BIN)/python scripts/generate_stubs.py
+	$(BIN)/python scripts/generate_chart_schema.py
 
 # The images' requirements. `make pins UV=--upgrade` also moves the pins that could stay.
 PIN = $(BIN)/uv pip compile pyproject.toml --quiet --no-annotate --custom-compile-command "make pins" \

@@ -1,5 +1,10 @@
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
+# What the objects' names begin with. By default it follows from the release's name.
+fullnameOverride: ""
+# If set, it replaces that of every pod, which runs as user 10001. OpenShift needs one with no user:
+# {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+podSecurityContext: {}
 
 coordinator:
   # With no tag, it is the chart's appVersion.
@@ -7,15 +12,29 @@ coordinator:
   replicas: 2
   # How long calls get to finish when a pod is told to stop.
   graceSeconds: 120
-  # Flags, without their dashes: {routing: round-robin, max-waiting: 512}
+  # Flags, without their dashes: {routing: round-robin, max-waiting: 512}. A flag that can be
+  # repeated takes a list: {cors-origin: ["https://app.example"]}
   settings: {}
   env: []
+  envFrom: []
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    # Of resources.requests.cpu.
+    targetCPUUtilizationPercentage: 70
   resources:
     requests: {cpu: 1, memory: 1Gi}
   nodeSelector: {}
   tolerations: []
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: ""
+  priorityClassName: ""
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 # One pool of workers for each model, each with its changes to `worker`:
 #   qwen: {model: "hf:Qwen/Qwen3-8B-GGUF:Q4_K_M", replicas: 4}
@@ -24,15 +43,18 @@ pools: {}
 
 worker:
   image: ggufleet-worker
-  # hf:OWNER/REPO[:QUANT], or a path under /models in modelVolume.
+  # hf:OWNER/REPO[@REVISION][:QUANT], or a path under /models in modelVolume.
   model: hf:HuggingFaceTB/SmolLM2-135M-Instruct
   replicas: 1
-  # Whether each worker takes one nvidia.com/gpu. If not, it runs on the CPU.
+  # Whether each worker takes one gpuResource. If not, it runs on the CPU.
   gpu: true
+  # Such as nvidia.com/mig-3g.40gb or nvidia.com/gpu.shared.
+  gpuResource: nvidia.com/gpu
   # Flags, without their dashes: {name: qwen, context: 16384, kv-type: q8_0}
   settings: {}
   # Such as HF_TOKEN, from a secret.
   env: []
+  envFrom: []
   # Volume sources, such as {persistentVolumeClaim: {claimName: models}}. A cache that has none
   # lasts as long as its pod.
   modelVolume: {}
@@ -58,10 +80,45 @@ worker:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   affinity: {}
   podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: ""
+  priorityClassName: ""
+  # They may mount the volume model-cache, to run `ggufleet pull`.
+  initContainers: []
+  extraVolumes: []
+  extraVolumeMounts: []
   runtimeClassName: ""
 
 service:
   type: ClusterIP
+  annotations: {}
+
+# The HTTP API from outside the cluster. /metrics is not routed.
+ingress:
+  enabled: false
+  # Empty is any host.
+  host: ""
+  className: ""
+  # Turn your controller's response buffering off here, and raise its timeouts and body size.
+  annotations: {}
+  # A secret with a certificate for the host.
+  tlsSecret: ""
+
+# The same through the Gateway API.
+httpRoute:
+  enabled: false
+  # Such as [{name: gateway, namespace: gateways}]
+  parentRefs: []
+  hostnames: []
+  annotations: {}
+  # For a whole request. 0s is no limit, and "" leaves the gateway's own, which may cut a stream.
+  timeout: 0s
+
+# gRPC through the Gateway API. Give it another hostname than httpRoute's.
+grpcRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
   annotations: {}
 
 sessions:

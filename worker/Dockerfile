@@ -21,6 +21,8 @@ ENV PATH=/opt/ggufleet/bin:$PATH GGUFLEET_HOST=0.0.0.0 GGUFLEET_HTTP_PORT=8080
 ENV HF_HOME=/cache/models GGUFLEET_KERNEL_CACHE=/cache/kernels
 # "utility" brings NVML, for the GPU's use, power and temperature.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not run ldconfig.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 USER 10001
 EXPOSE 50052 8080
 ENTRYPOINT ["ggufleet", "worker"]

@@ -1,5 +1,6 @@
 {{- define "ggufleet.name" -}}
 {{- $name := contains "ggufleet" .Release.Name | ternary .Release.Name (print .Release.Name "-ggufleet") -}}
+{{- $name = .Values.fullnameOverride | default $name -}}
 {{- if gt (len $name) 36 }}{{ $name = print (trunc 29 $name) "-" (sha256sum $name | trunc 6) }}{{ end -}}
 {{- $name -}}
 {{- end }}
@@ -48,6 +49,9 @@ securityContext:
 # A service named ggufleet would set GGUFLEET_PORT to a URL.
 enableServiceLinks: false
 automountServiceAccountToken: false
+{{- with (first .).Values.podSecurityContext }}
+securityContext: {{ toJson . }}
+{{- else }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -55,8 +59,9 @@ securityContext:
   fsGroup: 10001
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+{{- end }}
 imagePullSecrets: {{ toJson (first .).Values.imagePullSecrets }}
-{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "runtimeClassName" "serviceAccountName" "priorityClassName" }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}
@@ -67,9 +72,26 @@ imagePullSecrets: {{ toJson (first .).Values.imagePullSecrets }}
 {{- define "ggufleet.env" -}}
 {{- range $flag, $value := mergeOverwrite (dict "log-format" "json") (first .) (last .).settings }}
 - name: GGUFLEET_{{ $flag | replace "-" "_" | upper }}
+  {{- if kindIs "slice" $value }}{{ $value = join "," $value }}{{ end }}
   value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
 {{- end }}
-{{- range (last .).env }}
+{{- include "ggufleet.items" (last .).env }}
+{{- end }}
+
+{{/* Takes (list $ COMMAND PATH VALUES). A command would silently ignore a misspelt variable. */}}
+{{- define "ggufleet.checkSettings" -}}
+{{- $command := index . 1 }}{{ $path := index . 2 }}
+{{- $flags := get ((first .).Files.Get "files/flags.json" | fromJson) $command }}
+{{- range $flag, $_ := (last .).settings }}
+{{- if not (has $flag $flags) }}
+{{- fail (printf "%s.settings has %q, which is no flag of `ggufleet %s`; its flags are %s" $path $flag $command (join ", " $flags)) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list, and continues a block list with its items. */}}
+{{- define "ggufleet.items" -}}
+{{- range . }}
 - {{ toJson . }}
 {{- end }}
 {{- end }}

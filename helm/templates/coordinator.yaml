@@ -4,6 +4,8 @@
 {{- $own := .Values.coordinator }}
 {{- $store := .Values.sessions.store }}
 {{- $scheme := .Values.tls.publicSecret | empty | ternary "HTTP" "HTTPS" }}
+{{- $scaling := $own.autoscaling | default dict }}
+{{- include "ggufleet.checkSettings" (list $ "coordinator" "coordinator" $own) }}
 
 {{- $flags := dict "grace-seconds" $own.graceSeconds }}
 {{- $_ := set $flags "api-keys-file" "/secrets/api-keys" }}
@@ -20,7 +22,9 @@ metadata:
   name: {{ $name }}-coordinator
   labels: {{- $labels | nindent 4 }}
 spec:
+  {{- if not $scaling.enabled }}
   replicas: {{ $own.replicas }}
+  {{- end }}
   {{- if eq $store "sqlite" }}
   strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   {{- else }}
@@ -30,7 +34,7 @@ spec:
     matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- $labels | nindent 8 }}
+      labels: {{ merge (fromYaml $labels) ($own.podLabels | default dict) | toJson }}
       annotations: {{ merge (dict "checksum/sessions-url" (sha256sum .Values.sessions.url)) $own.podAnnotations | toJson }}
     spec:
       {{- include "ggufleet.pod" (list $ $own) | nindent 6 }}
@@ -41,6 +45,9 @@ spec:
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels: {{- $labels | nindent 14 }}
+      {{- with $own.initContainers }}
+      initContainers: {{ toJson . }}
+      {{- end }}
       containers:
         - name: coordinator
           {{- include "ggufleet.container" (list $ $own.image) | nindent 10 }}
@@ -59,6 +66,9 @@ spec:
               value: /sessions/sessions.db
             {{- end }}
             {{- include "ggufleet.env" (list $flags $own) | trim | nindent 12 }}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8080}
@@ -89,6 +99,7 @@ spec:
             {{- if .Values.tls.workerSecret }}
             - {name: worker-tls, mountPath: /tls/worker, readOnly: true}
             {{- end }}
+            {{- include "ggufleet.items" $own.extraVolumeMounts | trim | nindent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
         - {name: secrets, secret: {secretName: {{ $secret }}}}
@@ -101,6 +112,7 @@ spec:
         {{- with .Values.tls.workerSecret }}
         - {name: worker-tls, secret: {secretName: {{ . }}}}
         {{- end }}
+        {{- include "ggufleet.items" $own.extraVolumes | trim | nindent 8 }}
 ---
 apiVersion: v1
 kind: Service
@@ -125,3 +137,24 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- $labels | nindent 6 }}
+{{- if $scaling.enabled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ $name }}-coordinator
+  labels: {{- $labels | nindent 4 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}-coordinator}
+  minReplicas: {{ $scaling.minReplicas }}
+  maxReplicas: {{ $scaling.maxReplicas }}
+  metrics:
+    - type: Resource
+      resource:
+        name: cpu
+        target: {type: Utilization, averageUtilization: {{ $scaling.targetCPUUtilizationPercentage }}}
+  behavior:
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies: [{type: Pods, value: 1, periodSeconds: 120}]
+{{- end }}

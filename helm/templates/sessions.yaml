@@ -2,6 +2,9 @@
 {{- $store := .Values.sessions.store }}
 {{- $labels := include "ggufleet.labels" (list $ "sessions") }}
 
+{{- if and (eq $store "sqlite") (.Values.coordinator.autoscaling).enabled }}
+{{- fail "several coordinators cannot share SQLite; turn coordinator.autoscaling off, or set sessions.store to valkey or url" }}
+{{- end }}
 {{- if and (eq $store "sqlite") (gt (int .Values.coordinator.replicas) 1) }}
 {{- fail "several coordinators cannot share SQLite; set coordinator.replicas to 1, or sessions.store to valkey or url" }}
 {{- end }}

@@ -1,4 +1,8 @@
 {{- $name := include "ggufleet.name" . }}
+{{- include "ggufleet.checkSettings" (list $ "worker" "worker" .Values.worker) }}
+{{- range $pool, $changes := .Values.pools }}
+{{- include "ggufleet.checkSettings" (list $ "worker" (print "pools." $pool) $changes) }}
+{{- end }}
 # One name for the ready workers of every pool, so that a new pool restarts no coordinator.
 apiVersion: v1
 kind: Service
@@ -20,7 +24,7 @@ spec:
 {{- end }}
 {{- $resources := $own.resources | default dict }}
 {{- if $own.gpu }}
-{{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" 1)) }}
+{{- $_ := merge $resources (dict "limits" (dict ($own.gpuResource | default "nvidia.com/gpu") 1)) }}
 {{- end }}
 ---
 apiVersion: apps/v1
@@ -42,15 +46,21 @@ spec:
     matchLabels: {{- $labels | nindent 6 }}
   template:
     metadata:
-      labels: {{- $labels | nindent 8 }}
+      labels: {{ merge (fromYaml $labels) ($own.podLabels | default dict) | toJson }}
       annotations: {{ toJson $own.podAnnotations }}
     spec:
       {{- include "ggufleet.pod" (list $ $own) | nindent 6 }}
+      {{- with $own.initContainers }}
+      initContainers: {{ toJson . }}
+      {{- end }}
       containers:
         - name: worker
           {{- include "ggufleet.container" (list $ $own.image) | nindent 10 }}
           args: [{{ quote $own.model }}]
           env: {{- include "ggufleet.env" (list $flags $own) | trim | nindent 12 }}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: grpc, containerPort: 50052}
             - {name: http, containerPort: 8080}
@@ -77,6 +87,7 @@ spec:
             {{- if $.Values.tls.workerSecret }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
+            {{- include "ggufleet.items" $own.extraVolumeMounts | trim | nindent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
         - name: secrets
@@ -91,6 +102,7 @@ spec:
         {{- with $.Values.tls.workerSecret }}
         - {name: tls, secret: {secretName: {{ . }}}}
         {{- end }}
+        {{- include "ggufleet.items" $own.extraVolumes | trim | nindent 8 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

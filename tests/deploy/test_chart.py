@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -81,9 +83,10 @@ def test_a_pool_changes_only_what_it_names(full):
 
 
 def test_an_upgrade_leaves_the_size_of_an_autoscaled_pool_alone(full):
-    [scaler] = of_kind(full, "HorizontalPodAutoscaler").values()
-    assert (scaler["spec"]["minReplicas"], scaler["spec"]["maxReplicas"]) == (1, 16)
-    assert "replicas" not in full["Deployment", scaler["spec"]["scaleTargetRef"]["name"]]["spec"]
+    scalers = [each["spec"] for each in of_kind(full, "HorizontalPodAutoscaler").values()]
+    sizes = {s["scaleTargetRef"]["name"]: (s["minReplicas"], s["maxReplicas"]) for s in scalers}
+    assert sizes == {"ggufleet-coordinator": (2, 5), "ggufleet-worker-qwen": (1, 16)}
+    assert not any("replicas" in full["Deployment", name]["spec"] for name in sizes)
     assert full["Deployment", "ggufleet-worker-small"]["spec"]["replicas"] == 2
 
 
@@ -91,8 +94,53 @@ def test_settings_and_images_are_spelled_as_their_readers_expect(full):
     coordinator = container(full, "coordinator")
     assert coordinator["variables"]["GGUFLEET_MAX_WAITING"] == "1000000"
     assert coordinator["variables"]["GGUFLEET_SHARE_PREFIXES"] == "true"
+    assert coordinator["variables"]["GGUFLEET_CORS_ORIGIN"] == "http://a,http://b"
     assert re.fullmatch(r"registry.example:5000/ggufleet-coordinator:[\d.]+", coordinator["image"])
     assert container(full, "worker-qwen")["image"].endswith("/ggufleet-worker:nightly")
+
+
+def test_settings_are_checked_against_the_flags_of_today():
+    subprocess.run([sys.executable, ROOT / "scripts/generate_chart_schema.py", "--check"], check=True)
+
+
+@pytest.mark.parametrize(("role", "name"), [("coordinator",) * 2, ("worker", "worker-qwen")])
+def test_what_a_site_adds_reaches_the_pod(full, role, name):
+    given = yaml.safe_load((ROOT / EVERYTHING[1]).read_text())[role]
+    pod = pods(full)[f"ggufleet-{name}"]
+    assert given["podLabels"].items() < pod["metadata"]["labels"].items()
+    assert "team" not in full["Deployment", f"ggufleet-{name}"]["spec"]["selector"]["matchLabels"]
+    for key in ("serviceAccountName", "priorityClassName", "initContainers"):
+        assert pod["spec"].get(key) == given.get(key)
+    assert pod["spec"]["volumes"][-1:] == given["extraVolumes"]
+    assert container(full, name)["volumeMounts"][-1:] == given["extraVolumeMounts"]
+    assert container(full, name).get("envFrom") == given.get("envFrom")
+
+
+def test_a_slice_of_a_gpu_replaces_the_whole(full):
+    assert container(full, "worker-qwen")["resources"]["limits"] == {"nvidia.com/mig-3g.40gb": 1}
+
+
+def test_routes_lead_to_the_api_and_not_to_the_metrics(plain, full):
+    assert not {"Ingress", "HTTPRoute", "GRPCRoute"} & {kind for kind, _ in plain}
+    ports = {port["name"]: port["port"] for port in full["Service", "ggufleet"]["spec"]["ports"]}
+    [ingress], [http], [grpc] = (
+        full[kind, "ggufleet"]["spec"]["rules"] for kind in ("Ingress", "HTTPRoute", "GRPCRoute")
+    )
+    assert ingress["host"] == "*.llm.example"
+    for path in ingress["http"]["paths"]:
+        assert path["backend"]["service"] == {"name": "ggufleet", "port": {"number": ports["http"]}}
+    assert http["backendRefs"] == [{"name": "ggufleet", "port": ports["http"]}]
+    assert grpc["backendRefs"] == [{"name": "ggufleet", "port": ports["grpc"]}]
+    paths = [path["path"] for path in ingress["http"]["paths"]]
+    assert paths == [match["path"]["value"] for match in http["matches"]]
+    assert "/v1" in paths
+    assert not {"/", "/metrics"} & set(paths)
+
+
+def test_a_name_and_a_security_context_of_ones_own():
+    objects = render(fullnameOverride="llm", podSecurityContext={"runAsNonRoot": True})
+    assert ("Service", "llm") in objects
+    assert all(p["spec"]["securityContext"] == {"runAsNonRoot": True} for p in pods(objects).values())
 
 
 def test_a_new_pool_restarts_no_coordinator(plain):
@@ -193,6 +241,15 @@ def test_an_existing_secret_replaces_the_charts():
         ({"pools": {"Qwen3.5": {}}}, "Qwen3.5"),
         ({"worker": {"model": "Qwen/Qwen3-8B-GGUF"}}, "/worker/model"),
         ({"worker": {"settings": {"kv_type": "q8_0"}}}, "kv_type"),
+        ({"worker": {"settings": {"kv-tipe": "q8_0"}}}, 'worker.settings has "kv-tipe"'),
+        ({"pools": {"a": {"settings": {"routing": "x"}}}}, 'pools.a.settings has "routing"'),
+        ({"coordinator": {"settings": {"context": 9}}}, "no flag of `ggufleet coordinator`"),
+        ({"coordinator": {"podLabels": {"app.kubernetes.io/name": "x"}}}, "app.kubernetes.io/name"),
+        ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs must name a Gateway"),
+        (
+            {"sessions": {"store": "sqlite"}, "coordinator": {"replicas": 1, "autoscaling": {"enabled": True}}},
+            "turn coordinator.autoscaling off",
+        ),
     ],
 )
 def test_a_mistake_is_refused(values, words):

@@ -36,6 +36,10 @@ def test_the_pins_are_what_the_project_asks_for():
     assert not [name for name in coordinator if re.search("cuda|nvidia", name)]
 
 
+def test_the_worker_looks_for_the_driver_where_gke_mounts_it():
+    assert "/usr/local/nvidia/lib64" in image("worker").variables["LD_LIBRARY_PATH"].split(":")
+
+
 def test_the_workflow_is_valid():
     run("actionlint", "-shellcheck=", ".github/workflows/ci.yml")
 

@@ -10,7 +10,12 @@ import pytest
 from tests.coordinator.processes import eventually, free_port
 from tests.deploy.tools import bare_environment, http_status, program, run, started
 
-_OPERATOR = "monitoring.coreos.com"
+_CUSTOM_KINDS = {
+    "ServiceMonitor": "monitoring.coreos.com",
+    "PrometheusRule": "monitoring.coreos.com",
+    "HTTPRoute": "gateway.networking.k8s.io",
+    "GRPCRoute": "gateway.networking.k8s.io",
+}
 
 
 @pytest.fixture(scope="module")
@@ -56,23 +61,23 @@ def cluster(tmp_path_factory):
         yield call
 
 
-def define(cluster, kind):
-    """Only the name is the Prometheus Operator's: this takes any fields."""
+def define(cluster, kind, group):
+    """Only the name is the real definition's: this takes any fields."""
     plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     definition = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{_OPERATOR}"},
+        "metadata": {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved, a test"}},
         "spec": {
-            "group": _OPERATOR,
+            "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
             "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
         },
     }
     cluster("kubectl", "create", "-f", "-", input=json.dumps(definition))
-    cluster("kubectl", "wait", "--for", "condition=established", f"crd/{plural}.{_OPERATOR}")
+    cluster("kubectl", "wait", "--for", "condition=established", f"crd/{plural}.{group}")
 
 
 def test_it_installs_upgrades_and_rolls_back_with_the_same_secrets(cluster):
@@ -96,11 +101,12 @@ def test_it_installs_upgrades_and_rolls_back_with_the_same_secrets(cluster):
 
     keys = {"api-keys": base64.b64encode(b"first 1\nsecond 2\n").decode()}
     cluster("kubectl", "patch", "secret", "ggufleet", "--patch", json.dumps({"data": keys}))
-    for kind in ("ServiceMonitor", "PrometheusRule"):
-        define(cluster, kind)
+    for kind, group in _CUSTOM_KINDS.items():
+        define(cluster, kind, group)
     cluster("helm", "upgrade", "ggufleet", "helm", "--values", "tests/deploy/everything.yaml")
     assert workloads() == {"coordinator", "valkey", "worker-qwen", "worker-small"}
-    assert len(get("servicemonitors,prometheusrules,hpa")["items"]) == 4
+    assert len(get("servicemonitors,prometheusrules,hpa")["items"]) == 5
+    assert len(get("ingresses,httproutes,grpcroutes")["items"]) == 3
 
     sqlite = "sessions.store=sqlite,coordinator.replicas=1"
     cluster("helm", "upgrade", "ggufleet", "helm", "--reset-values", "--set", sqlite)

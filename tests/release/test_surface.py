@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,14 @@ def test_the_chart_takes_the_releases_values_and_keeps_its_selectors(release):
     assert old.keys() <= new.keys()
     for key, each in old.items():
         assert each.get("spec", {}).get("selector") == new[key].get("spec", {}).get("selector")
+
+
+def test_the_chart_renders_with_only_the_releases_defaults(release, today, tmp_path):
+    """That is what `helm upgrade --reuse-values` gives it."""
+    chart = shutil.copytree(today.root / "helm", tmp_path / "chart")
+    shutil.copy(release.root / "helm/values.yaml", chart)
+    reused, fresh = render(chart=chart, existingSecret="kept"), render(existingSecret="kept")
+    assert reused == fresh
 
 
 def test_the_workflow_fetches_the_history(today):
