@@ -24,7 +24,7 @@ from ggufleet_worker.settings import WorkerSettings
 
 
 def decode(engine: Engine, prompts: list[list[int]], reply_tokens: int) -> list[Arrivals]:
-    """When each prompt's tokens were proposed. Another thread runs the engine."""
+    """Return when each prompt's tokens were proposed. Another thread runs the engine."""
     steps: list[tuple[float, AttachResponse]] = []
     left, done = len(prompts) * reply_tokens, threading.Event()
 

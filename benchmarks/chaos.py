@@ -65,7 +65,7 @@ class Turn:
 
 
 class Wave:
-    """Streams that run together. Coordinators take them in turn, and stand in for each other."""
+    """A set of concurrent streams, spread over the coordinators, that fail over between them."""
 
     def __init__(self, turns: Sequence[Turn], clients: Sequence[AsyncClient]) -> None:
         self.tokens = 0
@@ -76,7 +76,7 @@ class Wave:
         ]
 
     async def advance(self, tokens: int) -> None:
-        """Wait until all have begun and this many more tokens have come, or all have ended."""
+        """Wait until every stream has begun and this many more tokens have come, or all end."""
         goal = self.tokens + tokens
         while self.tokens < goal or len(self._begun) < len(self._reads):
             if all(each.done() for each in self._reads):
@@ -117,7 +117,7 @@ async def start_wave(fleet: Fleet, turns: Sequence[Turn]) -> AsyncIterator[Wave]
 
 
 async def kill_coordinator(fleet: Fleet, wave: Wave, victim: int, earlier: Sequence[int]) -> int:
-    """Returns how many more turns of the wave the other one served than it was sent at first."""
+    """Kill a coordinator, and return how many session turns failed over to the other."""
     other = 1 - victim
     fleet.kill_coordinator(victim)
     own = (await wave.outcomes())[other::2]
@@ -146,7 +146,7 @@ def plan_turns(count: int, rng: random.Random) -> list[Turn]:
 
 
 def plan_faults(count: int, rng: random.Random) -> list[list[str]]:
-    """Each wave's. The kinds are equally many, and a coordinator's death comes last."""
+    """Choose each wave's faults, equally many of each kind. A coordinator's death comes last."""
     kinds = list(itertools.islice(itertools.cycle(FAULTS), count))
     rng.shuffle(kinds)
     waves: list[list[str]] = []
@@ -159,7 +159,7 @@ def plan_faults(count: int, rng: random.Random) -> list[list[str]]:
 
 
 class Tally:
-    """What the faults hit, and what became of the streams."""
+    """Counts the streams that each fault hit, and how the streams ended."""
 
     def __init__(self) -> None:
         self.moved = defaultdict[str, list[int]](list)

@@ -25,14 +25,14 @@ _SHORT_PROMPT = 128
 
 @dataclass(frozen=True)
 class Gaps:
-    """In seconds. A message of n tokens is one gap between messages, and then n - 1 of zero."""
+    """Inter-token latencies in seconds. A message of n tokens adds one gap and n - 1 zeros."""
 
     tokens: list[float]
     messages: list[float]
 
 
 async def decode_rate(address: str, case: Case, repeats: int, reply_tokens: int) -> float:
-    """What benchmarks.bare measures, through the service."""
+    """Measure the decode rate of benchmarks.bare's workload, but through the coordinator."""
     async with _connect(address) as (stub, vocabulary_size, _):
         results = []
         for prompts in workload.runs(case, repeats, vocabulary_size):
@@ -86,7 +86,7 @@ async def interrupt_streams(
 
 
 def gaps_between(streams: Sequence[Arrivals], start: float, end: float) -> Gaps:
-    """The gaps that overlap the time from `start` to `end`, whole."""
+    """Return, uncut, the gaps that overlap the time from `start` to `end`."""
     gaps = Gaps([], [])
     for arrivals in streams:
         for (before, _), (at, count) in itertools.pairwise(arrivals):
@@ -128,7 +128,7 @@ async def _read(
     request: api.StreamGenerateRequest,
     arrivals: list[tuple[float, int]],
 ) -> Arrivals:
-    """Fills `arrivals` as it goes, so they outlast a cancel, and returns them."""
+    """Record a stream in `arrivals`, which the caller keeps even if the task is cancelled."""
     async for response in stub.StreamGenerate(request):
         if count := len(response.reply.token_ids):
             arrivals.append((time.perf_counter(), count))

@@ -16,7 +16,7 @@ GGUFLEET = (sys.executable, "-m", "ggufleet_cli")
 class Figures:
     device: str | None = None
     rates: dict[str, float | None] = field(default_factory=dict)
-    """Tokens a second by case. None: it failed."""
+    """Tokens a second by case, or None for a case that failed."""
 
 
 def run_cases(
@@ -52,7 +52,7 @@ def run_cases(
 def lines_of(
     command: Sequence[str], timeout: float, stderr: int | None = None
 ) -> Generator[str, None, None]:
-    """A program's output. It is killed if a line takes over `timeout` seconds, or on `close`."""
+    """Yield a program's lines. Kill it if one takes over `timeout` seconds, or on `close`."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         assert process.stdout
 
@@ -75,7 +75,7 @@ def lines_of(
 
 
 def nvidia_smi(device: str, quantity: str) -> str | None:
-    """What nvidia-smi says of `device`, without units. None if it has nothing to say."""
+    """Query nvidia-smi about `device`, without units. Return None for a CPU or on failure."""
     if device == "cpu":
         return None
     index = device.partition(":")[2] or "0"

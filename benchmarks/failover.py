@@ -28,7 +28,7 @@ from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
 
 MOST_PAUSE_SECONDS = 2.0
-"""One to notice and one to resume."""
+"""The bar allows a second to notice the death, and a second to resume."""
 
 _PROMPT = range(PAGE_TOKENS)  # too short for the prefix cache to spare the calm run any of it
 
@@ -52,7 +52,7 @@ def killed_run(
 
 
 def run(model: Path, args: argparse.Namespace) -> bool:
-    """Whether the two runs are the same."""
+    """Run a stream with and without the kill, and return whether the tokens match."""
     options = Options(
         temperature=workload.TEMPERATURE,
         top_p=workload.TOP_P,

@@ -57,7 +57,7 @@ class Fleet:
         await _until("every worker is attached", partial(self._attached, operator.eq))
 
     async def strike_worker(self, kind: str, rng: random.Random) -> int:
-        """Do this to a busy worker. Once that is noticed, returns how many streams were moved."""
+        """Inject a fault into a busy worker, and return how many streams failed over."""
         sound = [index for index in sorted(self.workers) if index not in self._struck]
         rng.shuffle(sound)
         abrupt = rng.random() < 0.5
@@ -90,7 +90,7 @@ class Fleet:
         return sum([await read(each, "failovers_total") for each in self.coordinators.values()])
 
     async def _attached(self, compare: Callable[[int, int], bool]) -> bool:
-        """Whether every coordinator's count of workers compares so with the sound ones."""
+        """Compare each coordinator's count of attached workers with the number of healthy ones."""
         sound = len(self.workers) - len(self._struck)
         for coordinator in self.coordinators.values():
             if not compare(await read(coordinator, "workers", state="attached"), sound):

@@ -49,7 +49,7 @@ class Caller:
         self.tokens = 0
         self.served: list[float] = []
         self.refused: list[float] = []
-        """Both hold the seconds that each request took."""
+        """This list and the one before it hold the seconds that each request took."""
 
     async def once(self) -> None:
         prompt = self._random.choices(range(256), k=PROMPT_TOKENS)
@@ -79,7 +79,7 @@ class Caller:
 
 @contextlib.asynccontextmanager
 async def background() -> AsyncIterator[Spawn]:
-    """Runs tasks until it is left."""
+    """Runs background tasks until its `with` block ends."""
     tasks = []
     async with asyncio.TaskGroup() as group:
         yield lambda work: tasks.append(group.create_task(work))

@@ -21,11 +21,11 @@ from tests.tiny import write_tiny_model
 
 BAR = 0.9
 _TOKENS = 64
-"""In each message and each reply."""
+"""Each message and each reply has this many tokens."""
 
 
 async def converse(client: AsyncClient, rng: random.Random, turns: int) -> tuple[int, int]:
-    """Over its turns: the tokens that were reused, and those that could have been."""
+    """Hold a conversation, and return its cached prompt tokens and the most possible."""
     history: list[int] = []
     reused = common = 0
     for _ in range(turns):

@@ -67,10 +67,10 @@ class Helper:
         stack.callback(process.kill)
         self.pid = process.pid
 
-    def tell(self, order: object) -> None:
-        self._pipe.send(order)
+    def send(self, command: object) -> None:
+        self._pipe.send(command)
 
-    def hear(self) -> Any:
+    def receive(self) -> Any:
         try:
             if self._pipe.poll(_PATIENCE_SECONDS):
                 return self._pipe.recv()
@@ -104,7 +104,7 @@ def _client(pipe: Connection) -> None:
 
 
 async def _keep_streams(pipe: Connection, address: str, streams: int) -> None:
-    """Says when all have begun. Then says twice, when asked, the time and its tokens so far."""
+    """Report once all streams have begun, then answer two requests for the time and tokens."""
     tokens = 0
 
     async def keep(begun: asyncio.Event) -> None:
@@ -145,7 +145,7 @@ class Layout:
     name: str
     workers: int
     shares: list[slice]
-    """For each coordinator, its workers."""
+    """Each coordinator is given one of these slices of the workers."""
 
 
 def plan(sizes: Sequence[int]) -> list[Layout]:
@@ -164,12 +164,12 @@ def open_streams(
     clients: Sequence[Helper],
     streams: int,
 ) -> None:
-    """The workers stand still meanwhile, because a saturated coordinator is slow to take calls."""
+    """Open the streams with the workers stopped, as a saturated coordinator admits slowly."""
     for worker in workers:
         psutil.Process(worker.pid).suspend()
     for index, client in enumerate(clients):
         address = ready(coordinators[index % len(coordinators)]).grpc
-        client.tell((address, len(range(index, streams, len(clients)))))
+        client.send((address, len(range(index, streams, len(clients)))))
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while sum(metric(each, "num_requests_waiting") for each in coordinators) < streams:
         if time.monotonic() > deadline:
@@ -178,7 +178,7 @@ def open_streams(
     for worker in workers:
         psutil.Process(worker.pid).resume()
     for client in clients:
-        client.hear()
+        client.receive()
 
 
 def measure(
@@ -187,15 +187,15 @@ def measure(
     clients: Sequence[Helper],
     args: argparse.Namespace,
 ) -> str:
-    """The cells of a row, from its rate on."""
+    """Measure one configuration, and return its row of the table from the rate onwards."""
     streams = args.streams * len(workers)
     open_streams(coordinators, workers, clients, streams)
     time.sleep(_SETTLE_SECONDS)
 
     def count() -> list[tuple[float, int]]:
         for client in clients:
-            client.tell(None)
-        return [client.hear() for client in clients]
+            client.send(None)
+        return [client.receive() for client in clients]
 
     def cpu_use() -> list[list[float]]:
         return [[process.cpu_percent() for process in kind] for kind in kinds]
@@ -212,7 +212,7 @@ def measure(
     host = max(psutil.cpu_percent(), sum(map(sum, uses)) / _CORES)
     rate = sum((b - a) / (end - start) for (start, a), (end, b) in zip(first, count(), strict=True))
     for client in clients:
-        client.hear()
+        client.receive()
 
     share = rate / (streams / step_seconds(args.streams))
     strained = "yes" if max(worker, reader, host) > _BUSY_PERCENT else "no"
@@ -249,7 +249,7 @@ def run(args: argparse.Namespace, folder: Path) -> None:
 
         workers = [Helper(stack, _worker, settings) for _ in range(max(args.workers))]
         clients = [Helper(stack, _client) for _ in range(args.clients)]
-        addresses = [worker.hear() for worker in workers]
+        addresses = [worker.receive() for worker in workers]
         # All start at once, which saves a second a row.
         rows = [
             (layout, [coordinator(addresses[share]) for share in layout.shares])

@@ -1,4 +1,4 @@
-"""What the fleet's benchmarks ask of the servers that they start."""
+"""Reads the addresses and metrics of the servers that a benchmark starts."""
 
 import urllib.request
 
@@ -9,14 +9,14 @@ from ggufleet_cli.supervisor.child import Child
 
 
 def ready(server: Child) -> Addresses:
-    """Where it listens, once it does. Raises its failure to start."""
+    """Wait until the server listens, and return its addresses. Raise if it fails to start."""
     while server.addresses is None:
         server.receive()
     return server.addresses
 
 
 def metric(server: Child, name: str, **labels: str) -> float:
-    """The sum of its series that have these labels. `name` lacks the common prefix."""
+    """Sum the server's series that have these labels. `name` lacks the prefix ggufleet_."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://{ready(server).http}/metrics", timeout=60) as page:
         families = text_string_to_metric_families(page.read().decode())

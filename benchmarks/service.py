@@ -59,7 +59,7 @@ def delivery(model: Path, args: argparse.Namespace) -> None:
 
 
 def startup(model: Path, cache: str, args: argparse.Namespace) -> None:
-    """From starting the process to its saying that it is ready. `cache` is what it will find."""
+    """Time a worker from its start to its being ready. `cache` names the kernel cache's state."""
     ports = ["--port", "0", "--http-port", "0"]
     command = [*GGUFLEET, "worker", str(model), "--device", args.device, *ports]
     began = time.perf_counter()

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 CONTEXT = 8192
 USUAL_CHARACTERS = 20_000
 ENDLESS = array(record(name=string(maxLength=40), age=integer(0, 120)), CONTEXT, CONTEXT)
-"""No reply can finish it, so its stream needs a mask at every step of a run."""
+"""No reply can complete this format, so its stream needs a mask at every step of a run."""
 
 Figures = dict[str, Any]
 
@@ -170,7 +170,7 @@ async def stall(client: AsyncClient, stub: "Stub", streams: int) -> Figures:
 
 
 def scaling(model: Path) -> Figures:
-    """The coordinator's own text code, in this process, with the most stops that are allowed."""
+    """Time the coordinator's text code in this process, with the most stop strings allowed."""
     tokenizer = Tokenizer(read_vocabulary(read_model(model)))
     stops = [f"{prose(60, seed)}\0" for seed in range(64)]
 
@@ -214,7 +214,7 @@ def prose(characters: int, seed: int = 0) -> str:
 
 
 def seconds_of(work: Callable[[Any], object], argument: object) -> float:
-    """Of processor time, which other programs do not add to."""
+    """Measure CPU time, which other programs' load does not add to."""
     began = time.process_time()
     work(argument)
     return time.process_time() - began

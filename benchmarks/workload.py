@@ -10,7 +10,7 @@ from ggufleet_cli.measure import Arrivals, Case, shared_window
 TEMPERATURE = 0.8
 TOP_P = 0.95
 REPLY_TOKENS = 192
-"""Leaves 128 side by side, after the head start that the first of 128 streams gets."""
+"""This leaves 128 tokens decoded together, after the first of 128 streams' head start."""
 
 
 def prompts(label: str, count: int, length: int, vocabulary_size: int) -> list[list[int]]:

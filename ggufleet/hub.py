@@ -192,7 +192,7 @@ def _latest_snapshot(source: _Source) -> _Snapshot:
 
 
 def _fetch(snapshot: _Snapshot, quant: str, *, cached_only: bool) -> Path:
-    """Gives a GGUF file, or a folder that is ready to be converted."""
+    """Download a GGUF file, or a folder that is ready to be converted."""
     download = partial(snapshot.download, cached_only=cached_only)
     if models := _gguf_models(snapshot.files, quant):
         parts = models[_choose(snapshot.source, list(models), quant)]

@@ -1,4 +1,4 @@
-"""What goes to standard error.
+"""Formats the logs, which go to standard error.
 
 A line about one request is logged with `extra={"request_id": ...}`. Whatever a user wrote, there or
 in a message, is escaped, so it can neither begin a line nor command a terminal.
@@ -30,7 +30,7 @@ class LogStyle:
     stamped: bool = False
     """Whether lines begin with the time, the level and the process, as a server's should."""
     format: str = "text"
-    """Or "json": an object a line, which is always stamped."""
+    """"text", or "json" for an object a line, which is always stamped."""
 
     def apply(self, process: str) -> None:
         handler = logging.StreamHandler()
@@ -83,13 +83,13 @@ class _Json(logging.Formatter):
 
 
 def explain(error: Exception) -> str:
-    """One line for a fault in our own code."""
+    """Describe a fault in our own code in one line, and log its traceback for debugging."""
     log.debug("internal error", exc_info=error)
     return f"internal error: {error!r}; --log-level debug shows where"
 
 
 def log_failure(message: str) -> None:
-    """The line that a command ends with."""
+    """Write the one line with which a failed command ends."""
     message = " ".join(message.splitlines())
     if any(isinstance(handler.formatter, _Json) for handler in logging.root.handlers):
         log.error("%s", message)

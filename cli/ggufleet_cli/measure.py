@@ -59,7 +59,7 @@ def parse_case(name: str) -> Case:
 
 
 def measure(address: str, case: Case, repeats: int = 3, model: str = "") -> float:
-    """The median of `repeats` runs after a warm-up. `model` may be empty if there is only one."""
+    """Return the median rate of `repeats` runs after a warm-up. `model` may be empty."""
     try:
         return round(statistics.median(uvloop.run(_rates(address, case, repeats, model))), 1)
     except grpc.RpcError as error:
@@ -67,7 +67,7 @@ def measure(address: str, case: Case, repeats: int = 3, model: str = "") -> floa
 
 
 def shared_window(streams: Sequence[Arrivals]) -> tuple[float, list[int]]:
-    """For how long all the streams ran, and how many tokens each got in that time."""
+    """Return how long all the streams ran together, and how many tokens each got meanwhile."""
     start = max(arrivals[0][0] for arrivals in streams)
     end = min(arrivals[-1][0] for arrivals in streams)
     counts = [sum(n for at, n in arrivals if start < at <= end) for arrivals in streams]

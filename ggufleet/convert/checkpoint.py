@@ -56,7 +56,7 @@ def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def _read_file(path: Path) -> Checkpoint:
-    """A file is the length of its header, that header in JSON, and then the tensors' bytes."""
+    """Reads a safetensors file: the header's length, the header in JSON, then the tensors."""
     size = path.stat().st_size
     if size < 8:
         raise truncated(path, size, 8)

@@ -1,4 +1,4 @@
-"""How a Llama's configuration and tensors are spelled in GGUF."""
+"""Maps a Llama's Hugging Face configuration and tensors to GGUF's keys and names."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 1024
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """`shape` counts elements, in NumPy's order. `data` is read-only and indexed [row, byte]."""
+    """A tensor's `shape` is in NumPy's order. Its `data` is read-only and indexed [row, byte]."""
 
     name: str
     type: GGMLQuantizationType
@@ -47,7 +47,7 @@ class ModelFile:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart, however their files are named or split.
+        """A hash that tells models apart, however their files are named or split.
 
         It covers all metadata, but only the start, middle and end of each tensor: enough for
         another fine-tune or quantization, and no substitute for a checksum.

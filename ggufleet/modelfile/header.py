@@ -62,7 +62,7 @@ def quote(name: str) -> str:
 
 
 def parse_header(path: Path, data: mmap.mmap) -> Header:
-    """`data` is the start of a file with GGUF's magic: all of it, or MAX_HEADER_BYTES."""
+    """Parses `data`, which is a whole GGUF file or its first MAX_HEADER_BYTES."""
     cursor = _Cursor(path, data)
     _, version = cursor.scalars("I", 2)
     _check_version(path, version)

@@ -17,7 +17,7 @@ _NOT_MODELS = {  # by general.type or general.architecture
 
 
 def check_is_file(path: Path) -> None:
-    """Comes before opening it, since opening a pipe would wait for ever."""
+    """Refuses what is no regular file. Call it before `open`, which waits for ever on a pipe."""
     if path.is_file():
         return
     if path.is_dir():

@@ -103,7 +103,7 @@ def _check_layout(path: Path, entries: list[TensorEntry], size: int) -> None:
 
 
 def _end(path: Path, entry: TensorEntry) -> int:
-    """Where a tensor's bytes end, if its type and shape make sense."""
+    """Checks a tensor's type and shape, and returns the offset at which its bytes end."""
     try:
         kind = GGMLQuantizationType(entry.type_id)
     except ValueError:

@@ -38,7 +38,7 @@ def workers(state, values):
 UP = f"up{{{COORDINATOR}}}"
 INFO = f"ggufleet_worker_info{{{WORKER}}}"
 FAILOVERS = f"ggufleet_failovers_total{{{MODEL}}}"
-PAUSES = f"ggufleet_num_preemptions_total{{{WORKER}}}"
+PREEMPTIONS = f"ggufleet_num_preemptions_total{{{WORKER}}}"
 CPU = f"process_cpu_seconds_total{{{COORDINATOR}}}"
 STORE_ERRORS = f"ggufleet_session_store_errors_total{{{COORDINATOR}}}"
 HEAT = f"ggufleet_gpu_temperature_celsius{{{WORKER}}}"
@@ -49,7 +49,7 @@ HEALTHY = {
     UP: "1 0 1+0x60",
     INFO: "1 stale _ 1+0x60",
     FAILOVERS: ONCE,
-    PAUSES: ONCE,
+    PREEMPTIONS: ONCE,
     STORE_ERRORS: ONCE,
     CPU: growing(48),
     HEAT: level(84),
@@ -77,7 +77,7 @@ FAULTS = [
     ("Overloaded", 12, calls("RESOURCE_EXHAUSTED", 15)),
     ("FirstTokenSlow", 12, slow_share("time_to_first_token", 5, 6)),
     ("TokensSlow", 12, slow_share("inter_token_latency", 0.25, 6)),
-    ("KvCacheFull", 17, {PAUSES: growing(1)}),
+    ("KvCacheFull", 17, {PREEMPTIONS: growing(1)}),
     ("CoordinatorBusy", 16, {CPU: growing(54)}),
     ("SessionStoreFails", 7, {STORE_ERRORS: growing(1)}),
     ("GpuHot", 11, {HEAT: level(86)}),

@@ -100,7 +100,9 @@ def test_settings_and_images_are_spelled_as_their_readers_expect(full):
 
 
 def test_settings_are_checked_against_the_flags_of_today():
-    subprocess.run([sys.executable, ROOT / "scripts/generate_chart_schema.py", "--check"], check=True)
+    subprocess.run(
+        [sys.executable, ROOT / "scripts/generate_chart_schema.py", "--check"], check=True
+    )
 
 
 @pytest.mark.parametrize(("role", "name"), [("coordinator",) * 2, ("worker", "worker-qwen")])
@@ -140,7 +142,9 @@ def test_routes_lead_to_the_api_and_not_to_the_metrics(plain, full):
 def test_a_name_and_a_security_context_of_ones_own():
     objects = render(fullnameOverride="llm", podSecurityContext={"runAsNonRoot": True})
     assert ("Service", "llm") in objects
-    assert all(p["spec"]["securityContext"] == {"runAsNonRoot": True} for p in pods(objects).values())
+    assert all(
+        p["spec"]["securityContext"] == {"runAsNonRoot": True} for p in pods(objects).values()
+    )
 
 
 def test_a_new_pool_restarts_no_coordinator(plain):
@@ -247,7 +251,10 @@ def test_an_existing_secret_replaces_the_charts():
         ({"coordinator": {"podLabels": {"app.kubernetes.io/name": "x"}}}, "app.kubernetes.io/name"),
         ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs must name a Gateway"),
         (
-            {"sessions": {"store": "sqlite"}, "coordinator": {"replicas": 1, "autoscaling": {"enabled": True}}},
+            {
+                "sessions": {"store": "sqlite"},
+                "coordinator": {"replicas": 1, "autoscaling": {"enabled": True}},
+            },
             "turn coordinator.autoscaling off",
         ),
     ],
