@@ -40,6 +40,8 @@ pins: $(VENV)/installed
 	$(PIN) --extra cuda --output-file worker/requirements.txt
 	$(PIN) --constraints worker/requirements.txt --no-emit-package llvmlite \
 		--output-file coordinator/requirements.txt
+	$(PIN) --extra cuda12 --constraints coordinator/requirements.txt \
+		--output-file worker/requirements-cuda12.txt
 
 $(VENV)/installed: pyproject.toml
 	@echo "Installing ggufleet in $(VENV)" >&2

@@ -1,8 +1,8 @@
-"""Install the checkout's cuda extra into this Python, if the machine has an NVIDIA GPU.
+"""Install the checkout's cuda or cuda12 extra, whichever suits this machine's NVIDIA driver.
 
 PyCUDA comes only as source. Left to pip, it needs a CUDA toolkit with nvcc on PATH. Here it is
 built against the headers in NVIDIA's wheels and the driver's own library instead, so a C++ compiler
-is enough.
+is enough. A machine with no GPU gets nothing.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
-HEADERS = "cuda-toolkit[cudart,profiler]==13.0.*"
+EXTRAS = {12: "cuda12", 13: "cuda"}
+HEADERS = {12: "cuda-toolkit[cudart,profiler]==12.8.*", 13: "cuda-toolkit[cudart,profiler]==13.0.*"}
 
 
 def find_driver() -> str | None:
@@ -32,6 +33,13 @@ def find_driver() -> str | None:
         return None
     mapped = Path("/proc/self/maps").read_text().split()
     return next(word for word in mapped if "/libcuda.so" in word)
+
+
+def driver_major() -> int:
+    """The newest major release of CUDA that the driver supports."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
 
 
 def give_up(reason: str) -> NoReturn:
@@ -46,7 +54,7 @@ def pip(*arguments: str | Path) -> None:
         give_up(f"`pip {arguments[0]}` failed, for the reason above")
 
 
-def build_pycuda(requirement: str, driver: str | None, folder: Path) -> None:
+def build_pycuda(requirement: str, major: int, driver: str | None, folder: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX"))[0]
     if not shutil.which(compiler):
         give_up(f"there is no C++ compiler; install {compiler}")
@@ -59,12 +67,14 @@ def build_pycuda(requirement: str, driver: str | None, folder: Path) -> None:
         subprocess.run([compiler, "-shared", "-xc", os.devnull, "-o", driver], check=True)
         link_flags = [f"-L{folder}", "-Wl,--no-as-needed", "-l:libcuda.so.1"]
     print("Building PyCUDA, which takes a few minutes, once.", file=sys.stderr)
-    pip("install", "--target", folder / "toolkit", HEADERS)
+    pip("install", "--target", folder / "wheels", HEADERS[major])
+    for headers in folder.glob("wheels/nvidia/*/include"):  # CUDA 12 has a folder for each wheel.
+        shutil.copytree(headers, folder / "toolkit/include", dirs_exist_ok=True)
     pip("download", "--no-deps", "--no-binary", "pycuda", "--dest", folder, requirement)
     subprocess.run(["tar", "-xzf", next(folder.glob("pycuda-*.tar.gz"))], cwd=folder, check=True)
     [source] = folder.glob("pycuda-*/")
     settings = {
-        "CUDA_ROOT": str(folder / "toolkit/nvidia/cu13"),
+        "CUDA_ROOT": str(folder / "toolkit"),
         "CUDA_ENABLE_CURAND": False,
         "CUDADRV_LIB_DIR": [os.path.dirname(driver)],
         "CUDADRV_LIBNAME": [f":{os.path.basename(driver)}"],
@@ -78,15 +88,19 @@ def build_pycuda(requirement: str, driver: str | None, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--without-gpu", action="store_true", help="build for another machine")
-    anyway, driver = parser.parse_args().without_gpu, find_driver()
-    if importlib.util.find_spec("pycuda") or not (driver or anyway):
+    parser.add_argument("--cuda", type=int, choices=EXTRAS, help="default: the driver's, or 13")
+    args, driver = parser.parse_args(), find_driver()
+    if importlib.util.find_spec("pycuda") or not (driver or args.without_gpu):
         return
+    major = args.cuda or (min(driver_major(), max(EXTRAS)) if driver else max(EXTRAS))
+    if major not in EXTRAS:
+        give_up(f"the NVIDIA driver supports only CUDA {major}; update it to 535 or later")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extra: list[str] = project["optional-dependencies"]["cuda"]
+    extra: list[str] = project["optional-dependencies"][EXTRAS[major]]
     [pycuda] = [requirement for requirement in extra if requirement.startswith("pycuda")]
     pip("install", *(requirement for requirement in extra if requirement != pycuda))
     with tempfile.TemporaryDirectory() as folder:
-        build_pycuda(pycuda, driver, Path(folder))
+        build_pycuda(pycuda, major, driver, Path(folder))
 
 
 if __name__ == "__main__":

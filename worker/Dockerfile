@@ -4,10 +4,14 @@ FROM python:3.11-slim-bookworm AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++
 ENV PATH=/opt/ggufleet/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /src
-COPY pyproject.toml worker/requirements.txt ./
+# For drivers before 580: --build-arg CUDA=12
+ARG CUDA=13
+COPY pyproject.toml worker/requirements.txt worker/requirements-cuda12.txt ./
 COPY scripts/install_cuda.py scripts/
-RUN python -m venv /opt/ggufleet \
- && PIP_CONSTRAINT=requirements.txt /opt/ggufleet/bin/python scripts/install_cuda.py --without-gpu \
+RUN if [ "$CUDA" = 12 ]; then mv requirements-cuda12.txt requirements.txt; fi \
+ && python -m venv /opt/ggufleet \
+ && PIP_CONSTRAINT=requirements.txt /opt/ggufleet/bin/python scripts/install_cuda.py \
+      --without-gpu --cuda $CUDA \
  && /opt/ggufleet/bin/pip install --no-deps -r requirements.txt
 COPY . ./
 RUN pip install --no-deps . && pip check

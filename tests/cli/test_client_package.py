@@ -1,4 +1,4 @@
-"""The client's own distribution, installed away from the checkout with nothing but what it needs."""
+"""The client's own distribution, installed away from the checkout with only what it needs."""
 
 import json
 import subprocess

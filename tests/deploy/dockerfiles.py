@@ -31,7 +31,7 @@ class Stage:
 
     def follow(self, verb, rest):
         match verb:
-            case "ENV":
+            case "ENV" | "ARG":
                 pairs = shlex.split(Template(rest).substitute(self.variables))
                 self.variables |= dict(pair.split("=", 1) for pair in pairs)
             case "WORKDIR":

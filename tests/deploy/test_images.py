@@ -19,16 +19,19 @@ from tests.deploy.tools import ROOT, http_status, run, started
 ROLES = "coordinator", "worker"
 
 
-def pins(role):
-    lines = (ROOT / role / "requirements.txt").read_text().splitlines()
+def pins(role, name="requirements.txt"):
+    lines = (ROOT / role / name).read_text().splitlines()
     return dict(re.fullmatch(r"([\w-]+)==([\w.]+)", n).groups() for n in lines if n[0] != "#")
 
 
-def test_the_pins_are_what_the_project_asks_for():
+@pytest.mark.parametrize(
+    ("extra", "file"), [("cuda", "requirements.txt"), ("cuda12", "requirements-cuda12.txt")]
+)
+def test_the_pins_are_what_the_project_asks_for(extra, file):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    cuda = list(map(Requirement, project["optional-dependencies"]["cuda"]))
+    cuda = list(map(Requirement, project["optional-dependencies"][extra]))
     common = list(map(Requirement, project["dependencies"]))
-    worker, coordinator = pins("worker"), pins("coordinator")
+    worker, coordinator = pins("worker", file), pins("coordinator")
     for wanted in common + cuda:
         assert worker.get(wanted.name, "0") in wanted.specifier, f"{wanted}: run `make pins`"
     assert coordinator.items() <= worker.items()
