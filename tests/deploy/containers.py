@@ -57,7 +57,7 @@ class Containers(ExitStack):
         else:
             first, *rest = command
             first = program(first)
-        variables = {name: local(value) for name, value in variables.items()}
+        variables = {n: local(value) for n, value in variables.items() if n != "LD_LIBRARY_PATH"}
         home = {"HOME": "/nonexistent", "OMP_NUM_THREADS": "1"}
         return [first, *map(local, rest + arguments)], bare_environment() | home | variables
 
