@@ -54,10 +54,11 @@ class Containers(ExitStack):
             first = Path(sysconfig.get_path("scripts"), first)
             variables = own.variables | variables
             del variables["PATH"]
+            variables.pop("LD_LIBRARY_PATH", None)
         else:
             first, *rest = command
             first = program(first)
-        variables = {n: local(value) for n, value in variables.items() if n != "LD_LIBRARY_PATH"}
+        variables = {name: local(value) for name, value in variables.items()}
         home = {"HOME": "/nonexistent", "OMP_NUM_THREADS": "1"}
         return [first, *map(local, rest + arguments)], bare_environment() | home | variables
 
