@@ -1,5 +1,6 @@
 """Turns a chat request into a prompt, and into the rules for its reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from ggufleet_coordinator.grammar.schema import Schema
 from ggufleet_coordinator.json_text import parse_json
 from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.model_text import ModelText
+from ggufleet_coordinator.text.reuse import reuse_tokens
 from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
 from ggufleet_coordinator.tool_calls.formats import JsonArguments, JsonEnvelope
 from ggufleet_coordinator.tool_calls.history import Message, fit_history, past_arguments
@@ -38,8 +40,21 @@ class Grammars(NamedTuple):
     format: Grammar | None = None
 
 
-def encode_chat(request: ChatRequest, text: ModelText) -> tuple[list[int], ReplyRules]:
-    """Returns the prompt and the rules for its reply. For a long chat it runs on a thread."""
+class EncodedChat(NamedTuple):
+    prompt: list[int]
+    rules: ReplyRules
+    branch_points: Sequence[int]
+    """The lengths of the prompt's prefixes that later prompts are likely to share."""
+
+
+def encode_chat(
+    request: ChatRequest, text: ModelText, earlier: Sequence[int] = (), *, branches: bool = False
+) -> EncodedChat:
+    """Renders and tokenizes a chat. For a long one it runs on a thread.
+
+    The prompt keeps the ids of `earlier`, a past turn, as far as its text is the same. Branch
+    points take more renderings, so they are found only if `branches` asks for them.
+    """
     schemas = [
         _object(tool.parameters, f"tools[{index}].parameters")
         for index, tool in enumerate(request.tools)
@@ -50,10 +65,16 @@ def encode_chat(request: ChatRequest, text: ModelText) -> tuple[list[int], Reply
     if request.reasoning_effort:
         options["reasoning_effort"] = request.reasoning_effort
     messages = fit_history(_messages(request), tools, text.markup)
-    prompt = text.template.encode(
-        messages, tools, options, continue_final_message=request.continue_final_message
-    )
-    return prompt, _rules(request, schemas, text)
+    continues = request.continue_final_message
+    prompt = text.template.encode(messages, tools, options, continue_final_message=continues)
+    if earlier:
+        prompt = reuse_tokens(earlier, prompt, text.tokenizer)
+    points: Sequence[int] = ()
+    if branches:
+        points = text.template.branch_points(
+            prompt, messages, tools, options, continue_final_message=continues
+        )
+    return EncodedChat(prompt, _rules(request, schemas, text), points)
 
 
 async def compile_grammars(

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from ggufleet.v1 import inference_pb2 as api
+from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.admission import RequestQueue, Ticket
 from ggufleet_coordinator.requests.chat import (
@@ -30,7 +31,6 @@ from ggufleet_coordinator.requests.replies import Replies
 from ggufleet_coordinator.requests.resume import origin_of, replay_choices
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.text.detokenize import detokenize
-from ggufleet_coordinator.text.reuse import reuse_tokens
 from ggufleet_coordinator.workers.pools import Pool, Pools
 
 _INLINE_CHARACTERS = 2000
@@ -85,7 +85,7 @@ class Inference:
             if request.HasField("text"):
                 encode = partial(text.tokenizer.encode, add_bos=True, parse_control=True)
                 prompt = await self._run(partial(encode, request.text), len(request.text))
-            return await self._start(ticket, request, prompt, None, whole)
+            return await self._start(ticket, request, prompt, whole)
 
     async def chat(
         self, request: ChatRequest, *, whole: bool = False, earlier: Sequence[int] = ()
@@ -95,12 +95,10 @@ class Inference:
         self._fill_defaults(request.options, text)
         validation.check_chat(request, text.tokenizer.size)
         with self._admit(pool) as ticket:
-            size = _characters(request)
-            prompt, rules = await self._run(partial(encode_chat, request, text), size)
-            if earlier:
-                reuse = partial(reuse_tokens, earlier, prompt, text.tokenizer)
-                prompt = await self._run(reuse, size)
-            return await self._start(ticket, request, prompt, rules, whole)
+            branches = any(CAPABILITY_BRANCH_POINTS in link.capabilities for link in pool.links)
+            encode = partial(encode_chat, request, text, earlier, branches=branches)
+            prompt, rules, branch_points = await self._run(encode, _characters(request))
+            return await self._start(ticket, request, prompt, whole, rules, branch_points)
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
         tokenizer = self._find(request.model)[1].tokenizer
@@ -118,7 +116,7 @@ class Inference:
         validation.check_conversation(request)
 
         def encode() -> api.TokenizeChatResponse:
-            return _with_ids(api.TokenizeChatResponse(), encode_chat(request, text)[0])
+            return _with_ids(api.TokenizeChatResponse(), encode_chat(request, text).prompt)
 
         return await self._run(encode, _characters(request))
 
@@ -180,8 +178,9 @@ class Inference:
         ticket: Ticket,
         request: _Request,
         prompt: Sequence[int],
-        rules: ReplyRules | None,
         whole: bool,
+        rules: ReplyRules | None = None,
+        branch_points: Sequence[int] = (),
     ) -> Replies:
         pool, options, context = ticket.pool, request.options, current_request.get()
         text, context_length = self._texts[pool], pool.context
@@ -195,6 +194,7 @@ class Inference:
             arrival=ticket.arrival,
             grammars=await compile_grammars(options, rules, text),
             rules=rules,
+            branch_points=branch_points,
             cache_salt=b"" if self._settings.share_prefixes else context.caller.encode(),
             request_id=context.request_id,
             origin=origin_of(pool.fingerprint, prompt),

@@ -28,6 +28,7 @@ class PreparedRequest:
     grammars: Grammars
     rules: ReplyRules | None
     """These are a chat's. A raw prompt has none."""
+    branch_points: Sequence[int]
     cache_salt: bytes
     """The request shares cached prefixes only with those that have the same salt."""
     request_id: str
@@ -70,6 +71,7 @@ class PreparedRequest:
             alternatives=options.top_logprobs,
             masked=self.masked,
             score_alternatives=options.prompt_logprobs,
+            branch_points=self.branch_points,
             cache_salt=self.cache_salt,
             request_id=self.request_id,
         )

@@ -71,6 +71,7 @@ class Link:
         self.instance = hello.instance
         self.device = hello.device
         self.version = hello.version
+        self.capabilities = frozenset(hello.capabilities)
         self.context = hello.context_length
         self.capacity = max(hello.max_sequences, 1)
         self.status = status
@@ -276,6 +277,8 @@ class Link:
             start.CopyFrom(sequence.start)
             start.id, start.run_ahead = seat.id, self._run_ahead
             start.exclusive = seat.id in self._suspects
+            if wire.CAPABILITY_BRANCH_POINTS not in self.capabilities:
+                start.ClearField("branch_points")
             start.tokens.extend(sequence.prompt)
             start.tokens.extend(sequence.reply)
             start.reply_length = len(sequence.reply)
