@@ -37,6 +37,8 @@ class Finish:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int = 0
+    """How many of `completion_tokens` came before the answer began."""
     first_token_seconds: float
     total_seconds: float
     request_id: str = field(compare=False)
@@ -156,6 +158,7 @@ def read_finish(finish: api.Finish) -> Finish:
         prompt_tokens=finish.prompt_tokens,
         cached_tokens=finish.cached_tokens,
         completion_tokens=finish.completion_tokens,
+        reasoning_tokens=finish.reasoning_tokens,
         first_token_seconds=finish.first_token_seconds,
         total_seconds=finish.total_seconds,
         request_id=finish.request_id,

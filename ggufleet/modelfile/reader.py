@@ -24,6 +24,9 @@ from ggufleet.modelfile.split import base_name, find_part, part_name
 
 _MIN_FILE_BYTES = 24
 
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}
+"""llama.cpp writes these types, but the gguf package does not know them yet."""
+
 
 def read_model(path: Path) -> ModelFile:
     """Reads a GGUF file of version 2 or 3, or a split one by its first part.
@@ -107,8 +110,12 @@ def _end(path: Path, entry: TensorEntry) -> int:
     try:
         kind = GGMLQuantizationType(entry.type_id)
     except ValueError:
+        name = _NEWER_TYPES.get(entry.type_id)
+        what = (
+            f"type {name}, which is not supported" if name else f"the unknown type {entry.type_id}"
+        )
         raise ModelError(
-            f"{path}: tensor {quote(entry.name)} has the unknown type {entry.type_id}; "
+            f"{path}: tensor {quote(entry.name)} has {what}; "
             "use a file in a standard quantization, such as Q8_0"
         ) from None
     block_size, block_bytes = GGML_QUANT_SIZES[kind]

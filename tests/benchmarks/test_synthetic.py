@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import shapes, synthetic
 from ggufleet.modelfile import read_model
+from tests.driver import read
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +41,18 @@ def test_a_shape_has_about_the_weights_that_its_name_says(name):
     billions = int(name.rpartition("-")[2].removesuffix("b"))
     weights = sum(math.prod(each.shape) for each in shapes.tensors(shapes.SHAPES[name], "F16"))
     assert abs(weights / 1e9 - billions) < 1
+
+
+@pytest.mark.parametrize("name", shapes.SHAPES)
+def test_every_shape_loads(name, tmp_path):
+    shape = shapes.SHAPES[name]
+    sizes = {
+        "ffn": min(shape.ffn, 256),
+        "experts": min(shape.experts, 8),
+        "expert_ffn": min(shape.expert_ffn, 96),
+    }
+    mix = "MXFP4" if shape.family == "gpt-oss" else "Q4_K_M"
+    synthetic.write(
+        shape._replace(layers=6, width=256, vocab=512, **sizes), mix, tmp_path / "a.gguf"
+    )
+    assert len(read(tmp_path / "a.gguf").layers) == 6

@@ -35,6 +35,13 @@ def test_tokenize_refuses_what_is_not_utf8(tiny_model):
     assert "not UTF-8 at byte 2" in err
 
 
+def test_inspect_sums_up_sizes_that_differ_by_layer(tmp_path):
+    write_variant(tmp_path / "a.gguf", "gemma-4-moe")
+    found = rows(ggufleet("inspect", tmp_path / "a.gguf")[0])
+    assert re.fullmatch(r"\d+ in \d+ of the layers, \d+ in 1 of the layers", found["kv heads"])
+    assert int(found["experts"]) > int(found["per token"]) > 0
+
+
 def test_inspect_describes_a_family_that_reorders_its_weights(tmp_path):
     path = tmp_path / "a qwen.gguf"
     write_variant(path, "qwen3", type=GGMLQuantizationType.Q8_0)

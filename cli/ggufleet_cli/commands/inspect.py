@@ -21,6 +21,10 @@ _SIZES = {
     "heads": "attention.head_count",
     "kv heads": "attention.head_count_kv",
     "head size": "attention.key_length",
+    "window": "attention.sliding_window",
+    "experts": "expert_count",
+    "per token": "expert_used_count",
+    "expert ffn": "expert_feed_forward_length",
     "context": "context_length",
 }
 
@@ -39,7 +43,7 @@ def inspect(model: str) -> None:
     _row("family", file.metadata.get("general.architecture", "none"))
     for label, key in _SIZES.items():
         if size := file.metadata.get(f"{file.metadata.get('general.architecture')}.{key}"):
-            _row(label, size)
+            _row(label, _by_layer(size) if isinstance(size, list) else size)
     tensors = file.tensors.values()
     _row("parameters", f"{sum(math.prod(tensor.shape) for tensor in tensors):,}")
     _row("types", *_types(tensors))
@@ -55,6 +59,10 @@ def inspect(model: str) -> None:
         _row("can run", "no")
         raise
     _row("can run", "yes")
+
+
+def _by_layer(sizes: list[object]) -> str:
+    return ", ".join(f"{size} in {count} of the layers" for size, count in Counter(sizes).items())
 
 
 def _types(tensors: Iterable[Tensor]) -> list[str]:

@@ -12,7 +12,7 @@ from ggufleet_cli.logs import escape
 
 _TIMEOUT_SECONDS = 10
 _HEADINGS = "WORKER", "HEALTH", "MODEL", "RUNNING", "WAITING", "KV CACHE", "MEMORY", "DEVICE"
-_OWN_MEMORY = "weights", "kv_cache", "workspace"
+_OWN_MEMORY = "weights", "kv_cache", "workspace", "recurrent_state"
 
 
 @click.command()
@@ -46,7 +46,7 @@ def _fields(worker: api.Worker) -> dict[str, Any]:
 def _row(worker: api.Worker) -> tuple[str, ...]:
     details = ["-"] * (len(_HEADINGS) - 2)
     if not worker.problem:
-        memory = f"{sum(worker.memory[each] for each in _OWN_MEMORY) / 2**20:,.0f} MiB"
+        memory = f"{sum(worker.memory.get(each, 0) for each in _OWN_MEMORY) / 2**20:,.0f} MiB"
         if "free" in worker.memory:
             memory += f", {worker.memory['free'] / 2**20:,.0f} free"
         details = [

@@ -4,12 +4,23 @@ import asyncio
 import json
 import math
 import re
+from dataclasses import fields
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from ggufleet import AsyncClient, ChatOptions, RequestError, UnknownModelError
+from ggufleet import (
+    AsyncClient,
+    ChatOptions,
+    Finish,
+    Model,
+    Piece,
+    RequestError,
+    Token,
+    ToolCall,
+    UnknownModelError,
+)
 from ggufleet.v1 import inference_pb2 as api
 from tests.ggufleet.client.fleets import THOUGHT_AND_CALLS, WEATHER, last_prompt
 from tests.tiny import IM_END
@@ -45,10 +56,54 @@ def test_the_options_cover_the_protocol():
     def names(kind):
         return set(kind.DESCRIPTOR.fields_by_name)
 
-    fields = names(api.GenerationOptions) | names(api.Format) | names(api.ChatRequest)
-    fields |= names(api.ToolChoice) - {"mode", "name"}
-    expected = fields - {"format", "options", "messages"} | {"choice_probabilities"}
+    known = names(api.GenerationOptions) | names(api.Format) | names(api.ChatRequest)
+    known |= names(api.ToolChoice) - {"mode", "name"}
+    expected = known - {"format", "options", "messages"} | {"choice_probabilities"}
     assert set(ChatOptions.__annotations__) == expected
+
+
+@pytest.mark.parametrize("kind", [Finish, Model, Piece, Token, ToolCall])
+def test_the_results_cover_the_protocol(kind):
+    message = api.Reply if kind is Piece else getattr(api, kind.__name__)
+    assert {each.name for each in fields(kind)} == set(message.DESCRIPTOR.fields_by_name) - {
+        "opening"
+    }
+
+
+def test_a_chats_tokens_and_their_text(real):
+    chat, options = "Rain?", {"tools": [WEATHER], "template_options": {"enable_thinking": False}}
+    ids = real.client.tokenize_chat(chat, **options)
+    assert len(ids) == real.client.chat(chat, max_tokens=1, **options).finish.prompt_tokens
+    text = real.client.detokenize(ids, spell_control=True)
+    assert "Rain?<|im_end|>" in text
+    assert "<|im_end|>" not in real.client.detokenize(ids)
+
+    async def both():
+        async with AsyncClient(real.address) as client:
+            return await client.tokenize_chat(chat, **options), await client.detokenize(
+                ids, spell_control=True
+            )
+
+    assert asyncio.run(both()) == (ids, text)
+
+
+def test_the_probability_of_each_choice(ask, real):
+    reply = ask(real, "generate", "x", choices=["yes", "no"], choice_probabilities=True)
+    assert list(reply.choice_probabilities) == ["yes", "no"]
+    assert sum(reply.choice_probabilities.values()) == pytest.approx(1)
+
+
+def test_streamed_arguments_join_into_the_whole_calls(ask, coordinator, worker):
+    worker.say(*THOUGHT_AND_CALLS)
+    reply = ask(coordinator, "chat", "Rain?", tools=[WEATHER], stream_arguments=True)
+    assert [json.loads(call.arguments)["city"] for call in reply.tool_calls] == ["Oslo", "Lima"]
+    assert 0 < reply.finish.reasoning_tokens < reply.finish.completion_tokens
+
+
+def test_an_error_has_its_code(ask, real):
+    with pytest.raises(RequestError) as refusal:
+        ask(real, "chat", "Q" * 2000)
+    assert refusal.value.code == "context_length_exceeded"
 
 
 def test_sampling_reaches_the_worker(ask, coordinator, worker):

@@ -49,6 +49,7 @@ BAD_FILES = {
     "alignment is 0": gguf_bytes([integer_key("general.alignment", 0)]),
     "alignment is 'wide'": gguf_bytes([text_key("general.alignment", "wide")]),
     "'a' has the unknown type 31": gguf_bytes(tensors=[tensor("a", kind=31)]),
+    "has type F8_E4M3, which is not supported": gguf_bytes(tensors=[tensor("a", kind=43)]),
     "'a' and 'b' overlap": gguf_bytes(tensors=[tensor("a", (9,)), tensor("b", offset=32)]),
     "tensor 'a' twice": gguf_bytes(tensors=[tensor("a"), tensor("a", offset=32)]),
     "not aligned to 32": gguf_bytes(tensors=[tensor("a", offset=4)]),
