@@ -19,6 +19,7 @@ from ggufleet_worker.model import load_model
 from tests.driver import drive
 from tests.families import VARIANTS, random_weights, write_variant
 from tests.families.tensors import FUSED
+from tests.ggufleet.convert.folders import edit_json
 from tests.kernels.cpu.oracle import ReferenceBackend
 from tests.tiny import TOKENS
 from tests.worker.model.checkpoints import transformers_model
@@ -28,7 +29,9 @@ pytestmark = pytest.mark.skipif(not SOURCE, reason="set GGUFLEET_LLAMA_CPP_SOURC
 
 
 def changes(name):
-    """The converter insists on an MTP block in Qwen3.5."""
+    if name == "mistral-window":  # the converter leaves Mistral's window out
+        return {"sliding_window": None}
+    # It insists on an MTP block in Qwen3.5.
     return {"mtp_num_hidden_layers": 1} if name.startswith("qwen3.5") else {}
 
 
@@ -38,7 +41,13 @@ def write_checkpoint(folder, config):
     for name, _, values in random_weights(config):
         if name.startswith("mtp."):  # which transformers has no module for
             weights[name] = values.astype(np.float32)
+        elif ".experts." in name and config["model_type"] == "qwen3_vl_moe_text":
+            # Qwen publishes these transposed, and transformers does not turn them back on saving.
+            name = name.replace("model.", "model.language_model.")
+            weights[name] = weights[name].mT.copy()
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    if "attn_factor" in (rope := config["rope_parameters"]):  # as published, not as it was run
+        edit_json(folder / "config.json", rope_parameters=rope)
     # The converter cuts Gemma's embeddings to the tokenizer's length.
     tokenizer = {"model": {"vocab": TOKENS}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))

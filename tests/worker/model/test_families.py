@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ggufleet_kernels.cpu.backend import CpuBackend
 from tests.driver import drive, read
 from tests.families import LENGTH, VARIANTS, write_variant
 from tests.kernels.cpu.oracle import ReferenceBackend
@@ -25,7 +26,7 @@ CASES = [
 
 def our_logits(path, context):
     capacity = {"batch_tokens": LENGTH, "sequences": LENGTH, "state_slots": 1}
-    with drive(ReferenceBackend(), read(path, context), **capacity) as driver:
+    with drive(CpuBackend(), read(path, context), **capacity) as driver:
         (logits,) = driver.logits([TOKENS[:context]])
     assert 1.5 < logits.std() < 3
     return logits
@@ -61,3 +62,15 @@ def test_logits_equal_llama_cpp(name, context, tmp_path):
         keys = {"rope.scaling.yarn_truncate": True}
         path = write_variant(tmp_path / "truncated.gguf", name, keys=keys)
     np.testing.assert_allclose(our_logits(path, context), theirs, rtol=0, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma-4-moe", "gemma-4-e", "gpt-oss"])
+def test_a_sequence_has_the_same_bits_alone_and_in_pieces_in_a_crowd(name, backend, tmp_path):
+    model = read(write_variant(tmp_path / "model.gguf", name))
+    with drive(backend(), model, state_slots=3) as driver:
+        (alone,) = driver.logits([TOKENS[:70]])
+        crowd = [TOKENS[100:130], TOKENS[:70], TOKENS[200:209]]
+        _, crowded, _ = driver.logits(crowd, [[7], [1, 1, 18, 2], [1]])
+    assert np.isfinite(alone).all()
+    np.testing.assert_array_equal(crowded, alone)

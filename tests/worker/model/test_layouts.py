@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from ggufleet_kernels.cpu.backend import CpuBackend
 from tests.driver import drive, read
 from tests.families import VARIANTS, write_variant
 from tests.families.tensors import FUSED, convert_weights
-from tests.kernels.cpu.oracle import ReferenceBackend
 
 
 def assert_same_logits(folder, variant, **changes):
     paths, results = [folder / "usual.gguf", folder / "other.gguf"], []
     for path, own in zip(paths, [{}, changes], strict=True):
         model = read(write_variant(path, variant, type=GGMLQuantizationType.Q8_0, **own))
-        with drive(ReferenceBackend(), model, state_slots=1) as driver:
+        with drive(CpuBackend(), model, state_slots=1) as driver:
             results += driver.logits([range(45)])  # past every variant's window
     assert paths[0].read_bytes() != paths[1].read_bytes()
     assert np.isfinite(results).all()

@@ -44,8 +44,11 @@ def test_every_family_has_a_variant_to_prove_it(tmp_path):
 def test_matrices_are_views_of_the_file(variant, tmp_path):
     file = read_model(write_variant(tmp_path / "model.gguf", variant, fuse=FUSED))
     inventory = take_inventory(load_model(file, USABLE))
-    for matrix in inventory.tables + inventory.matrices:
-        assert np.may_share_memory(matrix.data, file.tensors[matrix.name.split("[")[0]].data)
+    names = {matrix: matrix.name.split("[")[0] for matrix in inventory.tables + inventory.matrices}
+    for matrix, name in names.items():
+        assert np.may_share_memory(matrix.data, file.tensors[name].data)
+    stored = {name for name, tensor in file.tensors.items() if len(tensor.shape) > 1}
+    assert set(names.values()) == {name for name in stored if "conv1d" not in name}
 
 
 def test_layers_share_what_a_back_end_prepares_once(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from ggufleet_kernels.ops import Ops, T
 from ggufleet_kernels.weights import Attention, Norm
@@ -39,10 +40,10 @@ class Layer:
     def forward(self, ops: Ops[T], x: T, embeddings: T | None, next_norm: Norm) -> T:
         """`embeddings` is the result of `embed_layers`, in a model that has per-layer ones."""
         x = self.mixer.forward(ops, x, self.feed_forward.norm)
-        if self.embedding is None or embeddings is None:
+        if self.embedding is None:
             return self.feed_forward.forward(ops, x, next_norm)
         x = self.feed_forward.forward(ops, x, self.embedding.norm)
-        return self.embedding.forward(ops, x, embeddings, next_norm)
+        return self.embedding.forward(ops, x, cast(T, embeddings), next_norm)
 
 
 def load_layer(
