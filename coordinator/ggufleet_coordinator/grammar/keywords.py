@@ -165,8 +165,9 @@ class _Reader:
         return node
 
     def _malformed(self, path: str, value: Any, wanted: str) -> RequestError:
-        reason = f"is {json.dumps(value)[:80]}; it must be {wanted}"
-        return RequestError(f"{self._field}{path} {reason}", field=self._field)
+        shown = json.dumps(value)[:80]
+        found = f"has {shown} at {path.removeprefix('.')}" if path else f"is {shown}"
+        return RequestError.about(self._field, f"{found}; it must be {wanted}")
 
 
 def _join(base: str, reference: Any) -> str:

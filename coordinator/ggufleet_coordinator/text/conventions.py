@@ -5,6 +5,7 @@ call past reasoning and the levels of reasoning effort. Most skip what they do n
 """
 
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -80,6 +81,7 @@ class Conventions:
             self._probe([_QUESTION, _ANSWER | {"reasoning_content": ""}, _QUESTION])
         )
         self._reasoning_as_part = "thinking" in words.keys and self._takes_reasoning_as_part()
+        self._arguments_as_text, self._null_beside_calls = self._call_conventions()
         calling = _ANSWER | {"tool_calls": [_CALL]}
         self._one_text_beside_calls = (
             "thinking" in words.keys
@@ -119,7 +121,7 @@ class Conventions:
         self, messages: Sequence[Message], tools: Tools, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         """All that the template reads of a chat, under the names that it reads."""
-        chat = [self._with_reasoning(message) for message in messages]
+        chat = [self._with_calls(self._with_reasoning(message)) for message in messages]
         return self._variables(chat, tools, self._with_effort(options))
 
     def _variables(
@@ -169,6 +171,22 @@ class Conventions:
             self._shapes.clear()
         self._shapes[key] = left_out
         return left_out
+
+    def _with_calls(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        return _respelled_calls(message, self._arguments_as_text, self._null_beside_calls)
+
+    def _call_conventions(self) -> tuple[bool, bool]:
+        """Whether a call is shown only with its arguments as JSON text, and with null content."""
+        call = _CALL | {"function": {"name": "f", "arguments": {"a": _FENCE}}}
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        for as_text, null in itertools.product((False, True), repeat=2):
+            chat = [_QUESTION, _respelled_calls(calling, as_text, null), _RESULT]
+            text = self._probe(chat, [_TOOL]) or ""
+            if _FENCE in text and f"{{'a': '{_FENCE}'}}" not in text:  # Python's spelling
+                return as_text, null
+        return False, False
 
     def _with_reasoning(self, message: Message) -> Message:
         reasoning, content = message.get("reasoning_content"), message.get("content")
@@ -260,6 +278,18 @@ def _fold_system(messages: list[Message], *, keep_first: bool) -> list[Message]:
             folded.append(message | {"role": role})
         after_system = system
     return folded
+
+
+def _respelled_calls(message: Message, as_text: bool, null: bool) -> Message:
+    calls = message["tool_calls"]
+    if as_text:
+        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+        calls = [
+            call | {"function": call["function"] | {"arguments": text}}
+            for call, text in zip(calls, texts, strict=True)
+        ]
+    # Such a template would show any content in place of the calls, and the calls matter more.
+    return message | {"tool_calls": calls} | ({"content": None} if null else {})
 
 
 def _parts(reasoning: str, content: str | None) -> list[dict[str, str]]:

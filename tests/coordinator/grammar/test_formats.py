@@ -94,7 +94,7 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(9000)) + 'a90
 @pytest.mark.parametrize(
     ("format", "message"),
     [
-        ({"json_schema": {"items": {"anyOf": [3]}}}, r"json_schema.items.anyOf\[0\] is 3; it must"),
+        ({"json_schema": {"items": {"anyOf": [3]}}}, r"has 3 at items.anyOf\[0\]; it must"),
         ({"json_schema": {"type": "text"}}, "Invalid type: text"),
         ({"json_schema": {"pattern": "^(?!(a)b)[z-a]"}}, "cannot be used.*range"),
         ({"json_schema": {"not": {"pattern": "[z-a]"}}}, "it cannot be checked"),
@@ -102,7 +102,7 @@ CHAIN = "start: a0\n" + "".join(f"a{i}: a{i + 1}\n" for i in range(9000)) + 'a90
         ({"json_schema": {"$ref": "#"}}, "it allows no text"),
         (
             {"json_schema": {"minLength": "é" * 70, "type": "string"}},
-            "minLength is .* a whole number$",
+            "at minLength; it must be a whole number$",
         ),
         ({"json_schema": "false"}, "Unsatisfiable"),
         ({"json_schema": "[]"}, r"json_schema is \[\]; it must be a JSON Schema object"),

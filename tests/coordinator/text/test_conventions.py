@@ -116,6 +116,20 @@ def test_a_template_that_insists_on_reasoning_is_given_an_empty_one():
     assert prompt(template_of(body), chat("user:u", "assistant:a")) == "u()a"
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ call.function.arguments | tojson }}",
+        "{{ call.function.arguments }}",
+        "{{ '' + call.function.arguments if m.content is none }}",
+    ],
+)
+def test_a_call_s_arguments_are_given_in_the_form_that_shows_as_json(body):
+    _, template = load(template_of("{% for call in m.tool_calls %}" + body + "{% endfor %}"))
+    call = {"id": "a", "function": {"name": "f", "arguments": {"on": True}}}
+    assert template.layout([{"role": "assistant", "tool_calls": [call]}]) == '{"on": true}'
+
+
 def test_a_template_that_loops_over_tools_is_given_a_list():
     source = "{% for tool in tools %}{% endfor %}" + ANY_ROLE
     assert prompt(source, chat("user:u")) == "user:u;"

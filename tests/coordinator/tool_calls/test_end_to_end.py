@@ -116,7 +116,7 @@ def calling(**call):
         ({"tools": TOOLS, "tool_choice": "required", "regex": "a"}, "format is set"),
         (
             {"tools": [{"name": "a", "parameters": {"if": 3}}], "tool_choice": "required"},
-            r"tools\[0\].parameters.if is 3; it must be a JSON Schema object",
+            r"tools\[0\].parameters has 3 at if; it must be a JSON Schema object",
         ),
         (calling(arguments="{}"), r"tool_calls\[0\].name is empty"),
         ({"template_options": {"messages": []}}, "'messages' is reserved"),
