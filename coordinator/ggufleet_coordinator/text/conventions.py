@@ -32,6 +32,8 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _USUAL_EFFORTS = ("low", "medium", "high")
 _EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 
+_LANGUAGE_OPTIONS = ("source_lang_code", "target_lang_code")
+
 _REMEMBERED_SHAPES = 4096
 # This stands on both sides of a sample text. It is digits, which escaping and case leave alone.
 _FENCE = "9081726354"
@@ -68,6 +70,9 @@ class Conventions:
         self._words, self._render = words, render
         self._shapes: dict[bytes, tuple[int, ...] | None] = {}
         """By a digest of a chat's shape, what `_left_out` found."""
+
+        self.required_options = [name for name in _LANGUAGE_OPTIONS if name in words.keys]
+        """TranslateGemma's template reads these from a part of each user message."""
 
         # Most templates test `tools` for None, but one that is meant for tools loops over them.
         self._no_tools: list[Any] | None = None
@@ -128,6 +133,15 @@ class Conventions:
         self, messages: Sequence[Message], tools: Tools, options: Mapping[str, Any]
     ) -> dict[str, Any]:
         variables: dict[str, Any] = {"documents": None, "add_generation_prompt": True}
+        if self.required_options:
+            # Only sample chats come without them.
+            part = {"type": "text"} | {x: options.get(x, "en") for x in self.required_options}
+            messages = [
+                each | {"content": [part | {"text": each["content"]}]}
+                if each["role"] == "user"
+                else each
+                for each in messages
+            ]
         if self._tools_as_text:  # FireFunction's template leaves these two to its caller
             variables["functions"] = json.dumps(list(tools), indent=2, ensure_ascii=False)
             variables["datetime"] = f"{datetime.now():%b %d %Y}"

@@ -188,6 +188,9 @@ class _Compiled:
         for name in options:
             if _RESERVED.fullmatch(name) or name in self._template.globals:
                 raise RequestError(f"the template option {name[:80]!r} is reserved: leave it out")
+        if missing := [name for name in self.conventions.required_options if name not in options]:
+            reason = f"lacks {' and '.join(missing)}, which the model's chat template needs"
+            raise RequestError.about("template_options", reason)
         chat = [_prepared(message) for message in messages]
         _check_strings([chat, list(tools), options])
         return chat

@@ -130,6 +130,14 @@ def test_a_call_s_arguments_are_given_in_the_form_that_shows_as_json(body):
     assert template.layout([{"role": "assistant", "tool_calls": [call]}]) == '{"on": true}'
 
 
+def test_a_translator_s_languages_come_from_the_options():
+    part = "m.content[0]"
+    source = template_of(f"{{{{ {part}.source_lang_code }}}}:{{{{ {part}.text }}}}")
+    assert prompt(source, chat("user:Hei"), {"source_lang_code": "no"}) == "no:Hei"
+    with pytest.raises(RequestError, match=r"^template_options lacks source_lang_code"):
+        prompt(source, chat("user:Hei"))
+
+
 def test_a_template_that_loops_over_tools_is_given_a_list():
     source = "{% for tool in tools %}{% endfor %}" + ANY_ROLE
     assert prompt(source, chat("user:u")) == "user:u;"

@@ -13,7 +13,7 @@ from tests.coordinator.text.vocabularies import (
     tokenizer_of,
 )
 
-# Speech models, and a translator that takes language codes in place of text, hold no chats.
+# Speech models' templates call llama.cpp's own functions. The translator has a test of its own.
 NO_CHATS = re.compile("-tts|translategemma")
 CONTROL = re.compile(r"<[|\uff5c][^\s<>{}'\"]+[|\uff5c]>|\[/?[A-Z_]{4,}\]")
 BUILT_FROM_PIECES = ["<\uff5chy_User:opensource\uff5c>", "<\uff5chy_Assistant:opensource\uff5c>"]
@@ -114,6 +114,14 @@ def test_the_reasoning_before_a_call_is_shown(templates, name):
     result = said("tool", "Wet", tool_call_id=call["id"], name="f")
     text = templates[name][1].layout([CHAT[1], calling, result])
     assert text.count("Check first.") == 1
+
+
+def test_the_translator_takes_its_languages_as_options(templates, shared):
+    source = (shared / "chat-templates/google-translategemma-4b-it.jinja").read_text()
+    tokenizer = tokenizer_of(byte_level_file(template=source))
+    languages = {"source_lang_code": "de", "target_lang_code": "fr"}
+    text = tokenizer.decode(ChatTemplate(tokenizer).encode([said("user", "Hallo")], (), languages))
+    assert re.search(r"German .* into French.*Hallo", text, re.DOTALL)
 
 
 def test_branch_points_are_never_late(templates):

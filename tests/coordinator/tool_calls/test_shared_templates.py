@@ -23,8 +23,7 @@ CONTROL = re.compile(r"<\|[\w:\"|]+\|?>|<\w+\|>|<\uff5c[^<>\s\uff5c]+\uff5c>|\[/
 UNSUPPORTED = {
     "GigaChat3-10B-A1.8B": "a call is a second turn, after the token that ends the first",
     "MiniMax-M3": "nested values are nested XML elements",
-    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "it needs arguments as text, and no content",
-    "meetkai-functionary-medium-v3.2": "it needs arguments as text",
+    "meetkai-functionary-medium-v3.2": "its calls are not learned from the samples",
 }
 """These can render a call, and we refuse tools for them."""
 
