@@ -1,4 +1,4 @@
-"""Converts Llama-architecture models from safetensors to GGUF."""
+"""Converts Llama, Mistral and Granite models from safetensors to GGUF."""
 
 from ggufleet.convert.writer import QUANTS, convert
 

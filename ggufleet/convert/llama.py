@@ -23,11 +23,22 @@ class Weight(NamedTuple):
     order: NDArray[np.int_]
 
 
+class Part(NamedTuple):
+    """A module that every layer has: its name in the checkpoint, and in GGUF."""
+
+    source: str
+    name: str
+    shape: tuple[int, ...]
+    has_bias: bool = False
+
+
 class Llama:
-    """A config.json. Raises ModelError for whatever GGUF's `llama` would compute differently."""
+    """A config.json. Raises ModelError for whatever its GGUF file would compute differently."""
+
+    architecture = "llama"
 
     def __init__(self, config: Settings) -> None:
-        _check_is_llama(config)
+        _check_is_plain(config)
         self._folder = config.path.parent
         self.vocabulary_size = config.count("vocab_size")
         self._context = config.count("max_position_embeddings", 2048)
@@ -85,25 +96,23 @@ class Llama:
                 order = order.reshape(-1, 2, self._head_size // 2).swapaxes(1, 2).ravel()
             weights.append(Weight(name, checkpoint[source], order))
         if unused := unused - {_HEAD}:  # which may be a copy of the embeddings
-            raise unsupported(self._folder, f"tensor {min(unused)!r} has no place in a Llama")
+            raise unsupported(self._folder, f"tensor {min(unused)!r} has no place in the model")
         if (divisors := self._rope.divisors) is not None:
             weights.append(Weight("rope_freqs.weight", divisors, np.arange(len(divisors))))
         return weights
 
     def _tensors(self, checkpoint: Checkpoint) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         """Each tensor's name in the checkpoint, its name in GGUF, and its shape."""
-        width, ffn = self._width, self._ffn_width
+        width = self._width
         queries, keys = self._heads * self._head_size, self._kv_heads * self._head_size
-        parts: list[tuple[str, str, tuple[int, ...], bool]] = [
-            ("input_layernorm", "attn_norm", (width,), False),
-            ("self_attn.q_proj", "attn_q", (queries, width), self._attention_bias),
-            ("self_attn.k_proj", "attn_k", (keys, width), self._attention_bias),
-            ("self_attn.v_proj", "attn_v", (keys, width), self._attention_bias),
-            ("self_attn.o_proj", "attn_output", (width, queries), False),
-            ("post_attention_layernorm", "ffn_norm", (width,), False),
-            ("mlp.gate_proj", "ffn_gate", (ffn, width), False),
-            ("mlp.up_proj", "ffn_up", (ffn, width), False),
-            ("mlp.down_proj", "ffn_down", (width, ffn), False),
+        parts = [
+            Part("input_layernorm", "attn_norm", (width,)),
+            Part("self_attn.q_proj", "attn_q", (queries, width), self._attention_bias),
+            Part("self_attn.k_proj", "attn_k", (keys, width), self._attention_bias),
+            Part("self_attn.v_proj", "attn_v", (keys, width), self._attention_bias),
+            Part("self_attn.o_proj", "attn_output", (width, queries)),
+            Part("post_attention_layernorm", "ffn_norm", (width,)),
+            *self._feed_forward(),
         ]
         # A tied model may keep its one table under either name, or under both.
         tables = [name for name in (_EMBEDDING, _HEAD) if name in checkpoint]
@@ -120,6 +129,13 @@ class Llama:
         if differ or not self._tied:
             yield _HEAD, "output.weight", (self.vocabulary_size, width)
 
+    def _feed_forward(self) -> list[Part]:
+        return [
+            Part("mlp.gate_proj", "ffn_gate", (self._ffn_width, self._width)),
+            Part("mlp.up_proj", "ffn_up", (self._ffn_width, self._width)),
+            Part("mlp.down_proj", "ffn_down", (self._width, self._ffn_width)),
+        ]
+
 
 class _Rope(NamedTuple):
     base: float
@@ -127,9 +143,7 @@ class _Rope(NamedTuple):
     divisors: NDArray[np.float64] | None = None  # one for each frequency
 
 
-def _check_is_llama(config: Settings) -> None:
-    if config.get("model_type") not in ("llama", "mistral"):
-        raise config.refusal("model_type", "'llama' or 'mistral'")
+def _check_is_plain(config: Settings) -> None:
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise config.refusal("hidden_act", "'silu'")
     for key in ("quantization_config", "rope_interleaved"):

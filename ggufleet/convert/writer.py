@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ggufleet.convert.checkpoint import read_checkpoint, to_float32
+from ggufleet.convert.granite import Granite, GraniteMoe
 from ggufleet.convert.llama import Llama, Weight
 from ggufleet.convert.settings import read_settings
 from ggufleet.convert.vocabulary import add_vocabulary
@@ -31,6 +32,7 @@ SETTINGS_FILES = (
 )
 PARTIAL_SUFFIX = ".partial"
 
+_MODEL_TYPES = {"llama": Llama, "mistral": Llama, "granite": Granite, "granitemoe": GraniteMoe}
 _FILE_TYPES = {
     "F16": LlamaFileType.MOSTLY_F16,
     "BF16": LlamaFileType.MOSTLY_BF16,
@@ -46,8 +48,8 @@ def convert(source: Path, target: Path, quant: str = "F16") -> None:
     """Converts a Hugging Face folder. `target` appears, or is replaced, only once it is whole.
 
     Matrices get the type `quant`, one of QUANTS in either case, or F16 if their rows do not divide
-    into Q8_0's blocks. Vectors are F32. Raises ModelError for a model that GGUF would not describe
-    faithfully.
+    into Q8_0's blocks. Vectors and routers are F32. Raises ModelError for a model that GGUF would
+    not describe faithfully.
     """
     quant = quant.upper()
     if quant not in QUANTS:
@@ -68,8 +70,10 @@ def convert(source: Path, target: Path, quant: str = "F16") -> None:
 def describe(source: Path) -> tuple[Llama, GGUFWriter]:
     """Reads SETTINGS_FILES alone, so a model can be refused before its weights are downloaded."""
     config = read_settings(source / "config.json")
-    llama = Llama(config)
-    writer = GGUFWriter(None, "llama")
+    if (model_type := str(config.get("model_type"))) not in _MODEL_TYPES:
+        raise config.refusal("model_type", " or ".join(map(repr, _MODEL_TYPES)))
+    llama = _MODEL_TYPES[model_type](config)
+    writer = GGUFWriter(None, llama.architecture)
     llama.add_metadata(writer)
     add_vocabulary(writer, config, llama.vocabulary_size)
     return llama, writer
@@ -78,7 +82,7 @@ def describe(source: Path) -> tuple[Llama, GGUFWriter]:
 def _write(
     writer: GGUFWriter, weights: list[Weight], quant: GGMLQuantizationType, target: Path
 ) -> None:
-    kinds = [_type_for(weight.values.shape, quant) for weight in weights]
+    kinds = [_type_for(weight, quant) for weight in weights]
     for weight, kind in zip(weights, kinds, strict=True):
         shape = gguf.quant_shape_to_byte_shape(weight.values.shape, kind)
         writer.add_tensor_info(weight.name, shape, np.dtype(np.uint8), math.prod(shape), kind)
@@ -98,8 +102,9 @@ def _write(
         partial.unlink(missing_ok=True)
 
 
-def _type_for(shape: tuple[int, ...], quant: GGMLQuantizationType) -> GGMLQuantizationType:
-    if len(shape) == 1:
+def _type_for(weight: Weight, quant: GGMLQuantizationType) -> GGMLQuantizationType:
+    shape = weight.values.shape
+    if len(shape) == 1 or ".ffn_gate_inp." in weight.name:  # rounding would change a router's picks
         return GGMLQuantizationType.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[quant]
     return GGMLQuantizationType.F16 if shape[-1] % block_size else quant

@@ -21,7 +21,7 @@ from ggufleet_cli.flags import find_model, flag, log_flag
 )
 @log_flag()
 def convert(source: str, target: Path, quant: str) -> None:
-    """Write the Llama-architecture model in SOURCE as the GGUF file TARGET.
+    """Write the Llama, Mistral or Granite model in SOURCE as the GGUF file TARGET.
 
     SOURCE is a folder with config.json, tokenizer.json and safetensors, or hf:OWNER/REPO.
     """

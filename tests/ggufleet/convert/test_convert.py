@@ -26,6 +26,12 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.5,
+    "logits_scaling": 0.8,
+}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -58,8 +64,13 @@ def save_with_transformers(folder, dtype, shard_size="1GB"):
         ("bfloat16", "1GB", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
         ("bfloat16", "1GB", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
         ("bfloat16", "1GB", {"model_type": "mistral", "sliding_window": None, "rms_norm_eps": 0.1}),
+        ("bfloat16", "1GB", {"model_type": "granite", **GRANITE}),
+        ("bfloat16", "1GB", {"model_type": "granitemoe", "num_local_experts": 4, **GRANITE}),
     ],
-    ids=["plain", "tied shards", "biases", "llama3", "llama3 in v5", "linear", "mistral"],
+    ids=[
+        *("plain", "tied shards", "biases", "llama3", "llama3 in v5", "linear", "mistral"),
+        *("granite", "granite with experts"),
+    ],
 )
 def test_llama_cpp_gives_the_logits_of_transformers(folder, target, dtype, shard_size, changes):
     edit_json(folder / "config.json", **changes)
