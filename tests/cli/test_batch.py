@@ -1,5 +1,7 @@
 import json
-import signal
+import os
+import pty
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,7 +11,7 @@ from openai.types.chat import ChatCompletion
 from ggufleet import Client, GgufleetError
 from ggufleet_cli.batch import sending
 from ggufleet_cli.batch.files import read_requests
-from tests.cli.command import ggufleet, gone, running
+from tests.cli.command import COMMAND, environment, ggufleet, gone, running
 from tests.coordinator.processes import eventually
 
 
@@ -86,25 +88,37 @@ def test_a_second_run_keeps_answers_and_redoes_failed_and_torn_lines(batch, tmp_
         assert output.read_bytes() == contents
 
 
+def test_a_terminal_shows_progress(served, tmp_path):
+    screen, terminal = pty.openpty()
+    command = COMMAND, "batch", "--url", served.url, "-i", "-", "-o", tmp_path / "out"
+    subprocess.run(command, input=line("a"), stderr=terminal, env=environment(), check=True)
+    assert b"| 1/1 [" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_the_grpc_port_is_told_from_the_http_port(served):
+    [request] = read_requests([line("a")])
+    with pytest.raises(GgufleetError, match="does not speak HTTP"):
+        sending.Endpoint(f"http://{served.grpc}").answer(request)
+
+
 def test_a_model_of_its_own_goes_on_after_an_interruption(endless_model, tmp_path):
     output = tmp_path / "out"
-    lines = [line(str(number), max_tokens=60) for number in range(40)]
-    (tmp_path / "in").write_bytes(b"\n".join(lines))
+    (tmp_path / "in").write_bytes(b"\n".join([line("0"), line("1", max_tokens=30_000), line("2")]))
     arguments = "batch", endless_model, "-i", tmp_path / "in", "-o", output
     with running(*arguments, "--concurrency", 1) as first:
         eventually(lambda: output.exists() and output.stat().st_size, 60)
         children = first.children()
-        first.process.send_signal(signal.SIGSTOP)
         assert "another batch is writing" in ggufleet(*arguments, status=1)[1]
         first.process.terminate()
-        first.process.send_signal(signal.SIGCONT)
         assert first.process.wait() == 130
         assert gone(children)
-    earlier = results(output)
-    assert 0 < len(earlier) < 40
+    [earlier] = results(output)
+    (tmp_path / "in").write_bytes(b"\n".join(map(line, "012")))
     ggufleet(*arguments)
-    assert results(output)[: len(earlier)] == earlier
-    assert sorted(int(each["custom_id"]) for each in results(output)) == list(range(40))
+    assert results(output)[0] == earlier
+    assert sorted(each["custom_id"] for each in results(output)) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import BadStatusLine, HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -58,6 +58,10 @@ class Endpoint:
             try:
                 response, body = self._post(request)
             except (OSError, HTTPException) as error:
+                if type(error) is BadStatusLine:  # Its subclass stands for a lost connection.
+                    raise GgufleetError(
+                        f"{self._url} does not speak HTTP; give --url the --http-port, not gRPC's"
+                    ) from None
                 problem = f"{self._url} does not answer over HTTP ({error})"
             else:
                 if response.status == HTTPStatus.TOO_MANY_REQUESTS:

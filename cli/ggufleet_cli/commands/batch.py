@@ -1,4 +1,5 @@
 import logging
+import shutil
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -104,11 +105,14 @@ def _answer(
     file: BinaryIO,
 ) -> int:
     """Append each result to the file as it comes, and return how many failed."""
-    failed = 0
+    failed, total = 0, earlier + len(requests)
+    columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on a terminal with no size.
     with (
         fleet as (endpoint, tend),
         closing(answer_all(endpoint, requests, concurrency, tend)) as results,
-        tqdm(total=earlier + len(requests), initial=earlier, unit="line", disable=None) as bar,
+        tqdm(
+            total=total, initial=earlier, unit="line", ncols=columns, nrows=rows, disable=None
+        ) as bar,
         logging_redirect_tqdm(),
     ):
         for result in results:
