@@ -21,11 +21,13 @@ class Gaps:
     A Histogram's lock would be too slow for every token, so only the event loop may write these.
     """
 
-    __slots__ = ("counts", "seconds")
+    __slots__ = ("counts", "last_bucket", "last_gap", "seconds")
 
     def __init__(self) -> None:
         self.counts = [0] * (len(LATENCY_BUCKETS) + 1)
         self.seconds = 0.0
+        self.last_gap, self.last_bucket = 0.0, 0
+        """The sequences of one step mostly have the same gap, so its bucket is looked up once."""
 
 
 class _TokenGaps(Collector):

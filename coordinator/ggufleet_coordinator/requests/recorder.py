@@ -40,7 +40,9 @@ class MetricsRecorder:
     def record_token(self, now: float) -> None:
         if self._last_token_at:
             seconds, gaps = now - self._last_token_at, self._gaps
-            gaps.counts[bisect_left(LATENCY_BUCKETS, seconds)] += 1
+            if seconds != gaps.last_gap:
+                gaps.last_gap, gaps.last_bucket = seconds, bisect_left(LATENCY_BUCKETS, seconds)
+            gaps.counts[gaps.last_bucket] += 1
             gaps.seconds += seconds
         self._last_token_at = now
 
