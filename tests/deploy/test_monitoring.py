@@ -23,7 +23,7 @@ RULES = ROOT / "helm/files/alerts.yaml"
 _AS_IF_ON_A_GPU = """
 import pynvml
 from ggufleet_kernels.cpu.backend import CpuBackend
-from tests.worker.telemetry.test_metrics import UUID, Nvml
+from tests.worker.service.test_metrics import UUID, Nvml
 CpuBackend.gpu_uuid, pynvml.nvmlLib = UUID, Nvml()
 pynvml._nvmlGetFunctionPointer = pynvml.nvmlLib.function
 """

@@ -19,10 +19,10 @@ from ggufleet.v1 import worker_pb2_grpc
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.service.attach import WorkerService
 from ggufleet_worker.service.health import SERVICE_NAME, Health
+from ggufleet_worker.service.metrics import EngineMetrics
 from ggufleet_worker.service.signals import until_signalled
 from ggufleet_worker.service.watchdog import watched
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.telemetry.metrics import EngineMetrics
 
 __all__ = ["WorkerSettings", "run_worker"]
 

@@ -55,6 +55,10 @@ class CudaBackend:
                 buffer.address = gpu.allocate(buffer.nbytes, buffer.name, zeroed=True)
             self.kv_cache = gpu.allocate(caches["kv_cache"], "KV cache")
             storage.place_caches(self.kv_cache, self.layout)
+            if states := storage.buffers("recurrent_state"):
+                for buffer in states:
+                    buffer.nbytes *= self.layout.state_slots
+                gpu.allocate_together(states, "recurrent state")
             # The host prepares and reads one step in one half while the device uses the other.
             self._inputs = (
                 gpu.pinned(2 * storage.step.nbytes, np.uint8).view(np.int32).reshape(2, -1)

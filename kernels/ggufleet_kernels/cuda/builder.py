@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div
-from ggufleet_kernels.cuda.program import Buffer, Define, Kernel, Launch, Target
+from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target
 from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.cuda.tiling import MatmulShape, tile_matmul
 from ggufleet_kernels.weights import Matrix, Norm
@@ -48,7 +48,7 @@ class GraphBuilder:
         kernel: Kernel,
         grid: tuple[int, int, int],
         threads: int,
-        arguments: Sequence[Buffer | None],
+        arguments: Sequence[Argument],
         shared_bytes: int = 0,
     ) -> None:
         """Every kernel takes the step before `arguments`."""
@@ -61,7 +61,7 @@ class GraphBuilder:
         inputs: Value,
         matrices: Sequence[Matrix],
         epilogue: str,
-        arguments: Sequence[Buffer | None],
+        arguments: Sequence[Argument],
         defines: Mapping[str, Define] | None = None,
     ) -> None:
         """Multiply by each matrix, and finish as src/epilogues.cuh says. Outputs lie end to end,

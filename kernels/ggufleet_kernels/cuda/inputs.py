@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.sampling import ADJUSTMENT, SAMPLING
-from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS, STATE, Step
+from ggufleet.step import CONV_TAPS, MAX_ADJUSTMENTS, PAGE_TOKENS, STATE, STATE_RING, Step
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.attention_tasks import (
     TASK_WORDS,
@@ -19,7 +19,7 @@ from ggufleet_kernels.cuda.attention_tasks import (
 )
 from ggufleet_kernels.cuda.layout import ceil_div
 
-_HEADER_WORDS = 13
+_HEADER_WORDS = 14
 _GROUP_WORDS = 3
 _RUN_WORDS = 3 + STATE.itemsize // 4
 
@@ -49,9 +49,10 @@ def pack_step(
         positions = step.starts[sequence] + place
     page, within = np.divmod(positions, PAGE_TOKENS)
 
+    runs, long_runs = _runs(step)
     arrays = [
         *(step.tokens, positions, step.sampled_rows, _words(step.sampling), step.pages),
-        *(_words(step.adjustments), _words(step.masks), _runs(step)),
+        *(_words(step.adjustments), _words(step.masks), runs),
     ]
     sizes = [len(step.tokens), len(step.counts), len(step.sampled_rows), step.masks.shape[1]]
     task_counts = []
@@ -63,20 +64,24 @@ def pack_step(
 
     first = _HEADER_WORDS + _GROUP_WORDS * len(task_rows)
     *offsets, end = accumulate(map(len, arrays), initial=first)
-    header = [*sizes, first_proposal, *offsets[:8]]
+    header = [*sizes, long_runs, first_proposal, *offsets[:8]]
     for group in zip(offsets[8::2], offsets[9::2], task_counts, strict=True):
         header += group
     np.concatenate((header, *arrays), out=out[:end], casting="same_kind")
     return end
 
 
-def _runs(step: Step) -> Ints:
-    """A RecurrentRun for each sequence, if the model has recurrent layers."""
+def _runs(step: Step) -> tuple[Ints, int]:
+    """A hybrid's RecurrentRuns, and how many at their front do not fit the ring."""
     if not len(step.states):
-        return _words(step.states)
-    first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
-    states = _words(step.states).reshape(len(step.states), -1)
-    return np.column_stack((first_rows, step.starts, step.starts + step.counts, states)).ravel()
+        return _words(step.states), 0
+    first_rows, ends = step.counts.cumsum(dtype=np.int32) - step.counts, step.starts + step.counts
+    runs = np.column_stack(
+        (first_rows, step.starts, ends, _words(step.states).reshape(len(ends), -1))
+    )
+    spans = ends - step.states["position"]
+    long_runs = int(np.count_nonzero(spans + CONV_TAPS - 1 > STATE_RING))
+    return (runs[(-spans).argsort()] if long_runs else runs).ravel(), long_runs
 
 
 def _words(array: NDArray[Any]) -> Ints:

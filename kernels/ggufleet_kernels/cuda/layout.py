@@ -75,7 +75,9 @@ def repack_defines(matrix: Matrix) -> dict[str, str | int]:
 
 
 def matrix_bytes(matrix: Matrix) -> int:
-    return round_up(matrix.rows, TILE) * ceil_div(matrix.columns, CHUNK) * chunk_bytes(matrix)
+    """Its size on the device, where each expert of a stack begins a panel."""
+    rows = matrix.stack * round_up(matrix.rows // matrix.stack, PANEL_ROWS)
+    return round_up(rows, TILE) * ceil_div(matrix.columns, CHUNK) * chunk_bytes(matrix)
 
 
 def row_stats_bytes(width: int) -> int:

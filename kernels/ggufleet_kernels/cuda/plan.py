@@ -7,11 +7,11 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.attention import task_rows
 from ggufleet_kernels.cuda.builder import GraphBuilder
+from ggufleet_kernels.cuda.delta_net import slot_bytes
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import Recorder, repack_kernel
 from ggufleet_kernels.cuda.storage import Storage
-from ggufleet_kernels.dense_only import DenseOnly
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Matrix
@@ -38,7 +38,9 @@ class Plan:
     def __init__(self, forward: Forward, capacity: Capacity, target: Target) -> None:
         inventory = Inventory()
         forward(inventory)
-        shape = CacheShape(inventory.attentions, 0, capacity)
+        shape = CacheShape(
+            inventory.attentions, sum(map(slot_bytes, inventory.delta_nets)), capacity
+        )
         self.storage = Storage(shape, inventory.matrices[-1].columns)
         self.launches: dict[Size, list[Launch]] = {}
         most_rows = {
@@ -52,7 +54,7 @@ class Plan:
         }
         for size in sorted(sizes):
             recorder = Recorder(GraphBuilder(self.storage, target, *size))
-            self.logits = forward(DenseOnly(recorder))
+            self.logits = forward(recorder)
             recorder.select(self.logits)
             self.launches[size] = recorder.graph.launches
         self.task_rows = {

@@ -61,6 +61,21 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Within:
+    """An argument that points into a buffer, so that each layer need not have its own kernel."""
+
+    buffer: Buffer
+    offset: int
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
+
+
+Argument = Buffer | Within | None
+
+
+@dataclass(frozen=True)
 class Launch:
     """One kernel launch. Shapes and scales are compiled in, so every argument is a pointer."""
 
@@ -68,7 +83,7 @@ class Launch:
     kernel: Kernel
     grid: tuple[int, int, int]
     threads: int
-    arguments: tuple[Buffer | None, ...]
+    arguments: tuple[Argument, ...]
     shared_bytes: int = 0
 
 

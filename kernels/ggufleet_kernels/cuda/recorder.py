@@ -5,14 +5,27 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufleet.errors import DeviceError
 from ggufleet.sampling import CANDIDATES, GREEDY_BELOW, MAX_ALTERNATIVES
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.attention import attend, qkv
 from ggufleet_kernels.cuda.builder import GraphBuilder, Value
+from ggufleet_kernels.cuda.delta_net import delta_net
+from ggufleet_kernels.cuda.experts import mix, mix_beside
 from ggufleet_kernels.cuda.inputs import step_words
 from ggufleet_kernels.cuda.layout import HEADROOM, TILE, ceil_div, round_up
-from ggufleet_kernels.cuda.program import Buffer, Kernel
-from ggufleet_kernels.weights import Activation, Attention, Floats, Matrix, Norm
+from ggufleet_kernels.cuda.program import Buffer, Kernel, Within
+from ggufleet_kernels.weights import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Floats,
+    LayerEmbeddings,
+    Matrix,
+    Norm,
+    ParallelExperts,
+)
 
 _SLICE = 16384  # logits for a block of select.cu
 
@@ -37,6 +50,9 @@ class Recorder:
 
     def attend(self, q: Value, attention: Attention) -> Value:
         return attend(self.graph, q, attention)
+
+    def delta_net(self, x: Value, layer: DeltaNet) -> Value:
+        return delta_net(self.graph, x, layer)
 
     def gate_up(self, x: Value, gate: Matrix, up: Matrix, activation: Activation = "silu") -> Value:
         out = self._storage.activations("hidden", gate.rows, 2)
@@ -77,6 +93,55 @@ class Recorder:
         arguments = floats, graph.gain(post_norm), *residual
         graph.launch("add_normed", kernel, (graph.rows, 1, 1), 1024, arguments)
         return new
+
+    def experts(self, x: Value, experts: Experts, next_norm: Norm, scale: float = 1.0) -> Value:
+        return mix(self.graph, x, experts, next_norm, scale)
+
+    def parallel_experts(
+        self,
+        x: Value,
+        hidden: Value,
+        down: Matrix,
+        block: ParallelExperts,
+        next_norm: Norm,
+        output_scale: float = 1.0,
+    ) -> Value:
+        dense = self._storage.activations("floats", down.rows, 4)
+        self.graph.matmul(f"project {down.columns}", hidden, (down,), "FLOATS", (None, dense))
+        return mix_beside(self.graph, x, dense, block, next_norm, output_scale)
+
+    def embed_layers(self, table: Matrix, scale: float, embeddings: LayerEmbeddings) -> Value:
+        graph, storage, projection = self.graph, self._storage, embeddings.projection
+        size = len(embeddings.norm.gain)
+        if size % 4:
+            raise DeviceError(
+                f"this model's layers have embeddings of {size}; the CUDA kernels take multiples "
+                "of 4; use --device cpu"
+            )
+        x = self.embed(table, storage.unit_norm, scale)
+        x = replace(x, scale=embeddings.projection_scale, epsilon=None)
+        out = storage.activations("layer embeddings", projection.rows, 4)
+        graph.matmul("embed_layers", x, (projection,), "FLOATS", (None, out), {"UNNORMED": 1})
+        kernel = Kernel.of(
+            "embed_layers",
+            FORMAT=embeddings.table.type.name,
+            LAYERS=projection.rows // size,
+            SIZE=size,
+            TABLE_SCALE=embeddings.table_scale,
+            EPSILON=embeddings.norm.epsilon,
+        )
+        _, tokens = self._tokens()
+        arguments = tokens, storage.matrix(embeddings.table), graph.gain(embeddings.norm), out
+        graph.launch("embed_layers", kernel, (graph.rows, 1, 1), 1024, arguments)
+        return Value(out, projection.rows)
+
+    def gate_embedding(self, x: Value, gate: Matrix, embeddings: Value, layer: int) -> Value:
+        out = self._storage.activations("hidden", gate.rows, 2)
+        arguments = Within(embeddings.buffer, 4 * layer * gate.rows), out
+        defines = {"UNNORMED": 1, "SIZE": gate.rows, "ROW_SIZE": round_up(embeddings.columns, TILE)}
+        x = replace(x, epsilon=None)
+        self.graph.matmul("gate_embedding", x, (gate,), "EMBEDDING_GATE", arguments, defines)
+        return Value(out, gate.rows, HEADROOM)
 
     def logits(
         self,

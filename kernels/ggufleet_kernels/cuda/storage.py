@@ -9,7 +9,7 @@ from ggufleet.sampling import PROPOSAL
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.layout import TILE, matrix_bytes, round_up
 from ggufleet_kernels.cuda.program import Buffer, Purpose
-from ggufleet_kernels.weights import Attention, Floats, Matrix
+from ggufleet_kernels.weights import Attention, DeltaNet, Floats, Matrix, Norm
 
 
 class Storage:
@@ -21,6 +21,7 @@ class Storage:
         self.width = width  # of the residual stream
         self.rows = round_up(capacity.batch_tokens, TILE)  # in every activation buffer
         self._buffers: dict[Hashable, Buffer] = {}
+        self.unit_norm = Norm(np.ones(width, np.float32), 0.0)
         self.residual = self.activations("residual", width, 4)
         self.step = self.scratch("step", 0)  # sized with the logits
         # These two are host memory that the device writes to. Proposals has room for two steps.
@@ -56,6 +57,10 @@ class Storage:
         """A layer's first page. It has no size of its own, and no address until `place_caches`."""
         owner = attention.kv_source or attention
         return self._buffers.setdefault(owner, Buffer("KV cache", "kv_cache", 0))
+
+    def state(self, layer: DeltaNet, slot_bytes: int) -> Buffer:
+        """A layer's slots of recurrent state. Its size is that of one, until they are allocated."""
+        return self._buffers.setdefault(layer, Buffer("state", "recurrent_state", slot_bytes))
 
     def place_caches(self, address: int, layout: CacheLayout) -> None:
         for layer, buffer in self._buffers.items():

@@ -84,18 +84,18 @@ class CheckedOps:
         expected = self._reference.project(x[1], inputs[1], *arguments)
         return self._check_residual(new, expected, "projection")
 
-    def logits(self, x, weight, usable, scale):
-        out = self._run("logits", x[0], weight, usable, scale)
+    def logits(self, x, weight, usable, *scaling):
+        out = self._run("logits", x[0], weight, usable, *scaling)
         found = self._read(
             out.buffer, np.float32, round_up(out.columns, TILE), len(self._step.sampled_rows)
         )
-        expected = self._reference.logits(x[1], weight, usable, scale)
+        expected = self._reference.logits(x[1], weight, usable, *scaling)
         assert_close(found[:, np.flatnonzero(usable)], expected[:, usable], "logits")
         assert np.isneginf(np.delete(found, np.flatnonzero(usable), axis=1)).all()
 
     def _run(self, operation, *arguments):
         value = getattr(self._recorder, operation)(*arguments)
-        if operation != "project":  # whose output is its input: poison all the others
+        if operation not in ("project", "experts", "parallel_experts"):  # which update their input
             self._gpu.write(value.buffer.address, self._poison(value, operation))
         self._gpu.run(self._recorder.graph.launches)
         self._recorder.graph.launches.clear()
@@ -103,7 +103,7 @@ class CheckedOps:
 
     def _poison(self, value, operation):
         """NaNs, but for the padding of tiled halves, which is never written and must stay zero."""
-        if operation not in ("attend", "gate_up"):
+        if operation not in ("attend", "gate_up", "delta_net", "gate_embedding"):
             return np.full(value.buffer.nbytes, 0xFF, np.uint8)
         halves = np.zeros(value.buffer.nbytes // 2, np.float16)
         halves[self._tiled(value.columns)] = np.nan

@@ -11,14 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_previous_kernel();
   if (blockIdx.x >= step->rows) return;
 
-  Row row;
-  row.each([&](float4& value, int column) {
-    value = load_fresh<float4>(projection + u64(blockIdx.x) * WIDTH_TILES * 128 + column);
-  });
-  const float factor = rsqrtf(row.mean_square() + EPSILON) * SCALE;
-  row.each([&](float4& value, int column) {
-    const float4 update = value * factor * load_constant<float4>(gain + column);
-    value = (residual.read(blockIdx.x, column) + update) * OUTPUT_SCALE;
-  });
-  row.write(residual);
+  Row row(projection);
+  row.normalize(gain, EPSILON, SCALE);
+  row.add_to(residual, OUTPUT_SCALE);
 }

@@ -36,6 +36,10 @@ inline float2 to_float2(half2 h) {
       : "r"(h));
   return f;
 }
+inline float4 to_float4(uint2 h) {
+  const float2 low = to_float2(h.x), high = to_float2(h.y);
+  return {low.x, low.y, high.x, high.y};
+}
 // One half of a pair, twice. This costs nothing: half2 instructions can select their operands so.
 inline half2 twice(half2 h, bool high) {
   half2 r;
@@ -78,6 +82,9 @@ inline float fast_inverse(float x) {
 inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 inline float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 inline float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+inline float4 fma(float4 a, float4 b, float4 c) {
+  return {fmaf(a.x, b.x, c.x), fmaf(a.y, b.y, c.y), fmaf(a.z, b.z, c.z), fmaf(a.w, b.w, c.w)};
+}
 inline float sum(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 
 // For what no kernel of the step writes.
@@ -89,6 +96,10 @@ T load_constant(const void* p) {
 template <class T>
 T load_fresh(const void* p) {
   return __ldcg(static_cast<const T*>(p));
+}
+template <class T>
+T load(const void* p) {
+  return *static_cast<const T*>(p);
 }
 template <class T>
 void store(void* p, T value) {

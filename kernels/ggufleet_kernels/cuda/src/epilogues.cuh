@@ -7,7 +7,8 @@
 //   per_row(info, row, column) the other loads
 //   finish(...)                arithmetic and stores
 //
-// Defines: EPSILON (if the input is a residual stream to be normalized), SCALE, and one EPILOGUE_*
+// Defines: EPSILON (if the input is a residual stream to be normalized) or UNNORMED (if it is one
+// that is read as it is), SCALE, and one EPILOGUE_*
 #pragma once
 #include "activations.cuh"
 #include "gating.cuh"
@@ -27,6 +28,8 @@ struct Plain {
   RowInfo describe(const Step*, int row) const {
 #ifdef EPSILON
     return {input_stats[row].norm_factor(EPSILON) * SCALE};
+#elif defined(UNNORMED)
+    return {SCALE / load_fresh<float>(&input_stats[row].scale)};
 #else
     return {SCALE};
 #endif
@@ -88,6 +91,22 @@ struct Epilogue : Plain {
     const float2 gate = has_up ? got : float2{v.x, v.y}, up = has_up ? float2{v.z, v.w} : got;
     store(out + tiled(row, column / 128 * 64 + column % 64 + 2 * has_up),
           to_half2(ACTIVATION(gate.x, up.x, 1 / HEADROOM), ACTIVATION(gate.y, up.y, 1 / HEADROOM)));
+  }
+};
+
+#elif defined(EPILOGUE_EMBEDDING_GATE)  // gelu, times this layer's SIZE of a row's embeddings
+struct Epilogue : Plain {
+  const float* embeddings;  // this layer's in the first row; rows are ROW_SIZE apart
+  half* out;
+
+  float4 per_row(RowInfo, int row, int column) const {
+    return column < SIZE ? load_fresh<float4>(embeddings + u64(row) * ROW_SIZE + column) : float4{};
+  }
+  void finish(RowInfo info, int row, int column, float4 sums, float4, float4 up) const {
+    const float4 gate = sums * info.factor;
+    constexpr float DOWN = 1 / HEADROOM;
+    store(out + tiled(row, column), to_half4({gelu(gate.x, up.x, DOWN), gelu(gate.y, up.y, DOWN),
+                                              gelu(gate.z, up.z, DOWN), gelu(gate.w, up.w, DOWN)}));
   }
 };
 

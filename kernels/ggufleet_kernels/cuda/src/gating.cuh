@@ -4,6 +4,7 @@
 
 inline float sigmoid(float x) { return fast_inverse(1 + fast_exp2(-LOG2_E * x)); }
 inline float silu(float x) { return x * sigmoid(x); }
+inline float4 silu(float4 x) { return {silu(x.x), silu(x.y), silu(x.z), silu(x.w)}; }
 
 // Each of these joins a gate and its up, and multiplies by `scale`.
 inline float silu(float gate, float up, float scale) { return silu(gate) * (up * scale); }

@@ -85,6 +85,9 @@ void multiply(auto& shared, Reader& at, int chunks, float (&sums)[SUMS]) {
     strip.load(shared.stages.weights[at.stage][0] + strip_at);
     const u32 input = shared_address(shared.stages.inputs[at.stage]);
 #if USE_WGMMA
+#ifdef GATHERED
+    publish_shared();  // cp.async wrote the inputs, and wgmma reads by another path
+#endif
     constexpr int GROUP = STEPS / 2;
     const u64 descriptor = swizzled_operand(input, 8 * CHUNK * sizeof(half));
 #pragma unroll

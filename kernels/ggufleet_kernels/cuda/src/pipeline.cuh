@@ -13,6 +13,11 @@ struct Barrier {
     asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(shared_address(this))
                  : "memory");
   }
+  // Arrives once this thread's cp.async copies so far have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
   void wait(int parity) {
 #if __CUDA_ARCH__ >= 900
 #define MBARRIER_POLL "mbarrier.try_wait"
@@ -74,9 +79,6 @@ void copy(void* to, const void* from, int bytes, Barrier&) {
   for (int at = threadIdx.x % COPIERS * 16; at < bytes; at += COPIERS * 16)
     copy_16_async(shared_address(to) + at, static_cast<const u8*>(from) + at);
 }
-inline void end_copies(Barrier& full) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&full))
-               : "memory");
-}
+inline void end_copies(Barrier& full) { full.arrive_after_copies(); }
 inline void stop_copying() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #endif

@@ -8,6 +8,13 @@ constexpr int THREADS = 1024, ROUNDS = ceil_div(WIDTH_TILES * 128, THREADS * 4);
 struct Row {
   float4 values[ROUNDS] = {};
 
+  Row() = default;
+  explicit Row(const float* rows, int row = blockIdx.x) {
+    each([&](float4& value, int column) {
+      value = load_fresh<float4>(rows + u64(row) * WIDTH_TILES * 128 + column);
+    });
+  }
+
   // Calls f(value, column) for each. Whole warps take part or stay out.
   template <class F>
   void each(F f) {
@@ -20,6 +27,18 @@ struct Row {
     float squares = 0;
     each([&](float4 v, int) { squares += sum(v * v); });
     return block_reduce(squares, Add()) / WIDTH;
+  }
+  void add(const Row& other) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i) values[i] = values[i] + other.values[i];
+  }
+  void normalize(const float* gain, float epsilon, float scale = 1) {
+    const float factor = rsqrtf(mean_square() + epsilon) * scale;
+    each([&](float4& v, int column) { v = v * factor * load_constant<float4>(gain + column); });
+  }
+  void add_to(const Residual& residual, float scale) {
+    each([&](float4& v, int column) { v = (residual.read(blockIdx.x, column) + v) * scale; });
+    write(residual);
   }
   void write(const Residual& residual) {
     const float scale = scale_for(mean_square());

@@ -51,6 +51,7 @@ struct RecurrentRun {
 
 struct Step {
   int rows, sequences, samples, mask_words;
+  int long_runs;       // RecurrentRuns that do not fit the ring, which come before the others
   int first_proposal;  // the host reads one half of the results while the next step fills the other
   int at[8];
 
@@ -71,7 +72,7 @@ struct Step {
   const int* pages() const { return array(at[4]); }
   const Adjustment* adjustments() const { return array<Adjustment>(at[5]); }
   const u32* mask(int i) const { return array<u32>(at[6]) + i * mask_words; }
-  const RecurrentRun& run(int sequence) const { return array<RecurrentRun>(at[7])[sequence]; }
+  const RecurrentRun& run(int i) const { return array<RecurrentRun>(at[7])[i]; }
 
   // Where a row's keys and values go: page * PAGE_TOKENS + place in the page.
   int slot(int group, int row) const { return array(groups(group).slots_at)[row]; }

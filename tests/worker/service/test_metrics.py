@@ -13,8 +13,8 @@ from ggufleet.modelfile import read_model
 from ggufleet.step import Step
 from ggufleet_kernels.weights import Attention, Matrix
 from ggufleet_worker.engine.startup import open_engine
+from ggufleet_worker.service.metrics import EngineMetrics
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.telemetry.metrics import EngineMetrics
 from ggufleet_worker.telemetry.sensors import Sensors
 from ggufleet_worker.telemetry.step_meter import StepMeter
 from tests.worker.peer import prompt
