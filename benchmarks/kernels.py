@@ -13,55 +13,73 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.modelfile import read_model
 from ggufleet.sampling import make_sampling
-from ggufleet.step import PAGE_TOKENS, Step
+from ggufleet.step import NO_SLOT, NO_STATES, STATE, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.backend import CudaBackend
 from ggufleet_kernels.cuda.plan import Size
-from ggufleet_kernels.cuda.program import Launch
+from ggufleet_kernels.cuda.program import Buffer, Launch
 from ggufleet_kernels.weights import Matrix
 from ggufleet_worker.model import load_model
 
-CAPACITY = Capacity(context=16384, batch_tokens=2048, sequences=256, kv_tokens=1 << 17)
+CAPACITY = Capacity(context=16384, batch_tokens=2048, sequences=256, kv_tokens=1 << 16)
+_TOKENS = 30000  # ids that inputs are drawn from, enough to spread a step over all experts
 
 
-def make_step(sequences: int, start: int, count: int) -> Step:
-    """`count` random tokens for each sequence, from position `start`."""
-    each, pages = np.arange(sequences, dtype=np.int32), -(-(start + count) // PAGE_TOKENS)
+def make_step(layout: CacheLayout, sequences: int, start: int, count: int, length: int) -> Step:
+    """`count` random tokens for each sequence, from position `start` of `length` in the end."""
+    each = np.arange(sequences, dtype=np.int32)
+    tables, offsets, taken = [], {}, 0
+    for group in layout.groups:
+        blocks = group.blocks_for(length, length)
+        offsets[group.window or 0] = sum(map(len, tables)) + each * blocks * group.pages
+        tables.append(np.arange(taken * group.pages, (taken + sequences * blocks) * group.pages))
+        taken += sequences * blocks
     return Step(
-        tokens=np.random.default_rng(start).integers(0, 1000, sequences * count, np.int32),
+        tokens=np.random.default_rng(start).integers(0, _TOKENS, sequences * count, np.int32),
         counts=np.full_like(each, count),
         starts=np.full_like(each, start),
-        pages=np.arange(sequences * pages, dtype=np.int32),
-        page_offsets=each * pages,
+        pages=np.concatenate(tables, dtype=np.int32),
+        page_offsets=next(iter(offsets.values())),
         sampled_rows=each * count + count - 1,
         sampling=make_sampling(
             sequences, key=each, position=start + count, temperature=0.8, top_p=0.95
         ),
+        window_offsets=offsets,
+        states=make_states(each, start, count) if layout.state_slots else NO_STATES,
     )
+
+
+def make_states(slots: NDArray[np.int32], start: int, count: int) -> NDArray[np.void]:
+    """As in steady decoding, a run replays 2 to 5 tokens, and one in four writes its state."""
+    lag = 2 + (slots + 2) % 4
+    states = np.full(len(slots) * STATE.itemsize // 4, NO_SLOT, np.int32).view(STATE)
+    states["source"], states["slot"] = slots if start else NO_SLOT, slots
+    states["position"] = np.maximum(start - lag, 0)
+    states["settle"] = start + count - np.where(count > 1, lag, np.where(lag == 5, 2, lag + 1))
+    return states
 
 
 def prepare(backend: CudaBackend, case: str) -> Step:
     """Fills the cache as `case` needs it, and leaves the case's step on the device."""
-    count, _, depth = case[2:].partition("@")
+    number, _, depth = case[2:].partition("@")
     if case.startswith("pp"):
-        step = make_step(1, 0, int(count))
+        sequences, count, position = 1, int(number), int(depth or 0)
     else:
-        position = int(depth or 128) + 64  # halfway through `ggufleet bench`'s reply
-        step = make_step(int(count), position, 1)
-        run = CAPACITY.batch_tokens // int(count)
-        for start in range(0, position, run):
-            part = make_step(int(count), start, min(run, position - start))
-            backend.submit(replace(part, pages=step.pages, page_offsets=step.page_offsets))
-            backend.collect()
-    backend.submit(step)
-    backend.collect()
+        sequences, count, position = int(number), 1, int(depth or 128) + 64  # halfway through
+    run = CAPACITY.batch_tokens // sequences
+    runs = [(start, min(run, position - start)) for start in range(0, position, run)]
+    for start, rows in [*runs, (position, count)]:
+        step = make_step(backend.layout, sequences, start, rows, position + count)
+        backend.submit(step)
+        backend.collect()
     return step
 
 
@@ -86,19 +104,28 @@ def graph_seconds(backend: CudaBackend, launches: Sequence[Launch], budget: floa
 
 def work(backend: CudaBackend, launch: Launch, step: Step) -> tuple[int, int]:
     """The bytes that a launch must read, and its floating-point operations."""
-    buffers = {buffer for buffer in launch.arguments if buffer}
-    if launch.kernel.name == "matmul":
-        rows = len(step.sampled_rows if launch.label == "logits" else step.tokens)
-        matrices = [b.source for b in buffers if isinstance(b.source, Matrix)]
-        return sum(m.data.nbytes for m in matrices), sum(
-            2 * rows * m.rows * m.columns for m in matrices
-        )
-    if launch.kernel.name == "attention":
-        shape = dict(launch.kernel.defines)
+    rows = len(step.sampled_rows if launch.label == "logits" else step.tokens)
+    shape = dict(launch.kernel.defines)
+    if launch.kernel.name in ("matmul", "experts"):
+        sources = {each.source for each in launch.arguments if isinstance(each, Buffer)}
+        read = computed = 0.0
+        for matrix in (source for source in sources if isinstance(source, Matrix)):
+            share = int(shape["USED"]) / matrix.stack if matrix.stack > 1 else 1
+            read += matrix.nbytes * (1 - (1 - share) ** rows)  # if rows choose experts evenly
+            computed += 2 * rows * share * matrix.rows * matrix.columns
+        return int(read), int(computed)
+    if launch.kernel.name == "delta_short":
+        decoding = int(np.count_nonzero(step.counts == 1))
+        return decoding * 5 * int(shape["HEADS"]) * int(shape["HEAD_SIZE"]) ** 2, 0
+    if launch.kernel.name.startswith("attention"):
         size, heads, kv_heads = (int(shape[key]) for key in ("HEAD_SIZE", "HEADS", "KV_HEADS"))
-        starts, counts = step.starts.astype(int), step.counts.astype(int)
-        pairs = (counts * starts + counts * (counts + 1) // 2).sum()
-        return 4 * size * kv_heads * (starts + counts).sum(), 4 * size * heads * pairs
+        window = int(shape["WINDOW"]) or CAPACITY.context
+        ends = [
+            np.arange(1, count + 1) + at for at, count in zip(step.starts, step.counts, strict=True)
+        ]
+        pairs = sum(np.minimum(each, window).sum() for each in ends)
+        keys = np.minimum(step.starts, window).sum() + rows
+        return 4 * size * kv_heads * int(keys), 4 * size * heads * int(pairs)
     return 0, 0
 
 
@@ -116,7 +143,7 @@ def profile(backend: CudaBackend, case: str, bandwidth: float, flops: float) -> 
     backend.collect()
     rate = len(step.tokens) / whole
     print(f"\n{case}: {whole * 1e3:.3f} ms a step, {rate:,.0f} tokens/s, {idle * 1e6:.0f} us idle")
-    print(f"{'kernel':16}{'us each':>9}{'of step':>9}{'GB/s':>7}{'TFLOP/s':>9}{'of ceiling':>12}")
+    print(f"{'kernel':20}{'us each':>9}{'of step':>9}{'GB/s':>7}{'TFLOP/s':>9}{'of ceiling':>12}")
     by_label = defaultdict(list)
     for launch in launches:
         by_label[launch.label].append(launch)
@@ -127,7 +154,7 @@ def profile(backend: CudaBackend, case: str, bandwidth: float, flops: float) -> 
         read, computed = np.sum([work(backend, launch, step) for launch in group], axis=0) / took
         share = max(read / bandwidth, computed / flops)
         rates = f"{read / 1e9:7.0f}{computed / 1e12:9.0f}{share:12.0%}"
-        print(f"{label:16}{took / calls * 1e6:9.1f}{took / whole:9.0%}{rates if read else ''}")
+        print(f"{label:20}{took / calls * 1e6:9.1f}{took / whole:9.0%}{rates if read else ''}")
 
 
 def start(model: Path) -> CudaBackend:
