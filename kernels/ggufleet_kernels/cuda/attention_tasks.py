@@ -9,14 +9,14 @@ from ggufleet_kernels.cuda.layout import ceil_div
 
 Ints = NDArray[np.int32]
 
-SEGMENT = 256  # keys; see src/attention.cu
-QUERY_ROWS = 64  # in a block of that kernel
+SEGMENT = 256  # keys; see src/softmax.cuh
+SHORT_RUN = 8  # the most tokens in a run that gets split-KV
 TASK_WORDS = 8
 
 
 def most_parts(capacity: Capacity) -> int:
-    """How many segments a step may share out. By then the GPU is full many times over."""
-    return min(4096, capacity.sequences * ceil_div(capacity.context, SEGMENT))
+    """How many results of a token and a segment split-KV may keep. By then the GPU is full."""
+    return min(4096, SHORT_RUN * capacity.sequences * ceil_div(capacity.context, SEGMENT))
 
 
 def most_tasks(capacity: Capacity) -> int:
@@ -26,30 +26,33 @@ def most_tasks(capacity: Capacity) -> int:
 def plan_attention(step: Step, window: int | None, task_rows: int, most: int) -> Ints:
     """AttentionTasks for the layers that have `window`, longest first.
 
-    A run of several tokens is cut into tasks of `task_rows`, each over all its keys. A single token
-    is too little for that, so it gets a task for each segment of keys, up to `most` in a step.
+    A run is cut into pieces of `task_rows`, and each is a task over all the keys that it sees. A
+    short run is too little for that, so it gets split-KV: a task for each segment of those keys,
+    until the step has `most` parts.
     """
-    counts, starts = step.counts, step.starts
-    parts = np.where(counts == 1, starts // SEGMENT + 1, 1)
-    shared_out = parts * (parts > 1)
-    part_ends = shared_out.cumsum()
-    parts[part_ends > most] = 1
+    rows, position, pages = step.counts, step.starts, step.table_offsets(window)
+    first_row, short = rows.cumsum() - rows, rows <= SHORT_RUN
+    if len(step.tokens) > len(rows):
+        run, place = expand((rows - 1) // task_rows + 1)
+        skipped = place * task_rows
+        rows, position = np.minimum(rows[run] - skipped, task_rows), position[run] + skipped
+        first_row, pages, short = first_row[run] + skipped, pages[run], short[run]
+    end = position + rows
+    begin = np.maximum(position - (window - 1), 0) if window else np.zeros_like(end)
 
-    sequence, place = expand(parts + (counts - 1) // task_rows)
-    parts = parts[sequence]
-    split = parts > 1
-    skipped = np.where(split, 0, place * task_rows)
-    rows = np.minimum(counts[sequence] - skipped, task_rows)
-    position = starts[sequence] + skipped
-    key_begin = place * split * SEGMENT
-    key_end = np.where(place + 1 < parts, key_begin + SEGMENT, position + rows)
+    parts = (end - 1) // SEGMENT - begin // SEGMENT + 1
+    kept = parts * rows * (short & (parts > 1))
+    part_ends = kept.cumsum()
+    parts[(part_ends > most) | ~short] = 1
 
-    first_row = (counts.cumsum() - counts)[sequence] + skipped
-    first_part = (part_ends - shared_out)[sequence]
-    pages = step.table_offsets(window)[sequence]
-    fields = first_row, rows, position, pages, key_begin, key_end, first_part, parts
-    tasks: Ints = np.array(fields, np.int32).T[(key_begin - key_end).argsort()]
-    return tasks
+    piece, place = expand(parts)
+    fields = first_row, rows, position, pages, begin, end, part_ends - kept, parts
+    tasks: Ints = np.array(fields, np.int32).T[piece]
+    key_begin, key_end = tasks[:, 4], tasks[:, 5]
+    segment = (key_begin // SEGMENT + place) * SEGMENT
+    np.maximum(key_begin, segment, out=key_begin)
+    np.copyto(key_end, segment + SEGMENT, where=place + 1 < tasks[:, 7])
+    return tasks[(key_begin - key_end).argsort()]
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

@@ -8,6 +8,7 @@ from ggufleet_kernels.cuda.builder import GraphBuilder
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.cuda.recorder import Recorder
+from ggufleet_kernels.reference.elementwise import sigmoid
 from ggufleet_kernels.reference.kv_cache import Q8_0, new_kv_cache
 from ggufleet_kernels.reference.ops import ReferenceOps, Residual
 
@@ -42,6 +43,8 @@ class CheckedOps:
         return self._check_residual(x, self._reference.embed(table, norm, scale), "embed")
 
     def qkv(self, x, attention):
+        if attention.kv_source:
+            return self._check_queries(x, attention, self._reference.qkv(x[1], attention))
         offsets = self._step.table_offsets(attention.window)
         runs = zip(self._step.starts, self._step.counts, offsets, strict=True)
         positions = [(np.arange(start, start + count), table) for start, count, table in runs]
@@ -53,9 +56,7 @@ class CheckedOps:
         expected = self._reference.qkv(x[1], attention)
         expected_kv = self._cache[attention][slots]
 
-        q = self._run("qkv", x[0], attention)
-        found = self._read(q.buffer, np.float16, q.columns).astype(np.float32)
-        assert_close(found, expected, "Q")
+        q = self._check_queries(x, attention, expected)
         self._cache[attention] = self._read_cache(attention)
         kv = self._cache[attention][slots]
         if kv.dtype == Q8_0:
@@ -65,6 +66,15 @@ class CheckedOps:
             assert (np.abs(kv["codes"]).max(axis=-1) == 127).all()
         else:
             assert_close(kv, expected_kv, "K and V")
+        return q
+
+    def _check_queries(self, x, attention, expected):
+        q, size = self._run("qkv", x[0], attention), attention.q.rows
+        found = self._read(q.buffer, np.float16, q.columns).astype(np.float32)
+        assert_close(found[:, :size], expected[:, :size], "Q")
+        if attention.gate:  # The GPU keeps its sigmoids, and the reference its logits.
+            assert_close(found[:, size:], sigmoid(expected[:, size:]), "gate")
+            found[:, size:] = expected[:, size:]
         return q, found
 
     def attend(self, q, attention):
@@ -131,11 +141,11 @@ class CheckedOps:
 
     def _read_cache(self, attention):
         """A layer's cache, as the reference keeps one."""
-        buffer, size = self._storage.cache(attention), attention.head_size
+        buffer, size = self._storage.cache(attention), min(attention.head_size, 256)
         (_,) = self._layout.groups  # so that a layer's pages lie end to end
         each = page_bytes(attention, self._storage.capacity.kv_type)
         raw = self._read(buffer, np.uint8, self._layout.blocks * each, 1)
-        each_page = -1, attention.kv_heads, 2
+        each_page = -1, attention.kv_heads, 2, attention.head_size // size
         if self._storage.capacity.kv_type == "f16":
             blocks = raw.view(np.float16).reshape(*each_page, PAGE_TOKENS // 8, size // 8, 8, 8)
             pages = blocks.swapaxes(-2, -3).reshape(*each_page, PAGE_TOKENS, size)
@@ -146,4 +156,5 @@ class CheckedOps:
             )
             pages = np.empty(stored["scales"].shape, Q8_0)
             pages["scale"], pages["codes"] = stored["scales"], (stored["codes"] ^ 128).view("i1")
-        return pages.transpose(0, 3, 2, 1, 4).reshape(-1, 2, attention.kv_heads, pages.shape[-1])
+        by_slot = pages.transpose(0, 4, 2, 1, 3, 5)
+        return by_slot.reshape(len(pages) * PAGE_TOKENS, 2, attention.kv_heads, -1)

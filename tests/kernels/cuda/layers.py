@@ -1,7 +1,8 @@
 """One random layer, at real models' shapes and at awkward ones, in any weight types."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 import gguf
 import numpy as np
@@ -69,9 +70,11 @@ class Shape:
     extras: bool = False  # head norms, norms after the blocks, GELU and scales
     window: int | None = None
     kv_type: str = "f16"
+    attention: tuple = ()  # which of Attention's gate, sinks, value_norm and kv_source it has
 
 
 _Q4_K_M = (Type.Q4_K,) * 3 + (Type.Q6_K,) + (Type.Q4_K,) * 3 + (Type.Q6_K,) * 2
+_GEMMA4 = "value_norm", "kv_source"
 SHAPES = {
     "odd": Shape(96, 160, 6, 2, 16, (Type.F16, Type.Q8_0, Type.F32, Type.Q4_0, Type.BF16)),
     "smollm2": Shape(576, 1536, 9, 3, 64, (Type.Q5_0, Type.Q4_1, Type.Q5_1, Type.IQ4_NL)),
@@ -84,6 +87,12 @@ SHAPES = {
     "qwen": Shape(896, 992, 7, 1, 128, extras=True),
     "q8_0-cache": Shape(512, 512, 20, 1, 96, kv_type="q8_0"),
     "q8_0-cache-qwen": Shape(512, 512, 4, 2, 128, extras=True, kv_type="q8_0"),
+    "qwen35": Shape(512, 512, 6, 1, 256, extras=True, attention=("gate",)),
+    "gpt-oss": Shape(512, 512, 24, 3, 64, window=128, attention=("sinks", "gate")),
+    "small-normed": Shape(256, 256, 6, 3, 32, extras=True, attention=(*_GEMMA4, "sinks")),
+    "odd-normed": Shape(256, 256, 3, 3, 80, extras=True, attention=(*_GEMMA4, "gate")),
+    "gemma4": Shape(512, 512, 16, 2, 512, extras=True, attention=_GEMMA4),
+    "q8_0-cache-gemma4": Shape(512, 512, 16, 1, 512, extras=True, kv_type="q8_0"),
     "1b": Shape(2048, 8192, 32, 8, 64, tokens=20000),
     "3b": Shape(3072, 8192, 24, 8, 128, tokens=20000),
     "8b-Q8_0": Shape(4096, 14336, 32, 8, 128, tokens=20000),
@@ -99,7 +108,7 @@ class Layer:
 
     def __init__(self, shape, seed=0):
         random = np.random.default_rng(seed)
-        kinds = iter(shape.types * 9)
+        kinds = cycle(shape.types)
 
         def matrix(rows, columns):
             return random_matrix(next(kinds), rows, columns, random)
@@ -119,7 +128,16 @@ class Layer:
             bias=random.normal(0, 0.3, q_size + 2 * kv_size).astype("f4"),
             head_norms=(norm(size), norm(size)) if shape.extras else None,
             window=shape.window,
+            value_norm=norm(size, "value_norm" in shape.attention),
+            gate=matrix(q_size, width) if "gate" in shape.attention else None,
+            sinks=random.normal(2, 2, shape.heads).astype("f4")
+            if "sinks" in shape.attention
+            else None,
         )
+        self.borrower = None
+        if "kv_source" in shape.attention:
+            q = matrix(q_size, width)
+            self.borrower = replace(self.attention, q=q, kv_source=self.attention)
         self.out = matrix(width, q_size)
         self.gate, self.up = matrix(shape.ffn, width), matrix(shape.ffn, width)
         self.down = matrix(width, shape.ffn)
@@ -132,6 +150,8 @@ class Layer:
         scale = 0.7 if self.shape.extras else 1.0
         x = ops.embed(self.table, self.norms[0], 30.0 * scale)
         attended = ops.attend(ops.qkv(x, self.attention), self.attention)
+        if self.borrower:
+            attended = ops.attend(ops.qkv(x, self.borrower), self.borrower)
         x = ops.project(x, attended, self.out, self.norms[1], 0.9, self.post_norms[0])
         hidden = ops.gate_up(x, self.gate, self.up, "gelu" if self.shape.extras else "silu")
         x = ops.project(x, hidden, self.down, self.norms[2], scale, self.post_norms[1])

@@ -30,6 +30,7 @@ CASES = {
     "mxfp4": [],
     "grids": [Size(8, True)],
     "q8_0-cache-qwen": [Size(8, True)],
+    "qwen35": [Size(8, True)],
     "8b-Q4_K_M": [Size(128, True), Size(2048, False)],
 }
 

@@ -36,7 +36,7 @@ def fill_cache_with_nan(backend):
 def test_operations_match_the_reference(cuda, name):
     layer = layer_of(name)
     # (tokens already cached, new tokens): on and around the edges of pages, tiles and segments.
-    spans = [(0, 1), (0, 37), (255, 1), (256, 1), (240, 21), (701, 1), (575, 3)]
+    spans = [(0, 1), (0, 37), (255, 1), (256, 1), (240, 21), (701, 1), (575, 3), (509, 7)]
     sequences = random_tokens(layer, *map(sum, spans))
     with running(cuda, layer) as driver:
         fill_cache_with_nan(driver.backend)

@@ -8,7 +8,7 @@ import pytest
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cuda.attention_tasks import SEGMENT, plan_attention
+from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, plan_attention
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
@@ -19,22 +19,32 @@ from tests.kernels.cuda.layers import SHAPES, Layer, Shape
 @pytest.mark.parametrize("seed", range(20))
 def test_attention_tasks_cover_each_rows_keys_once(seed):
     random = np.random.default_rng(seed)
-    spans = [(random.integers(1500), random.choice([1, 1, 2, 16, 17, 90])) for _ in range(12)]
+    spans = [(random.integers(1500), random.choice([1, 1, 2, 8, 16, 17, 90])) for _ in range(12)]
     step = make_step([(np.zeros(count), start, np.zeros(100)) for start, count in spans], [])
     most, task_rows = random.choice([0, 9, 1000]), random.choice([3, 16, 64])
+    window = [None, 128, 700][seed % 3]
     positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
+    ages = positions[:, None] - np.arange(1600)
+    seen = (ages >= 0) & (ages < (window or 1600))
+    short = np.repeat(step.counts <= SHORT_RUN, step.counts)
 
-    covered, parts_used = np.zeros((len(positions), 1600), int), []
+    covered, parts_used = np.zeros(seen.shape, int), []
     for row, rows, position, _, begin, end, first, parts in plan_attention(
-        step, None, task_rows, most
+        step, window, task_rows, most
     ):
         assert 0 < rows <= task_rows
         assert positions[row : row + rows].tolist() == list(range(position, position + rows))
         covered[row : row + rows, begin:end] += 1
+        wanted = seen[row : row + rows].any(axis=0)
+        assert begin < end
+        assert wanted[begin:end].all()
+        segments = np.unique(np.flatnonzero(wanted) // SEGMENT).tolist()
+        if most == 1000:
+            assert parts == (len(segments) if short[row] else 1)
         if parts > 1:
-            assert (rows, parts, begin % SEGMENT) == (1, position // SEGMENT + 1, 0)
-            parts_used.append(first + begin // SEGMENT)
-    assert (covered[np.arange(1600) <= positions[:, None]] == 1).all()
+            assert (parts, begin // SEGMENT) == (len(segments), (end - 1) // SEGMENT)
+            parts_used += list(first + segments.index(begin // SEGMENT) * rows + np.arange(rows))
+    assert (covered[seen] == 1).all()
     assert len(set(parts_used)) == len(parts_used)
     assert all(part < most for part in parts_used)
 
@@ -78,7 +88,7 @@ def test_each_cure_in_a_refusal_does_fit(layer):
         assert budget(layer, **cured).cache(free).tokens >= cured["least_kv_tokens"]
 
 
-@pytest.mark.parametrize(("size", "kv_type"), [(40, "f16"), (512, "f16"), (80, "q8_0")])
+@pytest.mark.parametrize(("size", "kv_type"), [(40, "f16"), (384, "f16"), (80, "q8_0")])
 def test_a_head_size_that_the_kernels_cannot_take_is_refused(size, kv_type):
     with pytest.raises(DeviceError, match=str(size)):
         budget(Layer(Shape(64, 64, 4, 4, size)), kv_type=kv_type)

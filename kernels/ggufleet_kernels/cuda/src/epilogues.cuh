@@ -38,23 +38,38 @@ struct Plain {
   float4 per_row(RowInfo, int, int) const { return {}; }
 };
 
-#if defined(EPILOGUE_QKV)  // norm + Q/K/V + bias + RoPE + KV write
+#if defined(EPILOGUE_QKV)  // norm + Q/K/V + bias + head norms + RoPE + KV write, and the gate
 #include "heads.cuh"
 struct Epilogue : Plain {
   const float* bias;
+  float* unnormed;  // for norm_heads.cu, unless a warp holds WHOLE_HEADS
   Heads heads;
+
+  static constexpr bool WHOLE_HEADS = 128 % HEAD_SIZE == 0;
+  static bool normed(int column) { return NORMED_PARTS && column < NORMED_COLUMNS; }
+  struct Constants {
+    float4 bias, gains;
+  };
 
   RowInfo describe(const Step* step, int row) const {
     return {Plain::describe(step, row).factor, step->position(row), step->slot(CACHE_GROUP, row)};
   }
-  float4 per_column(int column) const {
-    return bias ? load_constant<float4>(bias + column) : float4{};
+  Constants per_column(int column) const {
+    return {bias ? load_constant<float4>(bias + column) : float4{},
+            WHOLE_HEADS && normed(column) ? load_constant<float4>(heads.gains + column) : float4{}};
   }
   float4 per_row(RowInfo info, int, int column) const {
-    return heads.rotation(info.position, column);
+    return WHOLE_HEADS || !normed(column) ? heads.rotation(info.position, column) : float4{};
   }
-  void finish(RowInfo info, int row, int column, float4 sums, float4 bias, float4 rotation) const {
-    heads.write(row, info.slot, column, sums * info.factor + bias, rotation);
+  void finish(RowInfo info, int row, int column, float4 sums, Constants constants,
+              float4 rotation) const {
+    float4 v = sums * info.factor + constants.bias;
+    if (normed(column)) {
+      if (!WHOLE_HEADS) return store(unnormed + u64(row) * NORMED_COLUMNS + column, v);
+      const float squares = warp_reduce<HEAD_SIZE / 4>(sum(v * v), Add());
+      v = v * Heads::norm_factor(squares, column) * constants.gains;
+    }
+    heads.write(row, info.slot, column, v, rotation);
   }
 };
 

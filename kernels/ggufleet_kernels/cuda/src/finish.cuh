@@ -29,7 +29,7 @@ void finish(const Epilogue& epilogue, int first, int count, auto info, auto read
   const int column = blockIdx.z * 128 + 4 * lane();
   // Rounds past the last row repeat its loads, so that no branch comes between the loads.
   auto index = [&](int round) { return min(warp() + round * WARPS, count - 1); };
-  const float4 per_column = epilogue.per_column(column);
+  const auto per_column = epilogue.per_column(column);
   float4 per_row[ROUNDS];
 #pragma unroll
   for (int i = 0; i < ROUNDS; ++i)

@@ -1,5 +1,6 @@
 // Streams one KV head's pages through shared memory: a tile of keys, that tile's values, and so on.
-// Each of a block's four warps copies one page of every tile.
+// Each of these takes a slot for every slice, and each of a block's four warps copies one page of
+// it.
 //
 // Defines: SLOTS, and those of heads.cuh
 #pragma once
@@ -17,7 +18,7 @@ struct Ring {
   const Page* cache;
   const int* pages;
   int kv_head, key_begin, key_end;
-  int oldest;  // the first key in the window. Pages before its own may belong to others by now
+  int oldest;  // the first key in the window
   u32 fetched = 0, taken = 0;
 
   static constexpr int KEYS_AHEAD = SLOTS / 2 * KEYS;  // what `start` reads
@@ -40,19 +41,21 @@ struct Ring {
     return shared_address(KV_Q8 ? memory : slot(taken - 1));
   }
 
+  int tile_key(u32 tile) const { return key_begin + tile / (2 * SLICES) * KEYS; }
   static u32 first_key() { return warp() * PAGE_TOKENS; }  // this warp's, in a tile
   u8* slot(u32 tile) const { return memory + KV_Q8 * TILE_BYTES + tile % SLOTS * SLOT_BYTES; }
   // Keys past the end become zeros: a NaN left by the page's last owner would survive the mask.
   // So do pages before the window.
   int real_keys(u32 tile) const {
-    const int key = key_begin + tile / 2 * KEYS + first_key();
+    const int key = tile_key(tile) + first_key();
     return WINDOW && key + PAGE_TOKENS <= oldest ? 0 : key_end - key;
   }
 
   void fetch() {
-    if (key_begin + int(fetched / 2 * KEYS) < key_end) {
+    if (tile_key(fetched) < key_end) {
       const int real = real_keys(fetched), key = key_end - max(real, 1);
-      const Page* page = find_page(cache, __ldg(pages + key / PAGE_TOKENS), kv_head, fetched % 2);
+      const Page* page =
+          find_page(cache, __ldg(pages + key / PAGE_TOKENS), kv_head) + fetched % (2 * SLICES);
       const u32 to = shared_address(slot(fetched)) + warp() * sizeof(Page);
 #pragma unroll
       for (u32 i = 0; i < sizeof(Page); i += 32 * 16)
@@ -69,7 +72,7 @@ struct Ring {
     const Page& page = reinterpret_cast<const Page*>(slot(taken))[warp()];
     const int key = lane() % 16;
 #pragma unroll
-    for (int i = 0; i < HEAD_SIZE; i += 16) {
+    for (int i = 0; i < SLICE; i += 16) {
       const int element = i + lane() / 16 * 8;
       const uint2 codes = *reinterpret_cast<const uint2*>(&page.codes[key][element]);
       const half2 scale = key < real_keys(taken) ? page.scales[key][element / 32] * 0x10001u : 0;

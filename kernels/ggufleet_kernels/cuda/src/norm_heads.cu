@@ -1,40 +1,42 @@
-// Head norm + RoPE + KV write, a warp to a head, for families that normalize each head of Q and K.
-// A head may be wider than a block of matmul.cu, so this cannot be its epilogue. Memory bounds it.
+// Head norm + RoPE + KV write, a warp to a head, for heads that straddle the blocks of matmul.cu.
+// Its QKV epilogue normalizes all others itself. Memory bounds this, or with few rows latency.
 //
-// Defines: Q_EPSILON, K_EPSILON, and those of heads.cuh
+// Defines: those of heads.cuh
 #include "heads.cuh"
 
-constexpr int WARPS = 4, ROUNDS = ceil_div(HEAD_SIZE, 128),
-              ROW_SIZE = V_BEGIN + round_up(KV_SIZE, 128);
+constexpr int WARPS = 4, ROUNDS = ceil_div(HEAD_SIZE, 128);
+constexpr int NORMED_HEADS = HEADS + WRITES_KV * (NORMED_PARTS - 1) * KV_HEADS;
 
-// The grid is (rows, heads of Q, K and V / WARPS).
+// The grid is (rows, NORMED_HEADS / WARPS).
 extern "C" __global__ void __launch_bounds__(WARPS * 32)
-    norm_heads(const Step* step, const float* qkv, const float* q_gain, const float* k_gain,
-               Heads heads) {
+    norm_heads(const Step* step, const float* unnormed, Heads heads) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const int row = blockIdx.x, head = blockIdx.y * WARPS + warp();
-  if (row >= step->rows || head >= HEADS + 2 * KV_HEADS) return;
-  const bool is_q = head < HEADS, is_v = head >= HEADS + KV_HEADS;
-  const int begin =
-      is_q ? head * HEAD_SIZE : (is_v ? V_BEGIN : K_BEGIN) + (head - HEADS) % KV_HEADS * HEAD_SIZE;
+  if (row >= step->rows || head >= NORMED_HEADS) return wait_for_previous_kernel();
+  const int begin = head < HEADS ? head * HEAD_SIZE
+                                 : (head < HEADS + KV_HEADS ? K_BEGIN : V_BEGIN) +
+                                       (head - HEADS) % KV_HEADS * HEAD_SIZE;
+  auto each = [&](auto f) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i)
+      if (const int at = i * 128 + lane() * 4; at < HEAD_SIZE) f(i, begin + at);
+  };
 
-  float4 values[ROUNDS] = {};
+  const int slot = step->slot(CACHE_GROUP, row), position = step->position(row);
+  float4 gains[ROUNDS], rotations[ROUNDS], values[ROUNDS];
+  each([&](int i, int column) {
+    gains[i] = load_constant<float4>(heads.gains + column);
+    rotations[i] = heads.rotation(position, column);
+  });
+  wait_for_previous_kernel();
+
   float squares = 0;
-#pragma unroll
-  for (int i = 0; i < ROUNDS; ++i) {
-    if (const int at = i * 128 + lane() * 4; at < HEAD_SIZE)
-      values[i] = load_fresh<float4>(qkv + u64(row) * ROW_SIZE + begin + at);
-    squares += sum(values[i] * values[i]);
-  }
-  const float factor =
-      rsqrtf(warp_reduce(squares, Add()) / HEAD_SIZE + (is_q ? Q_EPSILON : K_EPSILON));
-#pragma unroll
-  for (int i = 0; i < ROUNDS; ++i)
-    if (const int at = i * 128 + lane() * 4; at < HEAD_SIZE) {
-      if (!is_v)
-        values[i] = values[i] * factor * load_constant<float4>((is_q ? q_gain : k_gain) + at);
-      heads.write(row, step->slot(CACHE_GROUP, row), begin + at, values[i],
-                  heads.rotation(step->position(row), begin + at));
-    }
+  each([&](int i, int column) {
+    values[i] = load_fresh<float4>(unnormed + u64(row) * NORMED_COLUMNS + column);
+  });
+  each([&](int i, int) { squares += sum(values[i] * values[i]); });
+  const float factor = Heads::norm_factor(warp_reduce(squares, Add()), begin);
+  each([&](int i, int column) {
+    heads.write(row, slot, column, values[i] * factor * gains[i], rotations[i]);
+  });
 }

@@ -14,6 +14,7 @@ constexpr int KEYS = 64;  // in a tile
 // numbered lane / 4 + 8 * r: element i is in row r = i / 2 % 2, column i / 4 * 8 + lane % 4 * 2 + i
 // % 2.
 using Scores = float[KEYS / 2];
+using Weights = uint4[KEYS / 16];  // the same as fp16, as a left operand
 constexpr int row_of(int i) { return i / 2 % 2; }
 inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
@@ -56,7 +57,7 @@ struct Mixture {
 
   // Turns a tile's scores into its weights, and rescales the values to match. Until `fold`, each
   // lane keeps the sum of its own columns.
-  void weigh(Scores& scores, uint4 (&weights)[KEYS / 16]) {
+  void weigh(Scores& scores, Weights& weights) {
 #pragma unroll
     for (int r = 0; r < HALVES; ++r) {
       float peak = -INFINITY, sums[2] = {};

@@ -35,8 +35,7 @@ struct AttentionTask {
   int position;  // of the first row
   int pages;     // where its page table would begin: see ggufleet.step.Step.table_offsets
   int key_begin, key_end;
-  int first_part,
-      parts;  // if its keys are shared out among several tasks: where their results meet
+  int first_part, parts;  // with split-KV: where its rows' tasks leave their results, and how many
 };
 
 // One sequence's rows, and then its ggufleet.step.STATE.

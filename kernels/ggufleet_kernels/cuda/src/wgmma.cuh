@@ -58,7 +58,6 @@ void pin(float (&d)[N]) {
 // mma. Neighbours in b's memory are neighbours along K, or with N_FIRST along N.
 template <int N, bool N_FIRST = false>
 void wgmma(float (&d)[N / 2], uint4 a, u64 b) {
-  if constexpr (N == 8) WGMMA(8, 4, "{%4, %5, %6, %7}, %8, 1, 1, 1, %9;");
   if constexpr (N == 16) WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;");
   if constexpr (N == 32) WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;");
   if constexpr (N == 64) WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;");
