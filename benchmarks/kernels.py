@@ -107,7 +107,7 @@ def work(backend: CudaBackend, launch: Launch, step: Step) -> tuple[int, int]:
     rows = len(step.sampled_rows if launch.label == "logits" else step.tokens)
     shape = dict(launch.kernel.defines)
     if launch.kernel.name in ("matmul", "experts"):
-        sources = {each.source for each in launch.arguments if isinstance(each, Buffer)}
+        sources = [each.source for each in set(launch.arguments) if isinstance(each, Buffer)]
         read = computed = 0.0
         for matrix in (source for source in sources if isinstance(source, Matrix)):
             share = int(shape["USED"]) / matrix.stack if matrix.stack > 1 else 1

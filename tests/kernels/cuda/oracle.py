@@ -7,12 +7,14 @@ import gguf
 import numpy as np
 
 from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.reference.delta_net import new_state_cache
 from ggufleet_kernels.reference.ops import ReferenceOps
-from tests.driver import make_step
+from tests.driver import Tables, make_step
 
 
 class _FloatCache(dict):
-    """Stores nothing as a half, and makes each layer's room when it is first asked for."""
+    """Stores nothing as fp16, and makes each layer's room when it is first asked for."""
 
     def __init__(self, slots):
         self.slots = slots
@@ -34,6 +36,8 @@ class _Ops(ReferenceOps):
 def exact_logits(model, tokens):
     """[position, token]"""
     pages = np.arange(-(-len(tokens) // PAGE_TOKENS))
-    return model.forward(
-        _Ops(make_step([(tokens, 0, pages)]), _FloatCache(len(pages) * PAGE_TOKENS))
-    )
+    inventory = Inventory()
+    model.forward(inventory)
+    step = make_step([(tokens, 0, Tables({None: pages.tolist()}, slot=0))])
+    cache, states = _FloatCache(len(pages) * PAGE_TOKENS), new_state_cache(inventory.delta_nets, 1)
+    return model.forward(_Ops(step, cache, states=states))

@@ -46,7 +46,7 @@ class CheckedExperts(CheckedOps):
         return out, found
 
     def _route_alike(self, experts, inputs):
-        """Checks the router's logits, and gives them to the reference, lest a near tie part them."""
+        """Checks the router's logits, and has the reference use them in case of a near tie."""
         has_two = bool(experts.shared and experts.shared.router)
         columns = round_up(experts.count, TILE) + TILE * has_two
         stored = self._read(self._storage.activations("router logits", columns, 4), "f4", columns)
