@@ -36,7 +36,8 @@ _TOKENS = 30000  # ids that inputs are drawn from, enough to spread a step over 
 def make_step(layout: CacheLayout, sequences: int, start: int, count: int, length: int) -> Step:
     """`count` random tokens for each sequence, from position `start` of `length` in the end."""
     each = np.arange(sequences, dtype=np.int32)
-    tables, offsets, taken = [], {}, 0
+    tables: list[NDArray[np.intp]] = []
+    offsets, taken = {}, 0
     for group in layout.groups:
         blocks = group.blocks_for(length, length)
         offsets[group.window or 0] = sum(map(len, tables)) + each * blocks * group.pages

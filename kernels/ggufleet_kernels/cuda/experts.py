@@ -101,7 +101,7 @@ def _route(
     routing: dict[str, int],
     batches: Buffer,
 ) -> None:
-    storage, shared_router = graph.storage, experts.shared and experts.shared.router
+    storage, shared_router = graph.storage, experts.shared.router if experts.shared else None
     routers = [experts.router, *filter(None, [shared_router])]
     columns = sum(round_up(matrix.rows, TILE) for matrix in routers)
     logits = storage.activations("router logits", columns, 4)

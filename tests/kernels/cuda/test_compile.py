@@ -14,6 +14,7 @@ from ggufleet_kernels.cuda import compiler
 from ggufleet_kernels.cuda.layout import TYPES
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.program import H100, PROBE, Kernel, Target
+from tests.kernels.cuda.blocks import DELTA_SHAPES, MIXTURE_SHAPES, DeltaModel, MixtureModel
 from tests.kernels.cuda.layers import SHAPES, Layer
 
 TARGETS = [
@@ -33,6 +34,13 @@ CASES = {
     "qwen35": [Size(8, True)],
     "8b-Q4_K_M": [Size(128, True), Size(2048, False)],
 }
+# Of these models, only the kernels that the layers above lack.
+OTHER_CASES = {
+    (DeltaModel, DELTA_SHAPES["35b"]): Size(256, False),
+    (MixtureModel, MIXTURE_SHAPES["odd"]): Size(128, False),
+    (MixtureModel, MIXTURE_SHAPES["gemma"]): Size(8, True),
+}
+EPILOGUES = "delta inputs", "embed_layers", "gate_embedding"
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +61,12 @@ def test_every_kernel_compiles_cleanly(layers, target):
         for *launches, select in (plan.launches[size] for size in sizes):
             kernels |= {launch.kernel for launch in launches}
             selects.add(select.kernel)
+    dense = {kernel.name for kernel in kernels} | {"select"}
+    for (model, shape), size in OTHER_CASES.items():
+        launches = Plan(model(shape).forward, Capacity(2048, 256, 256), target).launches[size]
+        kernels |= {
+            x.kernel for x in launches if x.kernel.name not in dense or x.label in EPILOGUES
+        }
     kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
     assert {kernel.name for kernel in kernels} == {p.stem for p in compiler.SOURCES.glob("*.cu")}
     formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
@@ -64,7 +78,7 @@ def test_every_kernel_compiles_cleanly(layers, target):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for kernel, text in zip(kernels, pool.map(messages, kernels), strict=True):
             assert not re.search("warning|Performance Loss", text), (kernel, text)
-            if kernel.name == "matmul":
+            if kernel.name in ("matmul", "experts"):
                 assert " 0 bytes spill stores" in text, (kernel, text)
 
 
