@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet.v1.sampling_pb2 import SamplingDefaults
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +119,7 @@ def read_models(response: api.ListModelsResponse) -> list[Model]:
     ]
 
 
-def read_sampling(defaults: SamplingDefaults) -> dict[str, float]:
+def read_sampling(defaults: api.SamplingDefaults) -> dict[str, float]:
     """Seven digits turn a float32 back into the 0.6 that its author wrote."""
     return {
         option.name: float(f"{value:.7g}") if isinstance(value, float) else value

@@ -3,7 +3,7 @@
 from ggufleet.errors import RequestError
 from ggufleet.modelfile.contents import ModelFile
 from ggufleet.sampling import check_penalties, check_sampling
-from ggufleet.v1.sampling_pb2 import SamplingDefaults
+from ggufleet.v1.inference_pb2 import SamplingDefaults
 
 PREFIX = "general.sampling."
 OPTIONS = {

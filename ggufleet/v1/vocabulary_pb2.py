@@ -13,16 +13,16 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
-from ggufleet.v1 import sampling_pb2 as ggufleet_dot_v1_dot_sampling__pb2
+from ggufleet.v1 import inference_pb2 as ggufleet_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cggufleet/v1/vocabulary.proto\x12\x0bggufleet.v1\x1a\x1aggufleet/v1/sampling.proto\"\xd6\x03\n\nVocabulary\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x15\n\rpre_tokenizer\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\t\x12\x13\n\x0btoken_types\x18\x04 \x03(\x05\x12\x0e\n\x06scores\x18\x05 \x03(\x02\x12\x0e\n\x06merges\x18\x06 \x03(\t\x12\x13\n\x06\x62os_id\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x65os_id\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nunknown_id\x18\t \x01(\x05H\x02\x88\x01\x01\x12\x17\n\x0f\x65nd_of_turn_ids\x18\n \x03(\x05\x12\x0f\n\x07\x61\x64\x64_bos\x18\x0b \x01(\x08\x12\x18\n\x10\x61\x64\x64_space_prefix\x18\x0c \x01(\x08\x12\x15\n\rchat_template\x18\r \x01(\t\x12\x1b\n\x13space_absorbing_ids\x18\x0e \x03(\x05\x12\x15\n\rtool_template\x18\x0f \x01(\t\x12\x15\n\rnormalize_nfc\x18\x10 \x01(\x08\x12\x16\n\x0esuppressed_ids\x18\x11 \x03(\x05\x12\x38\n\x11sampling_defaults\x18\x12 \x01(\x0b\x32\x1d.ggufleet.v1.SamplingDefaultsB\t\n\x07_bos_idB\t\n\x07_eos_idB\r\n\x0b_unknown_idb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cggufleet/v1/vocabulary.proto\x12\x0bggufleet.v1\x1a\x1bggufleet/v1/inference.proto\"\xd6\x03\n\nVocabulary\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x15\n\rpre_tokenizer\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\t\x12\x13\n\x0btoken_types\x18\x04 \x03(\x05\x12\x0e\n\x06scores\x18\x05 \x03(\x02\x12\x0e\n\x06merges\x18\x06 \x03(\t\x12\x13\n\x06\x62os_id\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06\x65os_id\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nunknown_id\x18\t \x01(\x05H\x02\x88\x01\x01\x12\x17\n\x0f\x65nd_of_turn_ids\x18\n \x03(\x05\x12\x0f\n\x07\x61\x64\x64_bos\x18\x0b \x01(\x08\x12\x18\n\x10\x61\x64\x64_space_prefix\x18\x0c \x01(\x08\x12\x15\n\rchat_template\x18\r \x01(\t\x12\x1b\n\x13space_absorbing_ids\x18\x0e \x03(\x05\x12\x15\n\rtool_template\x18\x0f \x01(\t\x12\x15\n\rnormalize_nfc\x18\x10 \x01(\x08\x12\x16\n\x0esuppressed_ids\x18\x11 \x03(\x05\x12\x38\n\x11sampling_defaults\x18\x12 \x01(\x0b\x32\x1d.ggufleet.v1.SamplingDefaultsB\t\n\x07_bos_idB\t\n\x07_eos_idB\r\n\x0b_unknown_idb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ggufleet.v1.vocabulary_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_VOCABULARY']._serialized_start=74
-  _globals['_VOCABULARY']._serialized_end=544
+  _globals['_VOCABULARY']._serialized_start=75
+  _globals['_VOCABULARY']._serialized_end=545
 # @@protoc_insertion_point(module_scope)

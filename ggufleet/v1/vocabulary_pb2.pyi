@@ -4,7 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
-from ggufleet.v1 import sampling_pb2 as _sampling_pb2
+from ggufleet.v1 import inference_pb2 as _inference_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -94,7 +94,7 @@ class Vocabulary(_message.Message):
         """Tokens that are never sampled, although they have an ordinary type."""
 
     @_builtins.property
-    def sampling_defaults(self) -> _sampling_pb2.SamplingDefaults:
+    def sampling_defaults(self) -> _inference_pb2.SamplingDefaults:
         """The sampling settings that the file recommends, from general.sampling.*."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Vocabulary(_message.Message):
         tool_template: _builtins.str = ...,
         normalize_nfc: _builtins.bool = ...,
         suppressed_ids: _abc.Iterable[_builtins.int] | None = ...,
-        sampling_defaults: _sampling_pb2.SamplingDefaults | None = ...,
+        sampling_defaults: _inference_pb2.SamplingDefaults | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "bos_id", b"bos_id", "eos_id", b"eos_id", "sampling_defaults", b"sampling_defaults", "unknown_id", b"unknown_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

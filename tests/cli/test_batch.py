@@ -112,7 +112,7 @@ def test_a_model_of_its_own_goes_on_after_an_interruption(endless_model, tmp_pat
         children = first.children()
         assert "another batch is writing" in ggufleet(*arguments, status=1)[1]
         first.process.terminate()
-        assert first.process.wait() == 130
+        assert first.process.wait(20) == 130  # The usual grace period is longer.
         assert gone(children)
     [earlier] = results(output)
     (tmp_path / "in").write_bytes(b"\n".join(map(line, "012")))

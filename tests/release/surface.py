@@ -70,6 +70,8 @@ def signature_facts(path, function):
 
 
 def proto_facts(file):
+    if file.service:  # A caller in another language has copied only the files that it needed.
+        yield f"{file.name} requires", list(file.dependency)
     for message in file.message_type:
         for f in message.field:
             grouped = f.HasField("oneof_index") and not f.proto3_optional

@@ -129,7 +129,10 @@ def _answer(
 def _local(model: str, logs: LogStyle, flags: dict[str, Any]) -> Iterator[_Fleet]:
     coordinator_flags, worker_flags = settings.split(flags)
     workers = spread_over_devices(WorkerSettings(find_model(model), port=0, **worker_flags))
-    with LocalFleet(workers, logs, port=0, http_port=0, **coordinator_flags) as fleet:
+    # An interrupted batch reads no more replies, so it gives calls no time to finish.
+    with LocalFleet(
+        workers, logs, port=0, http_port=0, grace_seconds=0, **coordinator_flags
+    ) as fleet:
         yield Endpoint(f"http://{fleet.wait_ready().http}"), lambda: fleet.tend(0)
 
 
