@@ -21,6 +21,7 @@ from ggufleet_coordinator.tool_calls.parameters import Node, Parameters, propert
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PYTHON_SPELLINGS = {True: '"True"', False: '"False"', None: '"None"'}
 _FREE_KEY = r"/[\w.-]{1,128}/"
+_UNESCAPED = r"/[^'\\\n]*/"
 _FLAGS = 64
 """A parametric rule has this many bits, each of which records that a key has been written."""
 # Anchors within a pattern, word boundaries, look-around and backreferences.
@@ -169,8 +170,11 @@ class _Literal(_Spelled):
         return f"{key} {quoted(self._syntax.assign)} {self._value(node)}"
 
     def _value(self, node: object) -> str:
-        if not self._syntax.quote:  # Python's syntax takes JSON's values.
-            return self._json_value(node)
+        if not self._syntax.quote:  # Python's syntax takes JSON's values, and single quotes.
+            strings = [each for each in self._parameters.variants(node) if each["type"] == "string"]
+            single = [f'"\'" ({_bare_string(each)} & {_UNESCAPED}) "\'"' for each in strings]
+            lexemes = [self._lark.rule(each, "TEXT") for each in single]
+            return either([self._json_value(node), *lexemes])
         key = json.dumps(node)
         if key not in self._rules:
             self._rules[key] = self._lark.new_name()

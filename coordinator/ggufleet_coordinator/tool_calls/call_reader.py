@@ -65,9 +65,11 @@ class CallReader:
                 self._commit()
             if not format.section or not (yield from self._take_separator()):
                 break
-        closed = yield from cursor.take_pattern(format.closing)
-        if self._pending and not closed:
-            return False
+        if self._pending:
+            if not (yield from cursor.take_pattern(format.closing)):
+                return False
+        elif not (yield from cursor.try_pattern(format.closing)):
+            yield from cursor.take_remains(format.closing)
         self._commit()
         return True
 
@@ -114,14 +116,15 @@ class CallReader:
         if self._streaming:
             self._calls.append(call)
         well_formed = yield from self._read_arguments(call)
-        if well_formed or self._streaming:
-            well_formed &= yield from cursor.take_pattern(format.tail)
-        call.ended = True
         if self._streaming:
-            cursor.release()
-        elif well_formed:
+            if not (yield from cursor.try_pattern(format.tail)):
+                yield from cursor.take_remains(format.tail)
+        elif well_formed and (yield from cursor.take_pattern(format.tail)):
             self._pending.append(call)
-        return well_formed
+        else:
+            return False
+        call.ended = True
+        return True
 
     def _take_name(self, pattern: Pattern) -> Reading[str]:
         """Takes a pattern, and returns the name in it if that is a tool's."""

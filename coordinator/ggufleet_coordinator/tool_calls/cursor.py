@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, words
+from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, literals, words
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -139,6 +139,13 @@ class Cursor:
         matched = yield from self.take_pattern(pattern)
         self.rewind(start)
         return matched
+
+    def take_remains(self, pattern: Pattern) -> Reading[None]:
+        """Takes those of a pattern's atoms that the model wrote, the start of a cut one too."""
+        for word in (word for text in literals(pattern) for word in words(text)):
+            if not (yield from self.try_pattern((word,))) and self.ended:
+                rest = self._text[self._at :].lstrip()
+                self._take_to(len(self._text) if word.startswith(rest) else self._at)
 
     def take_until(self, markers: tuple[str, ...], out: Sink) -> Reading[str]:
         """Takes text up to one of `markers`, and returns which, or "" at the end.
