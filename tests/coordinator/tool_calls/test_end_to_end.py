@@ -16,6 +16,7 @@ from tests.coordinator.thinker import (
     VOCABULARY,
     WEATHER,
 )
+from tests.coordinator.tool_calls.templates import XML, chatml
 from tests.tiny import IM_END, IM_START
 
 OSLO = CALL, b'\n{"name": "weather", "arguments": {"city": "Oslo"}}\n', END_CALL
@@ -97,6 +98,122 @@ def test_a_call_is_enforced(thinker, choice, names):
         jsonschema.validate(
             arguments, WEATHER["parameters"] if name == "weather" else {"const": {}}
         )
+
+
+STRICT = [WEATHER | {"strict": True}, TOOLS[1]]
+ANSWER = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+ANSWER["additionalProperties"] = False
+
+
+def choices(reply):
+    return [reply, *reply.other_choices]
+
+
+def check_calls(replies):
+    made = [arguments for reply in replies for _, name, arguments in calls(reply) if name == "weather"]
+    assert made
+    for arguments in made:
+        jsonschema.validate(arguments, WEATHER["parameters"])
+
+
+def test_a_strict_tool_leaves_the_model_free_until_it_calls(thinker):
+    options = {"n": 12, "seed": 1, "max_tokens": 300, "single_call": True}
+    bias = {CALL: 5, IM_END: 5, THINK: -100}
+    replies = choices(thinker.chat("x", tools=STRICT[:1], logit_bias=bias, **options))
+    assert {reply.finish.reason for reply in replies} == {"tool_calls", "end_of_turn"}
+    assert any(reply.text and reply.tool_calls for reply in replies)
+    assert not any("<tool_call>" in reply.text for reply in replies)
+    check_calls(replies)
+
+
+def test_with_a_format_a_reply_is_calls_or_an_answer_if_the_caller_asks(thinker):
+    options = {"tools": STRICT[:1], "json_schema": ANSWER, "n": 12, "seed": 1}
+    options["logit_bias"] = {THINK: -100, IM_END: 9}
+    replies = choices(thinker.chat("x", calls_with_format=True, **options))
+    answers = [reply for reply in replies if not reply.tool_calls]
+    assert answers
+    for reply in answers:
+        jsonschema.validate(json.loads(reply.text), ANSWER)
+    assert {reply.text for reply in replies if reply.tool_calls} == {""}
+    check_calls(replies)
+    assert not any(reply.tool_calls for reply in choices(thinker.chat("x", **options)))
+
+
+@pytest.mark.parametrize("keys", [{}, {"json_schema": ANSWER}], ids=["free", "format"])
+def test_reasoning_is_closed_at_its_budget(thinker, keys):
+    options = {"template_options": {"enable_thinking": True}, "seed": 1, "max_tokens": 60}
+    options["logit_bias"] = {END_THINK: -50, IM_END: -50}
+    free = thinker.chat("x", **options, **keys)
+    held = thinker.chat("x", max_reasoning_tokens=7, **options, **keys)
+    assert END_THINK not in free.token_ids
+    assert held.token_ids[:8] == [*free.token_ids[:7], END_THINK]
+    assert held.text
+
+
+def test_a_call_that_breaks_what_no_grammar_enforces_is_an_error(scripted):
+    worker, client = scripted
+    tags = {"type": "array", "uniqueItems": True}
+    tool = {"name": "f", "strict": True, "parameters": {"properties": {"a": tags}}}
+    worker.say(CALL, b'\n{"name": "f", "arguments": {"a": [1, 1]}}\n', END_CALL, IM_END)
+    with pytest.raises(RequestError, match="uniqueItems") as caught:
+        client.chat("x", tools=[tool])
+    assert caught.value.code == "schema_violation"
+    assert calls(client.chat("x", tools=[tool | {"strict": False}])) == [(0, "f", {"a": [1, 1]})]
+
+
+def test_a_call_in_unclosed_reasoning_is_a_call(scripted):
+    worker, client = scripted
+    worker.say(THINK, b"\nHm.\n", *OSLO, IM_END)
+    reply = client.chat("x", tools=TOOLS)
+    assert (reply.reasoning, reply.text, reply.finish.reason) == ("Hm.", "", "tool_calls")
+    assert calls(reply) == [(0, "weather", {"city": "Oslo"})]
+
+
+def test_arguments_stream_only_for_a_caller_that_asks(scripted):
+    worker, client = scripted
+    for asks in (True, False):
+        worker.sequences.clear()
+        worker.say(CALL, b'\n{"name": "weather", "arguments": {"city": "Os')
+        stream = client.stream_chat("x", tools=TOOLS, stream_arguments=asks)
+        parts, count = [], 0
+        for piece in stream:
+            parts += [(call.name, call.arguments) for call in piece.tool_calls]
+            if (count := count + len(piece.token_ids)) == 47:
+                assert "".join(text for _, text in parts) == ('{"city": "Os' if asks else "")
+                [sequence] = worker.sequences
+                worker.go_on(sequence, *b'lo"}}\n', END_CALL, IM_END)
+        assert [name for name, _ in parts] == ["weather", *[""] * (len(parts) - 1)]
+        assert (len(parts) > 1) == asks
+        assert calls(stream.result()) == [(0, "weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [('{"city": "Os', r'{"invalid_json": "{\"city\": \"Os"}'), ('{"n": 1e999}', '{"n": "1e999"}')],
+)
+def test_what_a_reply_held_goes_back_in(scripted, written, shown):
+    worker, client = scripted
+    worker.say(CALL, b'{"name": "weather", "arguments": ' + written.encode(), IM_END)
+    reply = client.chat("x", tools=TOOLS, stream_arguments=True)
+    [call] = reply.tool_calls
+    assert call.arguments == written
+    result = {"role": "tool", "tool_call_id": call.id, "content": "bad JSON"}
+    worker.sequences.clear()
+    client.chat([{"role": "user", "content": "x"}, reply, result], tools=TOOLS)
+    prompt = bytes(token for token in worker.sequences[0].start.tokens if token < 256).decode()
+    assert f'"arguments": {shown}' in prompt
+    assert "bad JSON" in prompt
+
+
+def test_xml_comes_back_as_a_call_with_its_values_typed(launch):
+    worker = launch.mock(vocabulary=vocabulary(**VOCABULARY | {"chat_template": chatml(XML)}))
+    client = launch.coordinator(worker).client
+    values = b"".join(b"<parameter=%b>\n3\n</parameter>\n" % key for key in (b"a", b"b"))
+    worker.say(CALL, b"\n<function=f>\n" + values + b"</function>\n", END_CALL, IM_END)
+    schema = {"properties": {"a": {"type": "string"}, "b": {"type": "integer"}}}
+    for strict in (False, True):
+        reply = client.chat("x", tools=[{"name": "f", "parameters": schema, "strict": strict}])
+        assert calls(reply) == [(0, "f", {"a": "3", "b": 3})]
 
 
 def calling(**call):
