@@ -1,7 +1,7 @@
 """Turns a chat request into a prompt, and into the rules for its reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ggufleet.errors import RequestError
@@ -60,7 +60,7 @@ def encode_chat(
         for index, tool in enumerate(request.tools)
     ]
     shown = request.tool_choice.mode != api.TOOL_MODE_NONE
-    tools = list(map(_tool, request.tools, schemas)) if shown else []
+    tools = list(map(_tool, request.tools, map(text.markup.shown_schema, schemas))) if shown else []
     options = _object(request.template_options, "template_options")
     if request.reasoning_effort:
         options["reasoning_effort"] = request.reasoning_effort
@@ -101,6 +101,16 @@ def _rules(request: ChatRequest, schemas: list[Node], text: ModelText) -> ReplyR
         for index, tool in enumerate(request.tools)
         if may_call and choice.name in ("", tool.name)
     }
+    parsing = ParserOptions(
+        tools={tool.name: Parameters(schemas[index]) for index, tool in callable_.items()},
+        mode=mode,
+        single_call=choice.single_call,
+        stream_arguments=choice.stream_arguments,
+        continues=continues,
+        padded=mode is Mode.FORMAT
+        and bool(callable_)
+        and request.options.format.HasField("json_schema"),
+    )
     grammar, held = None, {}
     if callable_ and mode is not Mode.FREE:
         syntax = text.markup.call_format.arguments if text.markup.call_format else None
@@ -114,20 +124,8 @@ def _rules(request: ChatRequest, schemas: list[Node], text: ModelText) -> ReplyR
             tool.name: _enforced(held[tool.name]) if tool.name in held else {"type": "object"}
             for tool in callable_.values()
         }
-        grammar = call_grammar(
-            text.markup,
-            enforced,
-            single=bool(choice.name) or choice.single_call,
-            free_text=mode is Mode.STRICT,
-            continues=continues,
-        )
-    parsing = ParserOptions(
-        tools={tool.name: Parameters(schemas[index]) for index, tool in callable_.items()},
-        mode=mode,
-        single_call=choice.single_call,
-        stream_arguments=choice.stream_arguments,
-        continues=continues,
-    )
+        single = bool(choice.name) or choice.single_call
+        grammar = call_grammar(text.markup, enforced, replace(parsing, single_call=single))
     budgeted = request.HasField("max_reasoning_tokens") and text.markup.framing.reasoning
     return ReplyRules(parsing, grammar, request.max_reasoning_tokens if budgeted else None, held)
 
@@ -156,8 +154,7 @@ def _enforced(schema: Schema) -> Node:
 
 
 def _tool(tool: api.Tool, schema: Node) -> dict[str, Any]:
-    parameters = schema or {"type": "object", "properties": {}}
-    function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    function = {"name": tool.name, "description": tool.description, "parameters": schema}
     return {"type": "function", "function": function}
 
 

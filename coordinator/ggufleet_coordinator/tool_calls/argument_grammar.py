@@ -20,7 +20,11 @@ from ggufleet_coordinator.tool_calls.parameters import Node, Parameters, propert
 # Spaced as templates write arguments, which also leaves a model no way to pad them without end.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _PYTHON_SPELLINGS = {True: '"True"', False: '"False"', None: '"None"'}
-_FREE_KEY = r"/[\w.-]{1,128}/"
+_FREE_KEY = r"""/[^\[\]{}(),:=<>"'\s][^\[\]{}(),:=<>"\x00-\x1f]{0,127}/"""
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}"}
+_FORMATS["uuid"] = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _UNESCAPED = r"/[^'\\\n]*/"
 _FLAGS = 64
 """A parametric rule has this many bits, each of which records that a key has been written."""
@@ -48,10 +52,6 @@ class _Spelled:
 
     def __init__(self, lark: LarkWriter, parameters: Parameters) -> None:
         self._lark, self._parameters = lark, parameters
-
-    def _objects(self) -> list[Node]:
-        variants = self._parameters.variants(self._parameters.schema)
-        return [each for each in variants if each["type"] == "object"] or [{}]
 
     def _members(self, node: Node, member: _Member, separator: str) -> str:
         """An object's members in any order, since models differ in that, and each at most once."""
@@ -96,6 +96,8 @@ def _bare_string(node: Node) -> str:
     lexeme = ANY_TEXT
     if least or most is not None:
         lexeme = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
+    if node.get("format") in _FORMATS:
+        lexeme += f" & /{_FORMATS[node['format']]}/"
     pattern = node.get("pattern", "")
     inner = pattern.removeprefix("^").removesuffix("$")
     # An anchor binds to one side of a bare alternation only, so such a pattern is left out too.
@@ -122,7 +124,9 @@ class _Tagged(_Spelled):
 
     def arguments(self) -> str:
         separator = self._lark.literal(self._tags.separator)
-        options = [self._members(each, self._member, separator) for each in self._objects()]
+        options = [
+            self._members(each, self._member, separator) for each in self._parameters.objects
+        ]
         return either(option or '""' for option in options)
 
     def _member(self, key: str, node: object) -> str:
@@ -155,7 +159,7 @@ class _Literal(_Spelled):
         self._undefined: list[tuple[str, object]] = []
 
     def arguments(self) -> str:
-        objects = either(map(self._object, self._objects()))
+        objects = either(map(self._object, self._parameters.objects))
         while self._undefined:  # A schema may refer to itself, so rules get their names first.
             name, node = self._undefined.pop()
             variants = self._parameters.variants(node)

@@ -9,29 +9,24 @@ from ggufleet_coordinator.tool_calls.lark_writer import ANY_TEXT, LarkWriter, ei
 from ggufleet_coordinator.tool_calls.markup import Markup
 from ggufleet_coordinator.tool_calls.parameters import Node
 from ggufleet_coordinator.tool_calls.patterns import Slot, first_word
+from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 
 _SPACE = r"/[ \n]{1,2}/?"
 
 
-def call_grammar(
-    markup: Markup,
-    schemas: Mapping[str, Node],
-    *,
-    single: bool = False,
-    free_text: bool = False,
-    continues: bool = False,
-) -> str:
-    """Lark for an answer of calls, or with `free_text` for any text that calls may follow.
+def call_grammar(markup: Markup, schemas: Mapping[str, Node], options: ParserOptions) -> str:
+    """Lark for an answer of calls or, in Mode.STRICT, for any text that calls may follow.
 
-    `schemas` has an object schema for the arguments of each tool that may be called. `single`
-    allows one call at most. `continues` says that the prompt ends within the answer's text.
+    `schemas` has an object schema for the arguments of each tool that may be called.
     """
-    grammar = _CallGrammar(markup, schemas, single)
-    return grammar.text_then_calls(continues) if free_text else grammar.calls()
+    grammar = _CallGrammar(markup, schemas, options)
+    if options.mode is Mode.STRICT:
+        return grammar.text_then_calls(options.continues)
+    return grammar.calls()
 
 
 class _CallGrammar:
-    def __init__(self, markup: Markup, schemas: Mapping[str, Node], single: bool) -> None:
+    def __init__(self, markup: Markup, schemas: Mapping[str, Node], options: ParserOptions) -> None:
         assert markup.call_format
         self._format = format = markup.call_format
         self._framing, self._names = markup.framing, list(schemas)
@@ -48,12 +43,14 @@ class _CallGrammar:
         if marker and format.bare:
             marker = f"({marker})?"
         more = ""
-        if format.several and not single:
+        if format.several and not options.single_call:
             more = f"({lark.pattern(format.separator)} {'' if format.section else marker} {call})*"
         self._after_marker = lark.rule(
             f"{lark.pattern(format.opening)} {call} {more} {lark.pattern(format.closing)}"
         )
-        self._calls = f"{_SPACE} {marker} {self._after_marker}"
+        # Beside a format that cannot begin with white space, white space would decide for a call.
+        decisive = options.mode is Mode.FORMAT and not (options.padded or markup.framing.frames)
+        self._calls = f"{'' if decisive else _SPACE} {marker} {self._after_marker}"
 
     def calls(self) -> str:
         return self._lark.grammar(self._calls)

@@ -5,6 +5,8 @@ import asyncio
 from ggufleet_coordinator.grammar.constraint import Branch, Constraint, Grammar, ready
 from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
 
+_PADDING = (" ", "\n", "\n\n")
+
 
 class ChatConstraint(Constraint):
     """The answer follows the grammar of `calls` or that of `format`, or with neither it is free.
@@ -67,5 +69,7 @@ class ChatConstraint(Constraint):
         self.lead_length = len(lead + answer_opening) if self._format else 0
         self._branches = [Branch(self._calls, lead)] if self._calls else []
         if self._format:
-            self._branches.append(Branch(self._format, lead + answer_opening))
+            padding = _PADDING if self._parser.options.padded and not answer_opening else ()
+            for before in (answer_opening, *map(self._parser.markup.ids, padding)):
+                self._branches.append(Branch(self._format, lead + before))
         self._branches = self._branches or [Branch()]

@@ -1,6 +1,7 @@
 """Looks into a tool's JSON Schema, for the formats whose arguments are not JSON."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,9 +24,14 @@ class Parameters:
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self.schema = dict(schema)
 
+    @cached_property
+    def objects(self) -> list[Node]:
+        """The alternatives for the arguments as a whole. There is usually one."""
+        return [each for each in self.variants(self.schema) if each["type"] == "object"] or [{}]
+
     def types_of(self, key: str) -> set[str]:
         """The JSON types that an argument may have. An unknown argument may have any."""
-        objects = self.variants(self.schema)
+        objects = self.objects
         declared = [properties(each)[key] for each in objects if key in properties(each)]
         nodes = declared or [each.get("additionalProperties") or {} for each in objects]
         return {each["type"] for node in nodes for each in self.variants(node)} or set(ALL_TYPES)

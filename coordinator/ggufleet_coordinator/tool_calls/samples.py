@@ -25,10 +25,14 @@ _PROPERTIES = {
     KEYS[1]: {"type": "integer", "description": "A number."},
 }
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": [KEYS[0]]}
-_TOOLS = [
-    {"type": "function", "function": {"name": name, "description": "Acts.", "parameters": _SCHEMA}}
-    for name in (*NAMES, UNCALLED)
-]
+
+
+def _tool(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    function = {"name": name, "description": "Acts.", "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+_TOOLS = [_tool(name, _SCHEMA) for name in (*NAMES, UNCALLED)]
 
 
 def short_id(key: str) -> str:
@@ -64,6 +68,9 @@ class Samples:
 
     def shows_tools(self) -> bool:
         return UNCALLED in self._template.layout([_said("user", QUESTION)], _TOOLS)
+
+    def takes_schema(self, schema: Mapping[str, Any]) -> bool:
+        return bool(self._template.layout([_said("user", QUESTION)], [_tool(UNCALLED, schema)]))
 
     def prompt(self) -> str:
         return self._template.layout([_said("user", QUESTION)], _TOOLS).rpartition(QUESTION)[2]

@@ -42,6 +42,11 @@ class ParserOptions:
     stream_arguments: bool = False
     continues: bool = False
     """Whether the prompt ends within the answer (assistant prefill)."""
+    padded: bool = False
+    """Whether white space may come before the format, and is dropped, as it is before calls.
+
+    A model that likes a blank line after its reasoning would otherwise be made to call.
+    """
 
 
 class Splitter:
@@ -168,6 +173,8 @@ class Splitter:
         at_start = self._options.mode is Mode.REQUIRED or not self._options.continues
         while self.stop is None and (at_start or not self._options.mode.exact):
             yield from cursor.take_run()
+            if self._options.padded:
+                cursor.release()
             if at_start and (yield from self._take_reasoning_message()):
                 yield from self._read_reasoning()
             elif frame := (yield from self._take_one_of(frames)):

@@ -126,10 +126,7 @@ class Model:
         parser = self.parser(tools=tools, mode=mode, **keys)
         calls = None
         if tools and mode is not Mode.FREE:
-            options = parser.options
-            shape = {"single": options.single_call, "continues": options.continues}
-            lark = call_grammar(self.markup, tools, free_text=mode is Mode.STRICT, **shape)
-            calls = self._grammar(lark)
+            calls = self._grammar(call_grammar(self.markup, tools, parser.options))
         return Guided(
             parser, ChatConstraint(parser, calls, format and self._grammar(format), budget)
         )

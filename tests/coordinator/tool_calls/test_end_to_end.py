@@ -110,7 +110,9 @@ def choices(reply):
 
 
 def check_calls(replies):
-    made = [arguments for reply in replies for _, name, arguments in calls(reply) if name == "weather"]
+    made = [
+        arguments for reply in replies for _, name, arguments in calls(reply) if name == "weather"
+    ]
     assert made
     for arguments in made:
         jsonschema.validate(arguments, WEATHER["parameters"])
@@ -127,16 +129,16 @@ def test_a_strict_tool_leaves_the_model_free_until_it_calls(thinker):
 
 
 def test_with_a_format_a_reply_is_calls_or_an_answer_if_the_caller_asks(thinker):
-    options = {"tools": STRICT[:1], "json_schema": ANSWER, "n": 12, "seed": 1}
-    options["logit_bias"] = {THINK: -100, IM_END: 9}
-    replies = choices(thinker.chat("x", calls_with_format=True, **options))
-    answers = [reply for reply in replies if not reply.tool_calls]
-    assert answers
-    for reply in answers:
-        jsonschema.validate(json.loads(reply.text), ANSWER)
-    assert {reply.text for reply in replies if reply.tool_calls} == {""}
-    check_calls(replies)
-    assert not any(reply.tool_calls for reply in choices(thinker.chat("x", **options)))
+    def reply(first, **keys):
+        bias = {first: 50, THINK: -100, IM_END: 50}
+        return thinker.chat("x", tools=STRICT[:1], json_schema=ANSWER, logit_bias=bias, **keys)
+
+    called = reply(CALL, calls_with_format=True, single_call=True)
+    assert (called.text, called.finish.reason) == ("", "tool_calls")
+    check_calls([called])
+    for answer in (reply(ord("{"), calls_with_format=True), reply(CALL)):
+        assert answer.tool_calls == []
+        jsonschema.validate(json.loads(answer.text), ANSWER)
 
 
 @pytest.mark.parametrize("keys", [{}, {"json_schema": ANSWER}], ids=["free", "format"])
@@ -200,7 +202,7 @@ def test_what_a_reply_held_goes_back_in(scripted, written, shown):
     result = {"role": "tool", "tool_call_id": call.id, "content": "bad JSON"}
     worker.sequences.clear()
     client.chat([{"role": "user", "content": "x"}, reply, result], tools=TOOLS)
-    prompt = bytes(token for token in worker.sequences[0].start.tokens if token < 256).decode()
+    prompt = client.detokenize(worker.sequences[0].start.tokens)
     assert f'"arguments": {shown}' in prompt
     assert "bad JSON" in prompt
 

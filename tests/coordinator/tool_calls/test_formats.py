@@ -91,7 +91,8 @@ def test_a_malformed_literal_is_content(value):
 
 
 def test_gemma_s_thought_and_call():
-    reply = '<|channel>thought\nHm.\n<channel|><|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+    reply = "<|channel>thought\nHm.\n<channel|>"
+    reply += '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
     assert model("gemma").read(reply) == Turn("Hm.", "", [OSLO])
 
 

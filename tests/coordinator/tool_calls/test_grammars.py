@@ -33,7 +33,9 @@ def accepts(name, message, mode, tools=SCHEMAS, **keys):
 @each_template
 @pytest.mark.parametrize("mode", [Mode.REQUIRED, Mode.STRICT, Mode.FORMAT])
 def test_valid_calls_are_allowed_as_the_template_writes_them_and_no_others(name, mode):
-    keys = {"format": FORMAT.replace("string", "null")} if mode is Mode.FORMAT else {}
+    keys = {}
+    if mode is Mode.FORMAT:
+        keys = {"format": FORMAT.replace("string", "null"), "padded": True}
     assert accepts(name, assistant(OSLO), mode, **keys)
     assert accepts(name, assistant(NOW), mode, single_call=True, **keys)
     for call in WRONG:
@@ -88,6 +90,16 @@ def test_a_call_within_reasoning_ends_it_and_is_held(mode):
     assert m.read(reply(OSLO), mode=mode) == Turn("Hm.", "", [("weather", arguments)])
 
 
+@pytest.mark.parametrize("padded", [False, True])
+def test_white_space_does_not_decide_between_a_call_and_the_format(padded):
+    m = model("xml")
+    keys = {"mode": Mode.FORMAT, "padded": padded}
+    for answer in (m.ids("{}"), m.exchange(assistant(NOW))[1]):
+        reply = m.ids("Hm.</think>\n\n") + answer
+        assert m.constrained(format=FORMAT, **keys).accepts(reply) == padded
+    assert m.read("Hm.</think>\n\n{}", **keys).content == ("{}" if padded else "\n\n{}")
+
+
 def test_a_turn_cannot_end_within_reasoning():
     m = model("xml")
     assert not m.constrained(Mode.STRICT).accepts(m.ids("Hm."))
@@ -140,13 +152,14 @@ PAIR = {"type": "array", "prefixItems": [{"const": "x"}], "items": {"type": "int
         ({"type": "string", "pattern": r"^\d+(a|b)$"}, ["12a"], ["12", "x1a", "1ab"]),
         ({"type": "string", "pattern": "b/+"}, ["ab//c"], ["abc"]),
         ({"type": "string", "pattern": "^a|b$"}, ["ax", "xb"], []),
+        ({"type": "string", "format": "date-time"}, ["2026-01-31T09:30:00Z"], ["2026-01-31"]),
         ({"enum": ["a", "ab", 3, None]}, ["a", "ab", 3, None], ["b", 4, True]),
         ({"type": "integer", "minimum": 5}, [5, 120], [4, 5.5, "x"]),
         ({"type": "boolean"}, [True, False], [1, None]),
         ({"const": {"k": [1, "v"]}}, [{"k": [1, "v"]}], [{"k": [1]}, {}]),
         ({"$ref": "#/$defs/node"}, [{"next": {"next": None}}], [{"next": {}}]),
         (PAIR | {"minItems": 2, "maxItems": 3}, [["x", 1], ["x", 1, 2]], [["x"], ["x", 1, 2, 3]]),
-        ({"type": "object", "additionalProperties": {"type": "null"}}, [{"k": None}], [{"k": 1}]),
+        ({"type": "object", "additionalProperties": {"type": "null"}}, [{"k l": None}], [{"k": 1}]),
         ({}, ["", "a", 1, [{"k": "v"}]], []),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.tool_calls.history import past_arguments
 from tests.coordinator.text.vocabularies import controls_in
-from tests.coordinator.tool_calls.models import QUESTION, TOOLS, Model, assistant, model
+from tests.coordinator.tool_calls.models import QUESTION, TOOLS, Model, assistant, model, tools_of
 from tests.coordinator.tool_calls.templates import (
     CHATML,
     HERMES,
@@ -202,3 +202,32 @@ def test_tools_that_a_template_never_shows_are_listed_in_the_system_prompt():
     assert text.startswith("<|im_start|>system:Be brief.\n\n")
     assert (text.count("system:"), text.count(listed)) == (1, 1)
     assert "system" not in shown("fenced", *QUESTION, tools=[])
+
+
+@pytest.mark.parametrize(
+    ("line", "schema"),
+    [
+        ("{{ p.properties.keys() }}", {"type": "object"}),
+        (
+            "{% for v in p.properties.values() %}{{ '' + v.description }}{% endfor %}",
+            {"properties": {"a": {}}},
+        ),
+        (
+            "{% for v in p.properties.values() if 'null' in v.type %}{{ 1 / 0 }}{% endfor %}",
+            {"properties": {"a": {"type": ["integer", "null"]}, "b": {"type": "null"}}},
+        ),
+    ],
+    ids=["properties", "descriptions", "null"],
+)
+def test_a_schema_is_reworded_only_for_a_template_that_would_fail_on_it(line, schema):
+    m = Model(
+        "{% for t in tools or [] %}{% set p = t.function.parameters %}"
+        + line
+        + "{% endfor %}"
+        + HERMES,
+        CHATML,
+    )
+    with pytest.raises(RequestError, match="template failed"):
+        m.encode(QUESTION, tools_of({"f": schema}))
+    assert m.encode(QUESTION, tools_of({"f": m.markup.shown_schema(schema)}))
+    assert model("qwen").markup.shown_schema(schema) == schema
