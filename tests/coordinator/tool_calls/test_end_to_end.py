@@ -24,10 +24,10 @@ CLOCK = CALL, b'\n{"name": "clock", "arguments": {}}\n', END_CALL
 TURN = THINK, b"\nHm.\n", END_THINK, b"\n\nLet me see.\n", *OSLO, b"\n", *CLOCK, IM_END
 
 
-@pytest.fixture(scope="module")
-def scripted(module_launch):
-    worker = module_launch.mock(vocabulary=vocabulary(**VOCABULARY))
-    return worker, module_launch.coordinator(worker).client
+@pytest.fixture
+def scripted(scripted_thinker):
+    worker, coordinator = scripted_thinker
+    return worker, coordinator.client
 
 
 def calls(reply):
