@@ -15,8 +15,8 @@ from ggufleet_coordinator.text.reuse import reuse_tokens
 from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
 from ggufleet_coordinator.tool_calls.formats import JsonArguments, JsonEnvelope
 from ggufleet_coordinator.tool_calls.history import Message, fit_history, past_arguments
+from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Node, Parameters
-from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 
 ChatRequest = api.ChatRequest | api.StreamChatRequest
 

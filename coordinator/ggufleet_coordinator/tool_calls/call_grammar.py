@@ -7,9 +7,9 @@ from ggufleet_coordinator.tool_calls.formats import JsonEnvelope
 from ggufleet_coordinator.tool_calls.json_reader import quoted
 from ggufleet_coordinator.tool_calls.lark_writer import ANY_TEXT, LarkWriter, either, without
 from ggufleet_coordinator.tool_calls.markup import Markup
+from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Node
 from ggufleet_coordinator.tool_calls.patterns import Slot, first_word
-from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 
 _SPACE = r"/[ \n]{1,2}/?"
 

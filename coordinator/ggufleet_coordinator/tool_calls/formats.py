@@ -109,7 +109,6 @@ _RECIPIENT = (" to=functions.", Slot.NAME)
 _CHANNEL = ("<|channel|>", Choice((("commentary",), ("analysis",))))
 
 KNOWN_FORMATS = {
-    # The signature is a pattern for a template's sample call of the tool NAME, less white space.
     # Hermes and Qwen. Their templates differ in white space, and their models do not.
     r'<tool_call>\{"name":"NAME","arguments"': CallFormat(
         marker="<tool_call>",
@@ -134,7 +133,7 @@ KNOWN_FORMATS = {
         arguments=JsonArguments(),
     ),
     # Llama 3 writes its tag or leaves it out, whatever the template does.
-    r'^(<\|python_tag\|>)?\{"name":"NAME","parameters"': CallFormat(
+    r'<\|end_header_id\|>(<\|python_tag\|>)?\{"name":"NAME","parameters"': CallFormat(
         marker="<|python_tag|>", bare=True, arguments=_envelope("parameters"), separator=("; ",)
     ),
     # Harmony (gpt-oss). The template writes the recipient first, and the model the channel.
@@ -149,3 +148,4 @@ KNOWN_FORMATS = {
         separator=("<|end|><|start|>assistant",),
     ),
 }
+"""Each key matches how a template renders a call of the tool NAME, with white space removed."""

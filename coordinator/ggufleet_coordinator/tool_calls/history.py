@@ -7,6 +7,7 @@ from typing import Any
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.json_text import parse_json
+from ggufleet_coordinator.text.conventions import usual_role
 from ggufleet_coordinator.tool_calls.markup import Markup
 
 Message = dict[str, Any]
@@ -68,6 +69,10 @@ def fit_history(messages: list[Message], tools: Sequence[Message], markup: Marku
     return _with_tools_listed(messages, tools) if tools and not markup.shows_tools else messages
 
 
+def _is_result(message: Message) -> bool:
+    return usual_role(message["role"]) == "tool"
+
+
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Each call of a turn becomes a turn of its own, followed by its result."""
     at = 0
@@ -78,7 +83,7 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield message
             continue
         results: dict[str, list[Message]] = {}
-        while at < len(messages) and messages[at]["role"] == "tool":
+        while at < len(messages) and _is_result(messages[at]):
             results.setdefault(messages[at].get("tool_call_id", ""), []).append(messages[at])
             at += 1
         for call in calls:
@@ -99,7 +104,7 @@ def _with_own_ids(messages: list[Message], markup: Markup) -> Iterator[Message]:
             renamed[call["id"]] = id_for(call["id"], call["function"]["name"], count)
             changes.setdefault("tool_calls", []).append(call | {"id": renamed[call["id"]]})
             count += 1
-        if message["role"] == "tool":
+        if _is_result(message):
             given = message.get("tool_call_id", "")
             if id_ := renamed.get(given, id_for(given, message.get("name", ""), count)):
                 changes["tool_call_id"] = id_

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.text.tokenizer import Tokenizer
+from ggufleet_coordinator.tool_calls.ids import ID_LENGTH
 from ggufleet_coordinator.tool_calls.json_reader import quoted
 from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, atoms
-from ggufleet_coordinator.tool_calls.samples import ID_LENGTH
 
 ANY_TEXT = "/(?s:.*)/"
 

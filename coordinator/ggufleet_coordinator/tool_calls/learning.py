@@ -19,10 +19,11 @@ from ggufleet_coordinator.tool_calls.formats import (
     TaggedArguments,
 )
 from ggufleet_coordinator.tool_calls.framing import Framing
+from ggufleet_coordinator.tool_calls.options import ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Parameters
 from ggufleet_coordinator.tool_calls.patterns import Pattern, Slot, common_end, common_start, words
 from ggufleet_coordinator.tool_calls.samples import ANSWER, KEYS, NAMES, NUMBER, TEXT, Samples
-from ggufleet_coordinator.tool_calls.splitter import ParserOptions, Splitter
+from ggufleet_coordinator.tool_calls.splitter import Splitter
 from ggufleet_coordinator.tool_calls.tagged_reader import CDATA
 
 _ONE = {KEYS[0]: TEXT}
@@ -49,16 +50,17 @@ def learn_format(
 
     `turn_ends` holds the spellings of the model's end-of-turn tokens.
     """
-    isolate = _Isolator(samples.answer(), framing, turn_ends)
-    single = isolate(samples.calls(_TWO))
-    if TEXT not in single:
-        return None
-    pair = isolate(samples.calls(_ONE, _ONE))
-    several = NAMES[1] in pair
+    single, pair = samples.calls(_TWO), samples.calls(_ONE, _ONE)
     squeezed = "".join(single.split()).replace(NAMES[0], "NAME")
     for signature, known in KNOWN_FORMATS.items():
         if re.search(signature, squeezed):
-            return replace(known, several=several)
+            return replace(known, several=NAMES[1] in pair)
+
+    isolate = _Isolator(samples.answer(), framing, turn_ends)
+    single, pair = isolate(single), isolate(pair)
+    several = NAMES[1] in pair
+    if TEXT not in single:
+        return None
 
     def slotted(text: str) -> str:
         for name, id_ in zip(NAMES, samples.ids, strict=True):

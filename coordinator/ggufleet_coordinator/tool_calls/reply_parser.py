@@ -8,9 +8,10 @@ from functools import cached_property
 
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.tool_calls.call_reader import ParsedCall
+from ggufleet_coordinator.tool_calls.ids import short_id
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.samples import short_id
-from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions, Splitter
+from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
+from ggufleet_coordinator.tool_calls.splitter import Splitter
 
 
 @dataclass(frozen=True)

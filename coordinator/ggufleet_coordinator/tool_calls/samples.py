@@ -1,13 +1,10 @@
 """Renders sample turns through a chat template, to find out how its model writes them."""
 
-import enum
-import hashlib
-import re
-import string
 from collections.abc import Mapping
 from typing import Any
 
 from ggufleet_coordinator.text.template import ChatTemplate
+from ggufleet_coordinator.tool_calls.ids import IdStyle, short_id
 
 # No template has these words of its own, and none of them is a part of another.
 NAMES = ("sample_first", "sample_second")
@@ -15,10 +12,6 @@ UNCALLED = "sample_uncalled"
 KEYS = ("keyalpha", "keybeta")
 TEXT, NUMBER = "SAMPLETEXT", 731
 QUESTION, THOUGHT, ANSWER = "SAMPLEQUESTION", "SAMPLETHOUGHT", "SAMPLEANSWER"
-
-ID_LENGTH = 9
-"""In letters and digits. Mistral's templates refuse any other id."""
-_ID_CHARACTERS = string.ascii_letters + string.digits
 
 _PROPERTIES = {
     KEYS[0]: {"type": "string", "description": "A text."},
@@ -33,29 +26,6 @@ def _tool(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:
 
 
 _TOOLS = [_tool(name, _SCHEMA) for name in (*NAMES, UNCALLED)]
-
-
-def short_id(key: str) -> str:
-    """An id that every template takes, and that follows from `key`."""
-    digest = hashlib.sha256(key.encode()).digest()[:ID_LENGTH]
-    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
-
-
-class IdStyle(enum.Enum):
-    """The ids that a template needs in the calls of earlier turns."""
-
-    ANY = enum.auto()
-    SHORT = enum.auto()
-    """Nine letters and digits (Mistral)."""
-    NAMED = enum.auto()
-    """`functions.NAME:INDEX`, which the template shows in place of the name (Kimi K2)."""
-
-    def id_for(self, given: str, name: str, index: int) -> str:
-        if self is IdStyle.NAMED:
-            return f"functions.{name}:{index}"
-        if self is IdStyle.SHORT and not re.fullmatch(f"[a-zA-Z0-9]{{{ID_LENGTH}}}", given):
-            return short_id(given)
-        return given
 
 
 class Samples:

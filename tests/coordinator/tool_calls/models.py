@@ -17,10 +17,10 @@ from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
 from ggufleet_coordinator.tool_calls.constraint import ChatConstraint
 from ggufleet_coordinator.tool_calls.history import fit_history
 from ggufleet_coordinator.tool_calls.markup import Markup
+from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Parameters
 from ggufleet_coordinator.tool_calls.patterns import common_start
 from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
-from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 from tests.coordinator.text.vocabularies import byte_level_file, parsed, plain
 from tests.coordinator.tool_calls.templates import TEMPLATES
 

@@ -17,6 +17,7 @@ from tests.coordinator.thinker import (
     WEATHER,
 )
 from tests.coordinator.tool_calls.templates import XML, chatml
+from tests.ggufleet.client.test_resume import ask, joined, read, resumed
 from tests.tiny import IM_END, IM_START
 
 OSLO = CALL, b'\n{"name": "weather", "arguments": {"city": "Oslo"}}\n', END_CALL
@@ -187,6 +188,21 @@ def test_arguments_stream_only_for_a_caller_that_asks(scripted):
         assert [name for name, _ in parts] == ["weather", *[""] * (len(parts) - 1)]
         assert (len(parts) > 1) == asks
         assert calls(stream.result()) == [(0, "weather", {"city": "Oslo"})]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_stream_resumes_within_a_call_s_arguments(scripted_thinker, strict):
+    worker, coordinator = scripted_thinker
+    tokens = [THINK, *b"Hm.", END_THINK, CALL, *OSLO[1], END_CALL, IM_END]
+    options = {"tools": [WEATHER | {"strict": strict}], "stream_arguments": True}
+    worker.say(*tokens)
+    [whole] = joined(read(coordinator, ask(seed=1, **options)))
+    assert [call.arguments for call in whole.tool_calls] == ['{"city": "Oslo"}']
+    for cut in (30, 50, 56):
+        worker.say(*tokens[:cut])
+        before = read(coordinator, ask(seed=1, **options), until=cut)
+        worker.say(*tokens[cut:])
+        assert joined(before + read(coordinator, resumed(ask(**options), before))) == [whole]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.tool_calls.markup import Markup
+from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
-from ggufleet_coordinator.tool_calls.splitter import Mode, ParserOptions
 from tests.coordinator.text.vocabularies import plain
 from tests.coordinator.tool_calls.models import Model, Turn, model
 from tests.coordinator.tool_calls.templates import CHATML, MISTRAL, NEWER, TEMPLATES

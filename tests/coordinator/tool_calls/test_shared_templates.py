@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from ggufleet_coordinator.tool_calls.options import Mode
 from ggufleet_coordinator.tool_calls.samples import KEYS, TEXT, Samples
-from ggufleet_coordinator.tool_calls.splitter import Mode
 from tests.coordinator.tool_calls import round_trips
 from tests.coordinator.tool_calls.models import Model, Turn, assistant
 
