@@ -5,7 +5,9 @@ Each test compares with the plainest run: alone, in one chunk, with no cache and
 
 import asyncio
 import random
+import signal
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,18 +18,37 @@ from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.devices import find_devices
 from tests.coordinator.processes import Server, eventually
+from tests.families import write_variant
+from tests.fleet.mishaps import WRONG_EVERY
 from tests.tiny import write_tiny_model
 
 REPLY_TOKENS = 64
 OTHERS = 127
 SCHEMA = {"type": "array", "items": {"enum": ["é", "no", "maybe so"]}, "minItems": 100}
 
+_VARIANT = {"type": GGMLQuantizationType.Q8_0, "max_position_embeddings": 8192}
+MODELS = {
+    "dense": partial(
+        write_tiny_model, type=GGMLQuantizationType.Q8_0, width=256, ffn=256, context=8192
+    ),
+    "windowed-experts": partial(write_variant, name="gemma-4-moe", **_VARIANT),
+    "hybrid-experts": partial(write_variant, name="qwen3.5-moe", **_VARIANT),
+}
+
 # Each is a worker, which serves the one file under this name.
 WORKERS = {
     "plain": {"prefix_cache": False, "kv_tokens": 2**20},
     "caching": {"max_batch_tokens": 5, "kv_tokens": 4096},
-    "cramped": {"prefix_cache": False, "max_batch_tokens": 37, "kv_tokens": 704, "context": 704},
+    "cramped": {
+        "prelude": "from tests.fleet import mishaps; mishaps.guess_wrongly()",
+        "prefix_cache": False,
+        "max_batch_tokens": 37,
+        "kv_tokens": 704,
+        "context": 704,
+    },
 }
+
+DIE_MID_STREAM = f"from tests.fleet import mishaps; mishaps.die_after({REPLY_TOKENS // 2})"
 
 
 def request(length, **options):
@@ -54,13 +75,16 @@ REQUESTS = [
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
-def fleet(request, tmp_path_factory):
+def device(request):
     try:
-        device, *_ = find_devices(request.param)
+        return find_devices(request.param)[0]
     except DeviceError as error:
         pytest.skip(str(error))
-    path = tmp_path_factory.mktemp("same") / "model.gguf"
-    write_tiny_model(path, type=GGMLQuantizationType.Q8_0, width=256, ffn=256, context=8192)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def fleet(request, device, tmp_path_factory):
+    path = MODELS[request.param](tmp_path_factory.mktemp("same") / "model.gguf")
     with ExitStack() as stack:
 
         def start(role, **settings):
@@ -74,7 +98,9 @@ def fleet(request, tmp_path_factory):
         addresses = tuple(worker.address for worker in workers.values())
         lockstep = start("coordinator", workers=addresses, run_ahead=0)
         ahead = start("coordinator", workers=addresses)
-        yield SimpleNamespace(**workers, lockstep=lockstep, ahead=ahead)
+        doomed = start("worker", prelude=DIE_MID_STREAM, name="plain", **common, kv_tokens=4096)
+        frail = start("coordinator", workers=(doomed.address, workers["plain"].address))
+        yield SimpleNamespace(**workers, lockstep=lockstep, ahead=ahead, doomed=doomed, frail=frail)
 
 
 @pytest.fixture(scope="module")
@@ -139,20 +165,21 @@ def test_in_chunks_of_five_with_a_cold_cache_and_then_a_warm_one(fleet, expected
         assert reply.finish.cached_tokens == pages * PAGE_TOKENS
 
 
-def test_in_chunks_of_37(fleet, expected):
+def test_in_chunks_of_37_with_wrong_guesses_rewound(fleet, expected):
     assert answers(in_turn(fleet.ahead, "cramped")) == expected
+    assert fleet.ahead.metric("rewinds_total") >= len(REQUESTS) * (REPLY_TOKENS // WRONG_EVERY - 2)
 
 
-def test_after_being_paused_and_recomputed(fleet, expected):
-    def pauses():
+def test_after_being_preempted_and_recomputed(fleet, expected):
+    def preemptions():
         return fleet.cramped.metric("num_preemptions_total")
 
     def crowd_it():
         replies = asyncio.run(at_once(fleet.ahead, "cramped", REQUESTS * 4))
         assert answers(replies) == expected * 4
-        return pauses() >= before + len(REQUESTS)
+        return preemptions() >= before + len(REQUESTS)
 
-    before = pauses()
+    before = preemptions()
     eventually(crowd_it, 120)
 
 
@@ -162,3 +189,9 @@ def test_with_part_of_the_reply_read_as_a_prompt(fleet, expected):
         rest = asked | {"prompt": asked["prompt"] + tokens[:41], "max_tokens": REPLY_TOKENS - 41}
         reply = fleet.ahead.client.generate(model="plain", **rest)
         assert (reply.token_ids, reply.logprobs) == (tokens[41:], logprobs[41:])
+
+
+def test_when_a_worker_is_killed_mid_stream(fleet, expected):
+    assert answers(asyncio.run(at_once(fleet.frail, "plain", REQUESTS * 2))) == expected * 2
+    assert fleet.doomed.process.wait(20) == -signal.SIGKILL
+    assert fleet.frail.metric("failovers_total") > 0
