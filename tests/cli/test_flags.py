@@ -96,6 +96,7 @@ def refusal(*arguments, status=1, **more):
         ("run TINY --prompt-file -", 2, "is empty"),
         ("run TINY -p hi --prompt-file -", 2, "both given; choose one"),
         ("run --address 127.0.0.1:1 --context 9", 2, "--context is for a model on this machine"),
+        ("batch TINY -i - -o out", 1, "is empty; it must hold a request a line"),
         ("batch -i - -o out", 2, "give a MODEL, or a fleet's --url"),
         ("batch -i - -o out --url 127.0.0.1:1", 1, "--url must be as in http://HOST:8080"),
         ("run TINY --chat-template absent.jinja", 2, "cannot read absent.jinja"),

@@ -83,7 +83,8 @@ def batch(
     else:
         raise click.UsageError("give a MODEL, or a fleet's --url")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    requests = read_requests(source)
+    if not (requests := read_requests(source)):
+        raise GgufleetError(f"--input {source.name} is empty; it must hold a request a line")
     with _locked(output):
         pending = resume(output, requests)
         earlier = len(requests) - len(pending)
