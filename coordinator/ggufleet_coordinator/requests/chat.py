@@ -1,7 +1,9 @@
 """Turns a chat request into a prompt, and into the rules for its reply."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ggufleet.errors import RequestError
@@ -26,8 +28,8 @@ class ReplyRules:
     """How a chat's reply is constrained and parsed."""
 
     parsing: ParserOptions
-    call_grammar: str | None
-    """The Lark grammar of an answer with calls, if one holds them."""
+    call_grammar: Callable[[], str] | None
+    """Writes the Lark grammar of an answer with calls, if one holds them."""
     max_reasoning_tokens: int | None
     schemas: dict[str, Schema]
     """By a tool's name, the schema that its calls are held to, if they are."""
@@ -84,7 +86,9 @@ async def compile_grammars(
     calls = format = None
     caller = current_request.get().caller
     if rules and rules.call_grammar:
-        calls = await text.grammars.compile_calls(rules.call_grammar, caller)
+        # A short schema whose unions multiply can take seconds to spell out.
+        lark = await asyncio.to_thread(rules.call_grammar)
+        calls = await text.grammars.compile_calls(lark, caller)
     if options.HasField("format") and not (rules and rules.parsing.mode is Mode.REQUIRED):
         format = await text.grammars.compile_format(options.format, caller)
     return Grammars(calls, format)
@@ -125,7 +129,7 @@ def _rules(request: ChatRequest, schemas: list[Node], text: ModelText) -> ReplyR
             for tool in callable_.values()
         }
         single = bool(choice.name) or choice.single_call
-        grammar = call_grammar(text.markup, enforced, replace(parsing, single_call=single))
+        grammar = partial(call_grammar, text.markup, enforced, replace(parsing, single_call=single))
     budgeted = request.HasField("max_reasoning_tokens") and text.markup.framing.reasoning
     return ReplyRules(parsing, grammar, request.max_reasoning_tokens if budgeted else None, held)
 

@@ -33,14 +33,14 @@ class LarkWriter:
         return f"{prefix}_{self._count}"
 
     def define(self, name: str, body: str) -> None:
-        self._size += len(body)
-        if self._size > _MAX_CHARACTERS:
-            raise RequestError.about("tools", "make too large a grammar; simplify their schemas")
+        self._charge(body)
         self._lines.append(f"{name}: {body}")
 
     def rule(self, body: str, prefix: str = "rule") -> str:
         """The name of a rule for `body`. A `prefix` in capitals makes it a lexeme."""
-        if (prefix, body) not in self._names:
+        if (prefix, body) in self._names:
+            self._charge(body)
+        else:
             self._names[prefix, body] = name = self.new_name(prefix)
             self.define(name, body)
         return self._names[prefix, body]
@@ -76,6 +76,12 @@ class LarkWriter:
         plain, *rest = self._tokenizer.control_pattern.split(end, maxsplit=1)
         lexeme = f"({body} & {without([end.lstrip()])}) {quoted(plain) if plain else ''}"
         return f"{self.rule(lexeme, 'TEXT')} {self.literal(''.join(rest))}"
+
+    def _charge(self, body: str) -> None:
+        """A rule counts each time that it is asked for, so the limit bounds the time taken too."""
+        self._size += len(body)
+        if self._size > _MAX_CHARACTERS:
+            raise RequestError.about("tools", "make too large a grammar; simplify their schemas")
 
 
 def either(options: Iterable[str]) -> str:
