@@ -20,9 +20,6 @@ from ggufleet_coordinator.text.tokenizer import Tokenizer
 _REMEMBERED = 64
 _MASK_THREADS = 4
 
-_LEAD = "\x02"
-"""This character takes the space that SentencePiece prefixes, and merges with nothing after it."""
-
 _Source = Callable[[], tuple[str, Schema | None]]
 
 
@@ -30,19 +27,6 @@ class Compiler:
     """Compiles new grammars on one thread, where callers take turns. Known ones do not wait."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        lead = _LEAD if tokenizer.vocabulary.add_space_prefix else ""
-        skip = len(tokenizer.encode(lead, add_bos=False, parse_control=False))
-
-        spelled = tokenizer.token_bytes
-        by_byte = {data[0]: id for id, data in enumerate(spelled) if len(data) == 1}
-
-        def encode(text: str) -> list[int]:
-            ids = tokenizer.encode(lead + text, add_bos=False, parse_control=False)[skip:]
-            if b"".join(spelled[id] for id in ids) == text.encode():
-                return ids
-            # The tokenizer has normalized the text, and a grammar must have it byte for byte.
-            return [by_byte[byte] for byte in text.encode() if byte in by_byte]
-
         spellings = tokenizer.vocabulary.tokens
         ends = tokenizer.end_of_turn_ids
         tokens = [
@@ -52,7 +36,7 @@ class Compiler:
         # llguidance needs an end token. If the model has none, it gets one that is never sampled.
         tokens.append(SPECIAL + b"<end>")
         end_ids = sorted(ends) or [tokenizer.size]
-        self._tokenizer = build_tokenizer(tokens, end_ids, encode)
+        self._tokenizer = build_tokenizer(tokens, end_ids, tokenizer.encode_continuation)
         self._trial = Trial(tokens, end_ids)
         allowed = np.arange(-(-tokenizer.size // 32) * 32) < tokenizer.size
         allowed[list(ends)] = False

@@ -6,7 +6,7 @@ from typing import Self
 
 from ggufleet.errors import GgufleetError
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet_coordinator.requests.choices import choice_probabilities
+from ggufleet_coordinator.requests.choice_probabilities import choice_probabilities
 from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.requests.prepared import PreparedRequest
 from ggufleet_coordinator.workers.pools import Pool

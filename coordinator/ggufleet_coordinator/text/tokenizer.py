@@ -14,6 +14,9 @@ from ggufleet_coordinator.text.bpe import build_encoder, token_bytes
 
 _TEXTS_AT_ONCE = 1024
 
+_LEAD = "\x02"
+"""This character takes the space that SentencePiece prefixes, and merges with nothing after it."""
+
 
 class Tokenizer:
     """A model's tokenizer. Threads may share one, and it encodes with the GIL released."""
@@ -33,6 +36,9 @@ class Tokenizer:
         self.control_pattern = re.compile(f"({_longest_of(sorted(self.control_ids))})")
         self._space_absorbing_ids = frozenset(vocabulary.space_absorbing_ids)
         self._encoder = build_encoder(vocabulary)
+        self._byte_ids = {data[0]: i for i, data in enumerate(self.token_bytes) if len(data) == 1}
+        self._lead = _LEAD if vocabulary.add_space_prefix else ""
+        self._lead_length = len(self.encode(self._lead, add_bos=False, parse_control=False))
 
     def encode(self, text: str, *, add_bos: bool, parse_control: bool) -> list[int]:
         """The ids of a text.
@@ -43,6 +49,15 @@ class Tokenizer:
         check_unicode(text)
         parts = self.control_pattern.split(text) if parse_control else [text]
         return self.encode_parts(parts, add_bos=add_bos)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Returns ids that spell `text` byte for byte, as a reply under a grammar has it."""
+        ids = self.encode(self._lead + text, add_bos=False, parse_control=False)
+        ids, data = ids[self._lead_length :], text.encode()
+        if b"".join(self.token_bytes[token] for token in ids) == data:
+            return ids
+        # The tokenizer has normalized the text.
+        return [self._byte_ids[byte] for byte in data if byte in self._byte_ids]
 
     def encode_parts(self, parts: Sequence[str], *, add_bos: bool) -> list[int]:
         """Encodes alternating plain text and control tokens. The first and last parts are text."""

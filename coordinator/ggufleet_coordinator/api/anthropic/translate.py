@@ -11,8 +11,8 @@ from ggufleet.rpc.status import UnknownSessionError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.api.anthropic import bodies
 from ggufleet_coordinator.api.http.body import text_of
+from ggufleet_coordinator.api.http.conversation import Conversation
 from ggufleet_coordinator.api.http.errors import FieldNames
-from ggufleet_coordinator.api.http.history import History
 from ggufleet_coordinator.api.http.options import generation_options, tool_choice
 
 _NAMES = {
@@ -38,16 +38,16 @@ def chat_request(body: bodies.MessagesBody) -> tuple[api.ChatRequest, FieldNames
         raise UnknownSessionError.about(
             "thread", "is not kept; send the whole conversation", code="thread_not_found"
         )
-    history = History()
+    conversation = Conversation()
     system = body.system if isinstance(body.system, str) else _text(body.system or ())
     if header := _BILLING_HEADER.match(system):
         system = system[header.end() :]
     if system:
-        history.add("system", [api.Message(role="system", content=system)])
+        conversation.add("system", [api.Message(role="system", content=system)])
     for index, message in enumerate(body.messages):
         add = _add_assistant if message.role == "assistant" else _add_other
-        add(history, message, f"messages[{index}]")
-    messages = history.messages()
+        add(conversation, message, f"messages[{index}]")
+    messages = conversation.messages()
     if messages and messages[-1] == api.Message(role="assistant"):
         messages.pop()  # An empty prefill is none.
 
@@ -73,11 +73,11 @@ def chat_request(body: bodies.MessagesBody) -> tuple[api.ChatRequest, FieldNames
         request.reasoning_effort = config.effort or "medium"
         if body.thinking.budget_tokens not in (None, -1):
             request.max_reasoning_tokens = body.thinking.budget_tokens or 0
-    return request, {**names, **history.field_names(), **_NAMES}
+    return request, {**names, **conversation.field_names(), **_NAMES}
 
 
-def _add_assistant(history: History, message: bodies.Message, source: str) -> None:
-    turn = history.assistant(source)
+def _add_assistant(conversation: Conversation, message: bodies.Message, source: str) -> None:
+    turn = conversation.assistant(source)
     for index, block in enumerate(_blocks(message)):
         if isinstance(block, bodies.Text):
             turn.text.append(block.text)
@@ -90,7 +90,7 @@ def _add_assistant(history: History, message: bodies.Message, source: str) -> No
             raise _misplaced(source, index, "cannot be in an assistant's message")
 
 
-def _add_other(history: History, message: bodies.Message, source: str) -> None:
+def _add_other(conversation: Conversation, message: bodies.Message, source: str) -> None:
     """Tool results become messages of their own, ahead of the text that comes with them."""
     results, texts = [], []
     for index, block in enumerate(_blocks(message)):
@@ -100,9 +100,9 @@ def _add_other(history: History, message: bodies.Message, source: str) -> None:
             texts.append(block)
         else:
             raise _misplaced(source, index, "can only be in an assistant's message")
-    history.add(source, results)
+    conversation.add(source, results)
     if texts or not results:
-        history.add(source, [api.Message(role=message.role, content=_text(texts))])
+        conversation.add(source, [api.Message(role=message.role, content=_text(texts))])
 
 
 def _blocks(message: bodies.Message) -> list[bodies.ContentBlock]:

@@ -105,6 +105,20 @@ def test_a_dropped_connection_cancels_the_work(coordinator, worker, path, stream
     eventually(lambda: worker.sequences[0].released)
 
 
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [(CHAT, "guided_json"), (RESPONSES, "json_schema"), (MESSAGES, "guided_json")],
+)
+def test_a_reply_that_breaks_its_schema_ends_in_an_error(coordinator, worker, path, field):
+    worker.say(b"[1,1]", IM_END)
+    body = BODIES[path] | {field: {"type": "array", "uniqueItems": True}}
+    status, answer = call(coordinator, path, body)
+    [streamed] = [event["error"] for event in events(coordinator, path, body) if "error" in event]
+    assert (status, streamed) == (422, answer["error"])
+    assert (streamed["code"], streamed["param"]) == ("schema_violation", field)
+    assert "uniqueItems" in streamed["message"]
+
+
 def test_a_stream_outlives_its_worker(launch, tmp_path):
     worker = launch.mock()
     coordinator = launch.coordinator(worker, sessions=str(tmp_path / "sessions.db"))

@@ -8,8 +8,8 @@ from msgspec import Raw
 from ggufleet.errors import RequestError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.api.http.body import embedded_json, refusal_of, text_of
+from ggufleet_coordinator.api.http.conversation import Conversation
 from ggufleet_coordinator.api.http.errors import FieldNames
-from ggufleet_coordinator.api.http.history import History
 from ggufleet_coordinator.api.http.options import ANY_OBJECT, generation_options, tool_choice
 from ggufleet_coordinator.api.openai.bodies import Reasoning
 from ggufleet_coordinator.api.openai.responses import bodies
@@ -52,18 +52,18 @@ def chat_request(
     """`earlier` is the previous response's conversation, and `items` has no references left."""
     if "message.output_text.logprobs" in (body.include or ()):
         raise RequestError.about("include", "asks for logprobs; only completions have them")
-    history = History()
+    conversation = Conversation()
     if body.instructions:
-        history.add("instructions", [api.Message(role="system", content=body.instructions)])
-    history.add("previous_response_id", earlier)
+        conversation.add("instructions", [api.Message(role="system", content=body.instructions)])
+    conversation.add("previous_response_id", earlier)
     for index, item in enumerate(items):
-        _add_item(history, item, f"input[{index}]")
+        _add_item(conversation, item, f"input[{index}]")
     limits = {"max_output_tokens": body.max_output_tokens}
     options, names = generation_options(body, limits, _schemas(body.text))
     reasoning = body.reasoning or Reasoning()
     request = api.ChatRequest(
         model=body.model or "",
-        messages=history.messages(),
+        messages=conversation.messages(),
         options=options,
         tools=map(tool_of, body.tools or ()),
         tool_choice=_tool_choice(body),
@@ -71,28 +71,28 @@ def chat_request(
         reasoning_effort=reasoning.effort or "",
         max_reasoning_tokens=None if reasoning.max_tokens == -1 else reasoning.max_tokens,
     )
-    return request, {**names, **history.field_names(), **_NAMES}
+    return request, {**names, **conversation.field_names(), **_NAMES}
 
 
-def _add_item(history: History, item: bodies.Item, source: str) -> None:
+def _add_item(conversation: Conversation, item: bodies.Item, source: str) -> None:
     match item:
         case bodies.MessageItem(role="assistant"):
-            history.assistant(source).text.append(_text(item.content, ""))
+            conversation.assistant(source).text.append(_text(item.content, ""))
         case bodies.MessageItem():
             role = "system" if item.role == "developer" else item.role
-            history.add(source, [api.Message(role=role, content=_text(item.content, "\n"))])
+            conversation.add(source, [api.Message(role=role, content=_text(item.content, "\n"))])
         case bodies.ReasoningItem():
             # Another server's item may hold only encrypted content, which no template can show.
             if thought := _text(item.content or item.summary or "", "\n\n"):
-                history.assistant(source).reasoning.append(thought)
+                conversation.assistant(source).reasoning.append(thought)
         case bodies.CallItem():
             arguments = embedded_json(item.arguments)
             call = api.ToolCall(id=item.call_id, name=item.name, arguments=arguments)
-            history.assistant(source).calls.append(call)
+            conversation.assistant(source).calls.append(call)
         case bodies.CallOutputItem():
             result = api.Message(role="tool", content=_text(item.output, "\n"))
             result.tool_call_id, result.name = item.call_id or "", item.name or ""
-            history.add(source, [result])
+            conversation.add(source, [result])
 
 
 def _text(content: str | list[bodies.Part], separator: str) -> str:

@@ -13,15 +13,11 @@ from ggufleet.rpc.status import INTERNAL_ERROR, ServerError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Scores, Start
 from ggufleet_coordinator.requests.prepared import PreparedRequest
-from ggufleet_coordinator.text.tokenizer import Tokenizer
 from ggufleet_coordinator.workers.pools import Pool
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _AT_ONCE = 8
 """Scoring skips the queue, since its request was admitted. So it takes few places at a time."""
-
-_LEAD = "\x02"
-"""Takes the space that SentencePiece puts before a text, and merges with nothing after it."""
 
 
 class _Scoring(TokenSequence):
@@ -72,7 +68,11 @@ async def choice_probabilities(
 ) -> list[api.ChoiceProbability]:
     """`reasoning` is the reply's tokens before its answer."""
     texts = list(dict.fromkeys(request.options.format.choices.texts))
-    endings = await asyncio.to_thread(_encode, request.text.tokenizer, texts)
+    endings: list[list[int]] = await asyncio.to_thread(
+        list, map(request.text.tokenizer.encode_continuation, texts)
+    )
+    if not all(endings):
+        raise RequestError.about("format.choices", "has a text that the model cannot spell")
     context = [*request.prompt, *reasoning]
     if (length := len(context) + max(map(len, endings))) > request.context:
         raise RequestError.about(
@@ -88,15 +88,6 @@ async def choice_probabilities(
         api.ChoiceProbability(text=text, probability=probability)
         for text, probability in zip(texts, _shares(endings, logprobs), strict=True)
     ]
-
-
-def _encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
-    def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, add_bos=False, parse_control=False)
-
-    lead = _LEAD if tokenizer.vocabulary.add_space_prefix else ""
-    skip = len(encode(lead))
-    return [encode(lead + text)[skip:] for text in texts]
 
 
 async def _score(batch: Sequence[_Scoring], pool: Pool) -> list[float]:

@@ -14,7 +14,7 @@ class _AssistantTurn:
     calls: list[api.ToolCall] = field(default_factory=list)
 
 
-class History:
+class Conversation:
     """Joins an assistant's consecutive reasoning, text and calls into one message.
 
     Each message has a `source`: the path in the client's request that an error about it names.
