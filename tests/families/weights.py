@@ -30,6 +30,8 @@ class _Weights:
 
     def output(self, columns, *stack, gain=1.0):
         """Returns a matrix that writes to the residual stream, but for its routing levels."""
+        if self.family.startswith("qwen35"):  # whose four layers would compound fp16's rounding
+            gain *= 0.15
         values = self.matrix(*stack, self.width, columns=columns, gain=gain)
         values[..., : self.experts, :] = 0
         return values
@@ -119,16 +121,20 @@ class _Weights:
 
     def delta_net(self, config):
         heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
-        rows = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
-        taps = config["linear_conv_kernel_dim"]
+        keys = config["linear_num_key_heads"] * config["linear_key_head_dim"]
+        rows, taps = 2 * keys + heads * size, config["linear_conv_kernel_dim"]
+        qkv, conv = self.matrix(rows), self.matrix(rows, 1, columns=taps)
+        # K resembles Q. Were q.k near 0 at an early token, the norm would magnify its rounding.
+        for values in (qkv, conv):
+            values[keys : 2 * keys] = 0.9 * values[:keys] + 0.4 * values[keys : 2 * keys]
         # Some heads forget within a few tokens, and others remember for hundreds.
         decay = np.log(self.random.permutation(np.geomspace(0.003, 1, heads)))
         for name, gguf_name, values in [
-            ("in_proj_qkv.weight", "attn_qkv.weight", self.matrix(rows)),
+            ("in_proj_qkv.weight", "attn_qkv.weight", qkv),
             ("in_proj_z.weight", "attn_gate.weight", self.matrix(heads * size)),
             ("in_proj_b.weight", "ssm_beta.weight", self.matrix(heads)),
             ("in_proj_a.weight", "ssm_alpha.weight", self.matrix(heads)),
-            ("conv1d.weight", "ssm_conv1d.weight", self.matrix(rows, 1, columns=taps)),
+            ("conv1d.weight", "ssm_conv1d.weight", conv),
             ("A_log", "ssm_a", decay),
             ("dt_bias", "ssm_dt.bias", self.random.normal(0, 1, heads)),
             ("norm.weight", "ssm_norm.weight", self.norm(size) + self.offset),

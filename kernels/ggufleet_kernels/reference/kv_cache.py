@@ -1,12 +1,11 @@
 """The reference's KV cache, and the q8_0 format that both back ends share."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.weights import Attention, Floats
@@ -21,18 +20,8 @@ The elements are fp16, or else the last axis counts Q8_0 blocks.
 """
 
 
-def check_kv_type(attentions: Iterable[Attention], kv_type: KvType) -> None:
-    for layer in attentions:
-        if kv_type == "q8_0" and layer.head_size % KV_BLOCK:
-            raise DeviceError(
-                f"a q8_0 KV cache needs heads that are a multiple of {KV_BLOCK} wide, "
-                f"and this model's are {layer.head_size}; use --kv-type f16"
-            )
-
-
 def new_kv_cache(attentions: Sequence[Attention], pages: int, kv_type: KvType = "f16") -> KvCache:
     """Returns an empty cache, whose memory is committed only as its pages are written."""
-    check_kv_type(attentions, kv_type)
     item, width = (Q8_0, KV_BLOCK) if kv_type == "q8_0" else (np.dtype(np.float16), 1)
     return {
         layer: np.zeros((pages * PAGE_TOKENS, 2, layer.kv_heads, layer.head_size // width), item)
