@@ -54,7 +54,7 @@ _WORDS = [
 HARD_WORDS = [*_WORDS, '"', "'", "\\n", "\n", "\n  c", ", ", ")"]
 
 
-def random_calls(rng, several, words):
+def random_calls(rng, most, words):
     def text():
         return "".join(rng.choices(words, k=rng.randrange(4)))
 
@@ -67,7 +67,7 @@ def random_calls(rng, several, words):
 
     return [
         ("files.edit-v2", arguments()) if place == 0 or rng.random() < 0.6 else ("files", {})
-        for place in range(rng.randint(1, 3) if several else 1)
+        for place in range(rng.randint(1, most))
     ]
 
 
@@ -76,8 +76,8 @@ def decoded(calls):
     return [(name, json.dumps(json.loads(text), sort_keys=True)) for name, text in calls]
 
 
-def check_round_trip(model, rng, words=HARD_WORDS):
-    calls = random_calls(rng, model.format.several, words)
+def check_round_trip(model, rng, words=HARD_WORDS, most_calls=3):
+    calls = random_calls(rng, most_calls if model.format.several else 1, words)
     expected = decoded((name, json.dumps(arguments)) for name, arguments in calls)
     message = assistant(*calls, reasoning_content="Let me think.")
     prompt, reply = model.exchange(message, TOOLS)
@@ -118,16 +118,25 @@ def check_grammar(model, rng, mode):
     """Whatever the masks allow is read as calls that fit their schemas. Returns how many."""
     tokenizer = model.tokenizer
     # Structure is favoured, or strings and free text would hardly ever end.
-    marker = model.ids(model.format.marker)[:1]
-    favoured = {*b'<"\n],}', *range(256, tokenizer.size), *marker}
+    favoured = {*b'<"\n],}', *range(256, tokenizer.size)}
     ends = tokenizer.end_of_turn_ids
+    # Free text would not spell a marker by chance either.
+    free = mode is Mode.STRICT and model.format.marker and not model.markup.framing.answer_openings
+    script = model.ids(f"Hi <{model.format.marker}") if free else []
+    keys = {"tools": SCHEMAS, "mode": mode, "stream_arguments": rng.random() < 0.5}
+    guided = model.constrained(budget=5, **keys)
 
     def choose(allowed):
+        if script and not guided.parser.thinking:
+            assert script[0] in allowed
+            return script.pop(0)
         structure = sorted(favoured.intersection(allowed) - ends)
-        return rng.choice(structure if structure and rng.random() < 0.6 else allowed)
+        token = rng.choice(structure if structure and rng.random() < 0.6 else allowed)
+        if token == guided.parser.call_ends_reasoning_id:  # The call is open already.
+            script.clear()
+        return token
 
-    keys = {"tools": SCHEMAS, "mode": mode, "stream_arguments": rng.random() < 0.5}
-    ids = model.constrained(budget=5, **keys).generate(choose)
+    ids = guided.generate(choose)
     if ids is None:
         return 0
     turn = model.read(ids, **keys)

@@ -28,5 +28,4 @@ def test_a_reply_may_be_cut_at_every_byte(name):
 def test_the_grammar_allows_only_calls_that_are_read_and_valid(name):
     rng = random.Random(0)
     assert sum(round_trips.check_grammar(model(name), rng, Mode.REQUIRED) for _ in range(4)) >= 3
-    for _ in range(4):
-        round_trips.check_grammar(model(name), rng, Mode.STRICT)
+    assert any(round_trips.check_grammar(model(name), rng, Mode.STRICT) for _ in range(8))

@@ -75,8 +75,10 @@ def each(supported, check):
 
 def test_calls_are_read_back(supported):
     def check(name, model, rng):
+        # This template ends the turn after the second call, even if a third follows.
+        most_calls = 2 if name == "deepseek-ai-DeepSeek-R1-Distill-Llama-8B" else 3
         for _ in range(4):
-            round_trips.check_round_trip(model, rng, words_for(name))
+            round_trips.check_round_trip(model, rng, words_for(name), most_calls)
 
     each(supported, check)
 
@@ -99,6 +101,6 @@ def test_an_answer_is_read_back(supported):
 def test_the_grammar_allows_only_calls_that_are_read_and_valid(supported):
     def check(name, model, rng):
         assert any(round_trips.check_grammar(model, rng, Mode.REQUIRED) for _ in range(3))
-        round_trips.check_grammar(model, rng, Mode.STRICT)
+        assert any(round_trips.check_grammar(model, rng, Mode.STRICT) for _ in range(8))
 
     each(supported, check)
