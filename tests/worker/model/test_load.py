@@ -1,5 +1,7 @@
 """What loading shares with the file, and what it refuses."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
@@ -192,3 +194,26 @@ def test_the_benchmarks_synthetic_files_load(tmp_path):
     assert (attention.heads, attention.kv_heads, attention.head_size) == (32, 8, 64)
     assert (attention.k.type.name, attention.v.type.name) == ("Q4_K", "Q6_K")
     assert (model.context, model.output.rows) == (131072, 128256)
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5-moe", "gemma-4-moe", "gemma-4-e", "gpt-oss"])
+def test_any_wrong_setting_or_missing_tensor_loads_or_is_a_model_error(variant, tmp_path):
+    file = read_model(write_variant(tmp_path / "m.gguf", variant))
+    blocks = file.metadata[f"{file.architecture}.block_count"]
+    values = [0, 1, 3, -1, 1 << 24, 0.5, float("nan"), "x", True, [], [0] * blocks, ["x"] * blocks]
+    damaged = [replace(file, tensors=without(file.tensors, name)) for name in file.tensors]
+    for key in (key for key in file.metadata if key.startswith(file.architecture)):
+        damaged.append(replace(file, metadata=without(file.metadata, key)))
+        damaged += [replace(file, metadata=file.metadata | {key: value}) for value in values]
+    messages = []
+    for each in damaged:
+        try:
+            load_model(each, USABLE)
+        except ModelError as error:
+            messages.append(str(error))
+    assert len(messages) > len(damaged) / 2
+    assert not any("\n" in message for message in messages)
+
+
+def without(entries, name):
+    return {key: value for key, value in entries.items() if key != name}

@@ -80,3 +80,16 @@ def test_the_one_bit_types_run_as_their_decoded_weights(tmp_path):
 def test_types_mix_within_a_layer_and_fall_back_on_odd_rows(tmp_path):
     types = check_quantized(tmp_path, "qwen2", "Q4_K_M", hidden_size=256, intermediate_size=160)
     assert types >= {GGMLQuantizationType[name] for name in ("Q4_K", "Q6_K", "Q5_0", "Q8_0")}
+
+
+@pytest.mark.parametrize(
+    ("variant", "mix"), [("qwen3.5-moe", "Q4_K_M"), ("gemma-4-e", "Q5_0"), ("gpt-oss", "MXFP4_MOE")]
+)
+def test_the_quantizers_files_of_hybrids_and_experts_run(variant, mix, tmp_path):
+    path = tmp_path / "quantized.gguf"
+    keys = {"rope.scaling.yarn_truncate": True}  # which llama.cpp takes for granted
+    source = write_variant(tmp_path / "source.gguf", variant, keys=keys, hidden_size=256)
+    run_llama_cpp("llama-quantize", source, path, mix, 1)
+    tokens, theirs = llama_cpp_logits(path, TEXT, 256, tmp_path)
+    ours, theirs = log_softmax(logits(CpuBackend(), path, tokens)), log_softmax(theirs)
+    assert (np.exp(ours) * (ours - theirs)).sum(axis=1).mean() < 0.005
