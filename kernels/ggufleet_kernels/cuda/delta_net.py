@@ -13,7 +13,8 @@ _LANES = 8  # that share a column of state
 _SHORT_RESIDENT = 2
 _SHORT_LANE_COLUMNS = 4
 _LONG_LANE_COLUMNS = 2
-_LONG_LENGTH = 32
+_CONVOLVERS = 256
+_LONG_LENGTH = 24
 _LONG_UNROLL = 4
 
 
@@ -67,7 +68,6 @@ def _short_runs(
         "delta_short",
         COLUMNS=layer.head_size,
         LANE_COLUMNS=_SHORT_LANE_COLUMNS,
-        EARLY=graph.sequences <= 8,
         RESIDENT=_SHORT_RESIDENT,
         **defines,
     )
@@ -87,9 +87,14 @@ def _long_runs(
     # Claiming all of the shared memory keeps two blocks from crowding one multiprocessor.
     shared = target.shared_per_block
     kernel = Kernel.of(
-        "delta_long", LENGTH=_LONG_LENGTH, UNROLL=_LONG_UNROLL, SHARED_BYTES=shared, **defines
+        "delta_long",
+        CONVOLVERS=_CONVOLVERS,
+        LENGTH=_LONG_LENGTH,
+        UNROLL=_LONG_UNROLL,
+        SHARED_BYTES=shared,
+        **defines,
     )
-    threads = columns // _LONG_LANE_COLUMNS * _LANES
+    threads = _CONVOLVERS + columns // _LONG_LANE_COLUMNS * _LANES
     graph.launch(
         "delta long runs", kernel, (target.multiprocessors, 1, 1), threads, arguments, shared
     )

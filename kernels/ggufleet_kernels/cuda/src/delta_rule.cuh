@@ -15,7 +15,7 @@
 
 constexpr int TAPS = 4, HISTORY = TAPS - 1, RING = 16;
 constexpr int LANES = 8, VECTORS = HEAD_SIZE / LANES / 4;  // to a column; of four rows, in a lane
-constexpr int THREADS = COLUMNS / LANE_COLUMNS * LANES, WARPS = THREADS / 32;
+constexpr int STATE_THREADS = COLUMNS / LANE_COLUMNS * LANES;
 
 // A row of the projections is q, k and v, then beta, alpha and the gate, each padded to a tile.
 constexpr int KEYS_SIZE = KEY_HEADS * HEAD_SIZE, VALUES_SIZE = HEADS * HEAD_SIZE;
@@ -75,75 +75,98 @@ struct Layer {
   }
 };
 
-// What a block needs of up to POSITIONS consecutive positions, from `first` on.
-template <int POSITIONS>
-struct Tokens {
-  static constexpr int SIZE = 2 * HEAD_SIZE + COLUMNS;      // q, k and this block's part of v
-  alignas(16) half inputs[HISTORY + POSITIONS][SIZE + 16];  // then 8 heads' betas, and their alphas
-  alignas(16) float conv[TAPS][SIZE];
-  alignas(16) float vectors[POSITIONS][SIZE];
-  float2 gates[POSITIONS];  // (decay, beta)
+// As warp_reduce does for each, but side by side, so that their shuffles' latencies overlap.
+template <int WIDTH_IN_LANES, int COUNT>
+void add_across(float (&values)[COUNT]) {
+#pragma unroll
+  for (int step = WIDTH_IN_LANES / 2; step; step /= 2)
+#pragma unroll
+    for (float& value : values) value += __shfl_xor_sync(ALL_LANES, value, step);
+}
+
+// A position's q and k, a block's part of its v, and its gates.
+constexpr int TOKEN_SIZE = 2 * HEAD_SIZE + COLUMNS;
+struct alignas(16) Token {
+  float vectors[TOKEN_SIZE];
+  float decay, beta;
+};
+
+// Makes the Tokens of up to POSITIONS consecutive positions. The block's first TEAM threads call.
+template <int POSITIONS, int TEAM>
+struct Convolution {
+  static constexpr int WARPS = TEAM / 32, BATCH = ceil_div(3 * POSITIONS, WARPS) % 3 ? 2 : 3;
+  static_assert(POSITIONS <= TEAM);
+  alignas(16) half inputs[HISTORY + POSITIONS][TOKEN_SIZE + 16];  // 8 heads' betas and alphas too
+  alignas(16) float weights[TAPS][TOKEN_SIZE];
 
   // Where element i of the above lies in a row of the projections.
   static int channel(int head, int first_column, int i) {
     if (i < 2 * HEAD_SIZE)
       return i / HEAD_SIZE * KEYS_SIZE + head % KEY_HEADS * HEAD_SIZE + i % HEAD_SIZE;
-    if (i < SIZE) return 2 * KEYS_SIZE + head * HEAD_SIZE + first_column + i - 2 * HEAD_SIZE;
-    return (i == SIZE ? BETA_BEGIN : ALPHA_BEGIN) + head / 8 * 8;
+    if (i < TOKEN_SIZE) return 2 * KEYS_SIZE + head * HEAD_SIZE + first_column + i - 2 * HEAD_SIZE;
+    return (i == TOKEN_SIZE ? BETA_BEGIN : ALPHA_BEGIN) + head / 8 * 8;
   }
 
-  void fetch_conv(const Layer& layer, int head, int first_column) {
-    for (int i = 4 * threadIdx.x; i < TAPS * SIZE; i += 4 * THREADS)
-      copy_16_async(shared_address(conv[0] + i),
-                    layer.conv + i / SIZE * CHANNELS + channel(head, first_column, i % SIZE));
+  void fetch_weights(const Layer& layer, int head, int first_column) {
+#pragma unroll 1
+    for (int i = 4 * threadIdx.x; i < TAPS * TOKEN_SIZE; i += 4 * TEAM)
+      copy_16_async(
+          shared_address(weights[0] + i),
+          layer.conv + i / TOKEN_SIZE * CHANNELS + channel(head, first_column, i % TOKEN_SIZE));
   }
 
-  // Starts copying the inputs of positions `from` to `to`. Those before the sequence are zeros.
+  // Starts copying the inputs for positions `first` to `end`. Those before the sequence are zeros.
   void fetch(const Layer& layer, const RecurrentRun& run, int head, int first_column, int first,
-             int from, int to) {
-    for (int i = 8 * lane(); i < SIZE + 16; i += 8 * 32) {
-      const int column = channel(head, first_column, i);
-      for (int position = from + warp(); position < to; position += WARPS)
-        copy_16_async(shared_address(inputs[HISTORY + position - first] + i),
-                      position < 0 ? layer.projections : layer.input(run, position) + column,
-                      position >= 0);
+             int end) {
+#pragma unroll 1
+    for (int t = uniform_warp(); t < HISTORY + end - first; t += WARPS) {
+      const int position = first - HISTORY + t;
+      const half* row = position < 0 ? layer.projections : layer.input(run, position);
+#pragma unroll
+      for (int at = 0; at < TOKEN_SIZE + 16; at += 8 * 32)
+        if (const int i = at + 8 * lane(); i < TOKEN_SIZE + 16)
+          copy_16_async(shared_address(inputs[t] + i), row + channel(head, first_column, i),
+                        position >= 0);
     }
   }
 
-  // Waits for the inputs, and fills `vectors` and `gates` from index `from` to `to`. A warp takes
-  // the q, k or v of a position, BATCH at a time to hide their latency.
-  template <int BATCH>
-  void convolve(int head, float2 decay, int from, int to) {
+  // Waits for the inputs. A warp takes the q, k or v of a position, BATCH of them side by side.
+  void convolve(int head, float2 decay, int count, Token* tokens) {
     asm volatile("cp.async.wait_all;" ::: "memory");
-    __syncthreads();
-    for (int item = 3 * from + uniform_warp(); item < 3 * to; item += BATCH * WARPS) {
-      float4 results[BATCH];
-      auto width = [](int part) { return part == 2 ? COLUMNS : HEAD_SIZE; };
-#pragma unroll
-      for (int j = 0; j < BATCH; ++j) {
-        const int own = min(item + j * WARPS, 3 * to - 1), t = own / 3, part = own % 3;
-        const int i = part * HEAD_SIZE + min(4 * lane(), width(part) - 4);
-        float4 x = {};
-#pragma unroll
-        for (int tap = 0; tap < TAPS; ++tap)
-          x = fma(load<float4>(conv[tap] + i), to_float4(load<uint2>(inputs[t + tap] + i)), x);
-        x = silu(x);
-        const float squares = warp_reduce(Layer::in_head() ? sum(x * x) : 0, Add());
-        const float length = part == 0 ? rsqrtf(HEAD_SIZE) : 1;
-        results[j] = x * (part == 2 ? 1 : rsqrtf(squares + 1e-6f) * length);
-      }
-#pragma unroll
-      for (int j = 0; j < BATCH; ++j)
-        if (const int own = item + j * WARPS; own < 3 * to && 4 * lane() < width(own % 3))
-          store(vectors[own / 3] + own % 3 * HEAD_SIZE + 4 * lane(), results[j]);
-    }
-    if (const int t = to - THREADS + threadIdx.x; t >= from) {  // the last warp has least to do
-      const half* logits = inputs[HISTORY + t] + SIZE + head % 8;
+    sync_threads<TEAM>();
+    if (const int t = TEAM - 1 - threadIdx.x; t < count) {
+      const half* logits = inputs[HISTORY + t] + TOKEN_SIZE + head % 8;
       const float alpha = to_float2(logits[8]).x + decay.y;
       const float softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
-      gates[t] = {expf(decay.x * softplus), sigmoid(to_float2(logits[0]).x)};
+      tokens[t].decay = expf(decay.x * softplus), tokens[t].beta = sigmoid(to_float2(logits[0]).x);
     }
-    __syncthreads();
+    auto width = [](int item) { return item % 3 == 2 ? COLUMNS : HEAD_SIZE; };
+#pragma unroll 1
+    for (int first = uniform_warp() * BATCH; first < 3 * count; first += BATCH * WARPS) {
+      float4 x[BATCH] = {};
+      float squares[BATCH];
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j) {
+        const int item = min(first + j, 3 * count - 1);
+        const int i = item % 3 * HEAD_SIZE + min(4 * lane(), width(item) - 4);
+#pragma unroll
+        for (int tap = 0; tap < TAPS; ++tap)
+          x[j] = fma(load<float4>(weights[tap] + i),
+                     to_float4(load<uint2>(inputs[item / 3 + tap] + i)), x[j]);
+        x[j] = silu(x[j]);
+        squares[j] = Layer::in_head() ? sum(x[j] * x[j]) : 0;
+      }
+      add_across<32>(squares);
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j) {
+        const int item = first + j, part = item % 3;
+        const float unit = fast_inverse_root(squares[j] + 1e-6f);
+        const float factor = part == 0 ? unit * fast_inverse_root(HEAD_SIZE) : part == 1 ? unit : 1;
+        if (item < 3 * count && 4 * lane() < width(item))
+          store(tokens[item / 3].vectors + part * HEAD_SIZE + 4 * lane(), x[j] * factor);
+      }
+    }
+    sync_threads<TEAM>();
   }
 };
 
@@ -153,7 +176,9 @@ struct State {
   Column columns[LANE_COLUMNS];
   int offset;  // in a slot's state
 
-  static int column() { return threadIdx.x / LANES * LANE_COLUMNS; }  // its first, in the block
+  static int column() {
+    return threadIdx.x % STATE_THREADS / LANES * LANE_COLUMNS;
+  }  // its first, in the block
   static int row(int vector) { return (vector * LANES + lane() % LANES) * 4; }
 
   State(const Layer& layer, const RecurrentRun& run, int head, int first_column)
@@ -172,63 +197,74 @@ struct State {
         f(columns[c][i], reinterpret_cast<float4*>(corner + c * HEAD_SIZE + row(i)));
   }
 
-  static float dot(const Column& a, const Column& b) {
-    float even = 0, odd = 0;
-#pragma unroll
-    for (int i = 0; i < VECTORS; ++i) {
-      even = fmaf(a[i].z, b[i].z, fmaf(a[i].x, b[i].x, even));
-      odd = fmaf(a[i].w, b[i].w, fmaf(a[i].y, b[i].y, odd));
-    }
-    return warp_reduce<LANES>(even + odd, Add());
-  }
-
-  // Takes in one token. If it is not only replayed, its results go to `results`.
-  template <bool REPLAY>
-  void update(const float* vectors, float2 gates, float* results) {
-    Column q, k;
-#pragma unroll
-    for (int i = 0; i < VECTORS; ++i)
-      q[i] = load<float4>(vectors + row(i)), k[i] = load<float4>(vectors + HEAD_SIZE + row(i));
-    float own[LANE_COLUMNS];
+  // This lane's share of each column's product with a vector.
+  void multiply(const float* vector, float* sums) const {
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; ++c) {
-      const float v = vectors[2 * HEAD_SIZE + column() + c];
-      const float delta = gates.y * fmaf(-gates.x, dot(columns[c], k), v);
+      float even = 0, odd = 0;
 #pragma unroll
-      for (int i = 0; i < VECTORS; ++i)
-        columns[c][i] = fma(k[i], {delta, delta, delta, delta}, columns[c][i] * gates.x);
-      if (!REPLAY) own[c] = dot(columns[c], q);
+      for (int i = 0; i < VECTORS; ++i) {
+        const float4 a = columns[c][i], b = load<float4>(vector + row(i));
+        even = fmaf(a.z, b.z, fmaf(a.x, b.x, even));
+        odd = fmaf(a.w, b.w, fmaf(a.y, b.y, odd));
+      }
+      sums[c] = even + odd;
     }
-    if (!REPLAY && lane() % LANES == 0)
-#pragma unroll
-      for (int c = 0; c < LANE_COLUMNS; ++c) results[column() + c] = own[c];
   }
 
-  // Goes from position `from` to `to`, and writes the state wherever the run wants it kept.
-  // `results(position)` says where a token's go.
-  template <int AT_ONCE>
-  void advance(const Layer& layer, const RecurrentRun& run, const auto& tokens, int first, int from,
-               int to, auto results) {
+  // Takes in a token if UPDATE, and if ANSWER writes the results of the one before it. Both read
+  // the same state, so each one's arithmetic fills the other's wait for its shuffles.
+  template <bool UPDATE, bool ANSWER>
+  void step(const Token* token, float* results) {
+    constexpr int ANSWERS = UPDATE * LANE_COLUMNS;
+    float sums[ANSWERS + ANSWER * LANE_COLUMNS];
+    const float* k = token->vectors + HEAD_SIZE;
+    if constexpr (UPDATE) multiply(k, sums);
+    if constexpr (ANSWER) multiply(token[-1].vectors, sums + ANSWERS);
+    add_across<LANES>(sums);
+    if constexpr (UPDATE) {
+      const float2 gates = load<float2>(&token->decay);
+#pragma unroll
+      for (int c = 0; c < LANE_COLUMNS; ++c) {
+        const float delta = gates.y * fmaf(-gates.x, sums[c], k[HEAD_SIZE + column() + c]);
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i)
+          columns[c][i] =
+              fma(load<float4>(k + row(i)), {delta, delta, delta, delta}, columns[c][i] * gates.x);
+      }
+    }
+    if constexpr (ANSWER) {
+      float own = sums[ANSWERS];
+#pragma unroll
+      for (int c = 1; c < LANE_COLUMNS; ++c) own = lane() % LANES == c ? sums[ANSWERS + c] : own;
+      if (lane() % LANES < LANE_COLUMNS) *results = own;
+    }
+  }
+
+  // Goes through the tokens of positions `from` to `to`, and writes the state wherever the run
+  // wants it kept. The results of the run's rows go to `results`, STRIDE apart.
+  template <int STRIDE, int AT_ONCE>
+  void advance(const Layer& layer, const RecurrentRun& run, const Token* token, int from, int to,
+               float* results) {
+    const int start = run.start, settle = run.settle;
+    results += column() + lane() % LANES;
     while (from < to) {
-      int stop = to, slot = run.NO_SLOT;
-      if (from < run.start) stop = min(stop, run.start);
-      if (from < run.settle) stop = min(stop, run.settle);
+      int stop = from < settle ? min(to, settle) : to, slot = run.NO_SLOT;
 #pragma unroll
       for (const auto snapshot : run.snapshots)
         if (snapshot.slot != run.NO_SLOT && from < snapshot.position && snapshot.position <= stop)
           stop = snapshot.position, slot = snapshot.slot;
 
-      if (from < run.start) {
 #pragma unroll 1
-        for (; from < stop; ++from)
-          update<true>(tokens.vectors[from - first], tokens.gates[from - first], nullptr);
-      } else {
+      for (const int end = min(stop, max(from, start) + 1); from < end; ++from)
+        step<true, false>(token++, nullptr);
+      float* result = results + (from - 1 - start) * STRIDE;
 #pragma unroll AT_ONCE
-        for (; from < stop; ++from)
-          update<false>(tokens.vectors[from - first], tokens.gates[from - first], results(from));
-      }
+      for (; from < stop; ++from, result += STRIDE) step<true, true>(token++, result);
+      if (stop > start) step<false, true>(token, result);
+
       if (slot != run.NO_SLOT) save(layer, slot);
-      if (stop == run.settle) save(layer, run.slot);
+      if (stop == settle) save(layer, run.slot);
     }
   }
 
