@@ -12,13 +12,15 @@ from cuda.bindings import driver as cu
 from numpy.typing import DTypeLike, NDArray
 
 from ggufleet.errors import DeviceError
+from ggufleet_kernels.cuda.compiler import compiler_version
 from ggufleet_kernels.cuda.layout import round_up
 from ggufleet_kernels.cuda.program import Buffer, Kernel, Launch, Target
 
 log = logging.getLogger(__name__)
 
 _OLDEST = 8, 0
-_OLDEST_DRIVER = 13000
+_OLDEST_DRIVER = 12020  # Driver 535.
+_FIRST_DRIVER_WITH_EDGE_DATA = 12030  # Driver 545.
 _CONSUMER_SHARED = 100 * 1024  # of which a block can have 99
 
 
@@ -27,7 +29,12 @@ def driver_version() -> str:
     number = drv.get_driver_version()
     version = f"{number // 1000}.{number % 1000 // 10}"
     if number < _OLDEST_DRIVER:
-        raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 580 or later")
+        raise DeviceError(f"the NVIDIA driver supports CUDA {version}; update it to 535 or later")
+    if (needed := int(compiler_version().partition(".")[0])) > number // 1000:
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {version}, but NVRTC is for CUDA {needed}; "
+            "update the driver, or install ggufleet with its cuda12 extra in a new environment"
+        )
     return version
 
 
@@ -156,7 +163,8 @@ class Gpu:
         finally:
             ended = cu.cuStreamEndCapture(self.stream.handle)
         (graph,) = _checked(ended)
-        if self.target.overlaps_kernels and len(launches) > 1:
+        has_edge_data = drv.get_driver_version() >= _FIRST_DRIVER_WITH_EDGE_DATA
+        if self.target.overlaps_kernels and has_edge_data and len(launches) > 1:
             _overlap(graph, len(launches) - 1)
         (executable,) = _checked(cu.cuGraphInstantiate(graph, 0))
         self._graphs.append(executable)
@@ -202,12 +210,17 @@ def _target(device: Any) -> Target:
 
 def _overlap(graph: Any, edges: int) -> None:
     """Lets each kernel start when the one before it says so, rather than when it ends."""
-    sources, targets, plain, _ = _checked(cu.cuGraphGetEdges(graph, edges))
-    _checked(cu.cuGraphRemoveDependencies(graph, sources, targets, plain, edges))
+    # The bindings of CUDA 12 keep the plain names for calls that take no edge data.
+    get, remove, add = (
+        getattr(cu, f"{name}_v2", None) or getattr(cu, name)
+        for name in ("cuGraphGetEdges", "cuGraphRemoveDependencies", "cuGraphAddDependencies")
+    )
+    sources, targets, plain, _ = _checked(get(graph, edges))
+    _checked(remove(graph, sources, targets, plain, edges))
     edge = cu.CUgraphEdgeData()
     edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
     edge.type = int(cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
-    _checked(cu.cuGraphAddDependencies(graph, sources, targets, [edge] * edges, edges))
+    _checked(add(graph, sources, targets, [edge] * edges, edges))
 
 
 def _checked(result: tuple[Any, ...]) -> list[Any]:

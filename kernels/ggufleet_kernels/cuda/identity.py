@@ -10,5 +10,6 @@ def gpu_uuid(index: int) -> str | None:
     status, device = cu.cuDeviceGet(index)
     if int(status):
         return None
-    status, uuid = cu.cuDeviceGetUuid(device)
+    # In the bindings of CUDA 12, only the second version tells MIG instances apart.
+    status, uuid = getattr(cu, "cuDeviceGetUuid_v2", cu.cuDeviceGetUuid)(device)
     return None if int(status) else str(UUID(bytes=bytes(uuid.bytes)))
