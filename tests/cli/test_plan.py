@@ -1,9 +1,12 @@
 """`plan` and `doctor`, which need no GPU to say something useful."""
 
+import os
 import re
 
+import gguf
 import pytest
 
+from benchmarks import synthetic
 from tests.cli.command import ggufleet
 
 UNITS = {"MiB": 2**20, "GiB": 2**30}
@@ -19,7 +22,7 @@ def test_the_plan_adds_up_and_says_what_fits(smollm2):
     *parts, total = table(out).values()
     assert sum(parts) == pytest.approx(total, rel=0.005)
     assert 0.89 * 2**32 < total < 2**32
-    # 30 layers, keys and values, 3 heads of 64 halves.
+    # 30 layers, keys and values, 3 heads of 64 fp16.
     tokens = int(re.search(r"([\d,]+) tokens of f16", out)[1].replace(",", ""))
     assert table(out)["KV cache"] == pytest.approx(tokens * 30 * 2 * 3 * 64 * 2, rel=0.005)
     assert f"{tokens // 2048} x 2,048 or {tokens // 8192} x 8,192 tokens" in out
@@ -35,6 +38,41 @@ def test_a_context_that_does_not_fit_is_refused_with_one_that_does(smollm2):
     _, err = ggufleet(*arguments, 8192, status=1)
     context = re.search(r"it would fit with --context (\d+)", err)[1]
     assert f"1 x {int(context):,} tokens" in ggufleet(*arguments, context)[0]
+
+
+@pytest.fixture
+def hollow(tmp_path):
+    """Writes a large model's file with holes for its weights, which `plan` never reads."""
+
+    def write(shape):
+        path, shape = tmp_path / "model.gguf", synthetic.SHAPES[shape]
+        writer = gguf.GGUFWriter(path, shape.family)
+        synthetic.write_header(writer, shape, "Q4_K_M")
+        writer.close()
+        os.truncate(path, 32 << 30)
+        return path
+
+    return write
+
+
+def test_windowed_layers_hold_four_times_as_many_long_sequences(hollow):
+    out, _ = ggufleet("plan", hollow("gemma3-12b"), "--memory", "80GiB")
+    every_position = 48 * 2 * 8 * 256 * 2  # bytes a token, if no layer freed any
+    for length, gain in (32768, 4), (2048, 1):
+        count = int(re.search(rf"(\d+) x {length:,}", out)[1])
+        assert count >= gain * table(out)["KV cache"] / (every_position * length)
+
+
+def test_a_hybrids_state_is_counted(hollow):
+    path = hollow("qwen35-27b")
+    out, _ = ggufleet("plan", path, "--memory", "80GiB")
+    *parts, total = table(out).values()
+    assert sum(parts) == pytest.approx(total, rel=0.005)
+    slots = int(re.search(r"(\d+) slots", out)[1])
+    # 48 layers, each with 48 heads of 128 x 128 floats and 16 rows of inputs in fp16.
+    each = 48 * (48 * 128 * 128 * 4 + 16 * (10240 + 2 * 128) * 2)
+    assert table(out)["state"] == pytest.approx(slots * each, rel=0.005)
+    assert f"{slots} x 2,048" in out
 
 
 def test_a_size_needs_its_unit(tiny_model):

@@ -11,13 +11,13 @@ from ggufleet.sampling import PROPOSAL, propose
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity, warm_up_step
 from ggufleet_kernels.cache_shape import CacheShape
-from ggufleet_kernels.cpu.memory import available_memory
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Pool, Program
 from ggufleet_kernels.cpu.recorder import Recorder, state_bytes
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
+from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats

@@ -33,7 +33,7 @@ def compile_all(kernels: Iterable[Kernel], arch: str) -> dict[Kernel, bytes]:
 
 
 def compile_kernel(kernel: Kernel, arch: str, *flags: str) -> tuple[bytes, str]:
-    """The cubin and the compiler's messages."""
+    """The cubin, or for a virtual `arch` the PTX, and the compiler's messages."""
     name = f"{kernel.name}.cu"
     options = [*_FLAGS, *flags, f"-arch={arch}", f"-I{SOURCES}"]
     options += [f"-D{macro}={value}" for macro, value in kernel.defines]
@@ -47,9 +47,12 @@ def compile_kernel(kernel: Kernel, arch: str, *flags: str) -> tuple[bytes, str]:
             log.debug("nvrtc %s\n%s", " ".join(options), messages)
             first = next((line for line in messages.splitlines() if "error" in line), status.name)
             raise DeviceError(f"{name} does not compile for {arch}: {first}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), messages
+        size_of, read = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        if arch.startswith("compute_"):
+            size_of, read = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+        code = bytearray(size_of(program)[1])
+        read(program, code)
+        return bytes(code), messages
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -14,7 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cuda.compiler import compiler_version
 from ggufleet_kernels.cuda.layout import round_up
-from ggufleet_kernels.cuda.program import Buffer, Kernel, Launch, Target
+from ggufleet_kernels.cuda.program import A100, RTX_4090, Buffer, Kernel, Launch, Target
+from ggufleet_kernels.host_memory import available_memory
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,11 @@ _OLDEST = 8, 0
 _OLDEST_DRIVER = 12020  # Driver 535.
 _FIRST_DRIVER_WITH_EDGE_DATA = 12030  # Driver 545.
 _CONSUMER_SHARED = 100 * 1024  # of which a block can have 99
+# The driver compiles their PTX for the GPU at hand, which must have as much shared memory.
+_IMITATED = {
+    "ampere": replace(A100, arch="compute_80"),
+    "ada": replace(RTX_4090, arch="compute_89"),
+}
 
 
 def driver_version() -> str:
@@ -69,6 +76,7 @@ class Gpu:
         device = drv.Device(index)
         self.name: str = device.name()
         self.target = _target(device)
+        self._shares_host_memory = bool(device.integrated)
         self._context = device.retain_primary_context()
         self._context.push()
         self.stream = drv.Stream()
@@ -78,6 +86,8 @@ class Gpu:
 
     def free_and_total(self) -> tuple[int, int]:
         free, total = drv.mem_get_info()
+        if self._shares_host_memory:  # the driver counts the page cache as used, the model included
+            free = min(available_memory(), total)
         return free, total
 
     def allocate(self, nbytes: int, purpose: str, *, zeroed: bool = False) -> int:
@@ -190,10 +200,13 @@ class Gpu:
 
 
 def _target(device: Any) -> Target:
-    """GGUFLEET_CUDA_KERNELS=portable makes any GPU run as a consumer card would."""
+    """GGUFLEET_CUDA_KERNELS can make a GPU run as a lesser one would."""
     choice = os.environ.get("GGUFLEET_CUDA_KERNELS") or "auto"
+    if choice in _IMITATED:
+        return _IMITATED[choice]
     if choice not in ("auto", "portable"):
-        raise DeviceError(f"GGUFLEET_CUDA_KERNELS is {choice!r}; use auto or portable")
+        choices = ", ".join(["auto", "portable", *_IMITATED])
+        raise DeviceError(f"GGUFLEET_CUDA_KERNELS is {choice!r}; use one of {choices}")
     major, minor = device.compute_capability()
     hopper = major == 9 and choice == "auto"
     shared = device.max_shared_memory_per_multiprocessor

@@ -15,7 +15,7 @@ Define = int | float | str
 class Target:
     """The device's limits, from which every launch is sized."""
 
-    arch: str  # as NVRTC spells it: sm_80, sm_90a
+    arch: str  # as NVRTC spells it: sm_80, sm_90a, or compute_80 for PTX
     multiprocessors: int
     shared_per_block: int
     shared_per_multiprocessor: int
@@ -23,7 +23,7 @@ class Target:
 
     @property
     def overlaps_kernels(self) -> bool:
-        return int(self.arch.removeprefix("sm_").removesuffix("a")) >= 90
+        return int(self.arch.partition("_")[2].removesuffix("a")) >= 90
 
     def shared_each(self, blocks: int) -> int:
         """The most shared memory that each of `blocks` blocks on one multiprocessor can have."""
@@ -32,6 +32,8 @@ class Target:
 
 
 H100 = Target("sm_90a", 132, 227 * 1024, 228 * 1024, hopper=True)
+A100 = Target("sm_80", 108, 163 * 1024, 164 * 1024, hopper=False)
+RTX_4090 = Target("sm_89", 128, 99 * 1024, 100 * 1024, hopper=False)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from ggufleet.errors import DeviceError
 from ggufleet.modelfile import read_model
 from ggufleet.sampling import NO_TOKEN, make_sampling, propose
 from ggufleet.step import PAGE_TOKENS
+from ggufleet_kernels import host_memory as memory
 from ggufleet_kernels.cpu import backend as cpu
-from ggufleet_kernels.cpu import memory
 from ggufleet_kernels.cpu.backend import CpuBackend
 from ggufleet_worker.model import load_model
 from tests.driver import drive, make_step, read

@@ -25,6 +25,15 @@ class _FloatCache(dict):
 
 
 class _Ops(ReferenceOps):
+    def attend(self, q, attention):
+        def part(top):
+            own = q[top : top + 64]
+            step = make_step([(range(len(own)), top, self._step.pages)])
+            return ReferenceOps(step, self._cache).attend(own, attention)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return np.vstack(list(pool.map(part, range(0, len(q), 64))))
+
     def _times(self, weight, vectors):
         def part(top):
             return vectors @ gguf.dequantize(weight.read(slice(top, top + 256)), weight.type).T
@@ -33,11 +42,13 @@ class _Ops(ReferenceOps):
             return np.hstack(list(pool.map(part, range(0, weight.rows, 256))))
 
 
-def exact_logits(model, tokens):
-    """[position, token]"""
+def exact_logits(model, tokens, first=0):
+    """[position, token], from position `first` on."""
     pages = np.arange(-(-len(tokens) // PAGE_TOKENS))
     inventory = Inventory()
     model.forward(inventory)
-    step = make_step([(tokens, 0, Tables({None: pages.tolist()}, slot=0))])
+    step = make_step(
+        [(tokens, 0, Tables({None: pages.tolist()}, slot=0))], range(first, len(tokens))
+    )
     cache, states = _FloatCache(len(pages) * PAGE_TOKENS), new_state_cache(inventory.delta_nets, 1)
     return model.forward(_Ops(step, cache, states=states))

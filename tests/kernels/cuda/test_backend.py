@@ -1,6 +1,7 @@
 """Whole models on the GPU, as the engine runs them."""
 
 import gc
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -17,7 +18,7 @@ from tests.kernels.cuda.oracle import exact_logits
 from tests.tiny import TOKENS
 
 
-@pytest.mark.parametrize("cuda", ["auto"], indirect=True)
+@pytest.mark.parametrize("cuda", ["auto", "ada"], indirect=True)
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_family_agrees_with_the_reference(cuda, name, tmp_path):
     model = read(write_variant(tmp_path / "model.gguf", name, type=GGMLQuantizationType.F16))
@@ -62,7 +63,7 @@ def test_a_prompt_shows_its_progress_by_the_layer(cuda):
         assert driver.backend.progress() == cache.address
 
 
-def test_values_beyond_a_half_are_carried(cuda):
+def test_values_beyond_fp16_are_carried(cuda):
     layer = Layer(SHAPES["smollm2"])
     layer.norms[1].gain[:] *= 300  # the hidden layer, and then the residual stream, pass 65,504
     tokens = np.arange(8)
@@ -88,6 +89,14 @@ def test_loading_and_closing_gives_all_memory_back(cuda):
     watcher.close()
     assert free_after == free
     assert resident_after < resident + 16 * 2**20  # a single load takes over 32 MiB
+
+
+@pytest.mark.parametrize("cuda", ["auto"], indirect=True)
+def test_a_gpu_that_shares_the_hosts_memory_may_use_the_page_cache(cuda, monkeypatch):
+    monkeypatch.setattr("pycuda.driver.Device.integrated", 1, raising=False)
+    monkeypatch.setattr("ggufleet_kernels.cuda.gpu.available_memory", lambda: 12345)
+    with closing(open_backend(cuda)) as backend:
+        assert backend.gpu.free_and_total()[0] == 12345
 
 
 def test_a_failed_allocation_names_its_purpose_and_size(cuda):

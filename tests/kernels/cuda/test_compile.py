@@ -13,13 +13,13 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda import compiler
 from ggufleet_kernels.cuda.layout import TYPES
 from ggufleet_kernels.cuda.plan import Plan, Size
-from ggufleet_kernels.cuda.program import H100, PROBE, Kernel, Target
+from ggufleet_kernels.cuda.program import A100, H100, PROBE, RTX_4090, Kernel, Target
 from tests.kernels.cuda.blocks import DELTA_SHAPES, MIXTURE_SHAPES, DeltaModel, MixtureModel
 from tests.kernels.cuda.layers import SHAPES, Layer
 
 TARGETS = [
-    Target("sm_80", 108, 163 * 1024, 164 * 1024, hopper=False),
-    Target("sm_89", 128, 99 * 1024, 100 * 1024, hopper=False),
+    A100,
+    RTX_4090,
     H100,
     Target("sm_120", 170, 99 * 1024, 100 * 1024, hopper=False),
 ]

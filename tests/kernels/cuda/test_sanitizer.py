@@ -12,16 +12,29 @@ import pytest
 from ggufleet.sampling import ADJUSTMENT, make_sampling
 from ggufleet_kernels.devices import open_backend
 from tests.driver import drive, make_step
+from tests.kernels.cuda.blocks import (
+    DELTA_SHAPES,
+    MIXTURE_SHAPES,
+    DeltaModel,
+    DeltaShape,
+    MixtureModel,
+)
 from tests.kernels.cuda.layers import SHAPES, Layer, Shape
 
 LAYERS = {
     "plain": Shape(1024, 1536, 8, 2, 128, SHAPES["8b-Q4_K_M"].types, tokens=16500),
     "awkward": Shape(160, 224, 3, 1, 96, SHAPES["odd"].types, 301, True, 100, "q8_0"),
 }
+BLOCKS = {
+    "DeltaNet": lambda: DeltaModel(DeltaShape(256, 1, 3, 128, DELTA_SHAPES["odd"].types)),
+    "experts": lambda: MixtureModel(MIXTURE_SHAPES["odd"]),
+    "parallel experts": lambda: MixtureModel(MIXTURE_SHAPES["gemma"]),
+}
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", [*LAYERS, *BLOCKS])
+@pytest.mark.parametrize("cuda", ["auto", "portable"], indirect=True)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(cuda, tool, name):
     if not shutil.which("compute-sanitizer"):
@@ -36,7 +49,8 @@ def test_the_sanitizer_finds_nothing(cuda, tool, name):
 
 
 def exercise(device, layer):
-    limits = {"batch_tokens": 384, "sequences": 32, "kv_type": layer.shape.kv_type}
+    kv_type = getattr(layer.shape, "kv_type", "f16")
+    limits = {"batch_tokens": 384, "sequences": 32, "kv_type": kv_type}
     with drive(open_backend(device), layer, kv_tokens=2048, **limits) as driver:
         (table,), start = driver.page_tables([600]), 0
         for count in 5, 13, 30, 60, 100, 300, 1:
@@ -55,4 +69,5 @@ def exercise(device, layer):
 
 
 if __name__ == "__main__":
-    exercise(sys.argv[1], Layer(LAYERS[sys.argv[2]]))
+    device, name = sys.argv[1:]
+    exercise(device, BLOCKS[name]() if name in BLOCKS else Layer(LAYERS[name]))
