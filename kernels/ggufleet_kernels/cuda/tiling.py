@@ -61,12 +61,20 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling:
     accumulators = tokens // 2 * (2 if blocks == 1 < splits else 1)
     few_registers = accumulators <= (32 if target.hopper else 16)
     can_pair = few_registers and 2 * stage + fixed <= target.shared_each(2)
-    one_wave = shape.tiles * ceil_div(rows, tokens) * blocks <= target.multiprocessors
-    resident = 2 if can_pair and (rows <= _SOME_ROWS or not one_wave) else 1
+    each = ceil_div(shape.tiles * ceil_div(rows, tokens) * blocks, target.multiprocessors)
+    resident = 2 if can_pair and (rows <= _SOME_ROWS or each > 1) else 1
+    # The few blocks of a second wave would be too few to keep memory busy.
+    if (
+        target.hopper
+        and rows <= FEW_ROWS
+        and each == 3
+        and 3 * stage + fixed <= target.shared_each(3)
+    ):
+        resident = 3
 
     room = target.shared_each(resident)
     # With few rows, a deeper ring's early loads hold up the end of the kernel before it.
-    deepest = 4 if rows <= FEW_ROWS else 16
+    deepest = 16 if rows > FEW_ROWS else 3 if resident == 3 else 4
     stages = max(2, min((room - fixed) // stage, deepest, ceil_div(shape.chunks, blocks)))
     needed = max(stages * stage, tokens * (TILE + 4) * 4) + fixed
     return MatmulTiling(
