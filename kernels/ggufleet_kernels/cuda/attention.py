@@ -1,31 +1,16 @@
-"""The launches of an attention layer, and how its kernel is cut into blocks."""
+"""The launches of an attention layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 
 import numpy as np
 
-from ggufleet.errors import DeviceError
-from ggufleet_kernels.backend import KvType
-from ggufleet_kernels.cache_shape import head_page_bytes
 from ggufleet_kernels.cuda.attention_tasks import SEGMENT, most_parts
+from ggufleet_kernels.cuda.attention_tiling import tile_attention
 from ggufleet_kernels.cuda.builder import GraphBuilder, Value
 from ggufleet_kernels.cuda.layout import TILE, ceil_div
-from ggufleet_kernels.cuda.program import Define, Kernel, Target
-from ggufleet_kernels.cuda.tiling import FEW_ROWS
+from ggufleet_kernels.cuda.program import Define, Kernel
 from ggufleet_kernels.weights import Attention, Floats
-
-_SLICE = 256  # the most of a head that src/heads.cuh caches in one piece
-
-
-@dataclass(frozen=True)
-class AttentionTiling:
-    decoding: bool
-    wgmma: bool
-    slots: int
-    resident: int
-    shared_bytes: int
 
 
 def qkv(graph: GraphBuilder, x: Value, attention: Attention) -> Value:
@@ -65,15 +50,10 @@ def qkv(graph: GraphBuilder, x: Value, attention: Attention) -> Value:
 
 def attend(graph: GraphBuilder, q: Value, attention: Attention) -> Value:
     storage, target, size = graph.storage, graph.target, attention.head_size
-    group = attention.heads // attention.kv_heads
-    kv_type = storage.capacity.kv_type
-    tiling = tile_attention(size, group, kv_type, graph.rows, graph.decoding, target)
+    tiling = tile_attention(attention, storage.capacity.kv_type, graph.rows, graph.decoding, target)
     kernel = Kernel.of(
-        "attention",
-        DECODING=tiling.decoding,
-        USE_WGMMA=tiling.wgmma,
-        SLOTS=tiling.slots,
-        RESIDENT=tiling.resident,
+        tiling.kernel,
+        **tiling.defines,
         SHARED_BYTES=tiling.shared_bytes,
         SEGMENT=SEGMENT,
         SCALE=attention.scale,
@@ -93,42 +73,8 @@ def attend(graph: GraphBuilder, q: Value, attention: Attention) -> Value:
         graph.counters(parts * attention.kv_heads),
     )
     grid = tiling.resident * target.multiprocessors, 1, 1
-    graph.launch("attention", kernel, grid, 128, arguments, tiling.shared_bytes)
+    graph.launch("attention", kernel, grid, tiling.threads, arguments, tiling.shared_bytes)
     return Value(out, attention.q.rows)
-
-
-def task_rows(attention: Attention) -> int:
-    """How many tokens one block of the attention kernel can take."""
-    return _query_rows(attention.head_size) // (attention.heads // attention.kv_heads)
-
-
-def _query_rows(head_size: int) -> int:
-    return 64 if head_size <= _SLICE else 16
-
-
-def tile_attention(
-    head_size: int, group: int, kv_type: KvType, rows: int, decoding: bool, target: Target
-) -> AttentionTiling:
-    """For `group` query heads to a KV head."""
-    if head_size not in (*range(16, _SLICE + 1, 16), 2 * _SLICE) or group > _query_rows(head_size):
-        raise DeviceError(
-            f"this model has heads of {head_size}, {group} to a KV head; the CUDA kernels take "
-            "up to 64 heads of a multiple of 16 up to 256, or up to 16 of 512; use --device cpu"
-        )
-    decoding = decoding and group <= 16
-    # As many as registers allow. A few decoding rows would rather have a deeper ring.
-    resident = (3 if head_size <= 64 else 2 if head_size <= 128 else 1) + (
-        decoding and rows > FEW_ROWS
-    )
-    width = min(head_size, _SLICE)
-    narrow = decoding or head_size > width
-    queries = 0 if decoding and head_size == width else 2 * _query_rows(head_size) * head_size
-    widened = (kv_type != "f16") * 4 * head_page_bytes(width, "f16")
-    fixed, exchange = queries + widened, 4096 * narrow  # the second is static
-    slot = 4 * head_page_bytes(width, kv_type)
-    slots = max(2, min(6, (target.shared_each(resident) - fixed - exchange) // slot))
-    wgmma = target.hopper and not narrow and head_size.bit_count() == 1
-    return AttentionTiling(decoding, wgmma, slots, resident, fixed + slots * slot)
 
 
 def _heads(graph: GraphBuilder, attention: Attention) -> dict[str, Define]:

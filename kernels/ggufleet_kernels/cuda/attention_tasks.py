@@ -1,4 +1,6 @@
-"""Cuts a step's attention into the tasks that blocks of src/attention.cu take."""
+"""Cuts a step's attention into the tasks that blocks of the attention kernels take."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,13 @@ SHORT_RUN = 8  # the most tokens in a run that gets split-KV
 TASK_WORDS = 8
 
 
+class TaskLimits(NamedTuple):
+    """What a cache group's attention kernel asks of a step's tasks."""
+
+    rows: int  # the most tokens in one
+    fill: int  # how many of one length keep the GPU busy to the end
+
+
 def most_parts(capacity: Capacity) -> int:
     """How many results of a token and a segment split-KV may keep. By then the GPU is full."""
     return min(4096, SHORT_RUN * capacity.sequences * ceil_div(capacity.context, SEGMENT))
@@ -23,27 +32,29 @@ def most_tasks(capacity: Capacity) -> int:
     return capacity.batch_tokens + most_parts(capacity)
 
 
-def plan_attention(step: Step, window: int | None, task_rows: int, most: int) -> Ints:
+def plan_attention(step: Step, window: int | None, limits: TaskLimits, most: int) -> Ints:
     """AttentionTasks for the layers that have `window`, longest first.
 
-    A run is cut into pieces of `task_rows`, and each is a task over all the keys that it sees. A
-    short run is too little for that, so it gets split-KV: a task for each segment of those keys,
+    A run is cut into pieces, and each is a task over all the keys that it sees. A short run that
+    would then outlast the rest of the step gets split-KV: a task for each segment of those keys,
     until the step has `most` parts.
     """
     rows, position, pages = step.counts, step.starts, step.table_offsets(window)
     first_row, short = rows.cumsum() - rows, rows <= SHORT_RUN
     if len(step.tokens) > len(rows):
-        run, place = expand((rows - 1) // task_rows + 1)
-        skipped = place * task_rows
-        rows, position = np.minimum(rows[run] - skipped, task_rows), position[run] + skipped
+        run, place = expand((rows - 1) // limits.rows + 1)
+        skipped = place * limits.rows
+        rows, position = np.minimum(rows[run] - skipped, limits.rows), position[run] + skipped
         first_row, pages, short = first_row[run] + skipped, pages[run], short[run]
     end = position + rows
     begin = np.maximum(position - (window - 1), 0) if window else np.zeros_like(end)
 
     parts = (end - 1) // SEGMENT - begin // SEGMENT + 1
-    kept = parts * rows * (short & (parts > 1))
+    keys = end - begin
+    split = short & (parts > 1) & (keys > keys.sum() // limits.fill)
+    kept = parts * rows * split
     part_ends = kept.cumsum()
-    parts[(part_ends > most) | ~short] = 1
+    parts[(part_ends > most) | ~split] = 1
 
     piece, place = expand(parts)
     fields = first_row, rows, position, pages, begin, end, part_ends - kept, parts

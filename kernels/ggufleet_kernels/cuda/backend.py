@@ -81,12 +81,17 @@ class CudaBackend:
     def submit(self, step: Step) -> None:
         half, capacity = self._submitted % 2, self._capacity
         inputs = self._inputs[half]
+        size = Size.of(step)
         words = pack_step(
-            step, self.plan.task_rows, most_parts(capacity), half * capacity.sequences, inputs
+            step,
+            self.plan.task_limits[size.decoding],
+            most_parts(capacity),
+            half * capacity.sequences,
+            inputs,
         )
         with device_errors("starting a step"):
             self.gpu.write(self.plan.storage.step.address, inputs[:words])
-            self.gpu.replay(self._graphs[Size.of(step)])
+            self.gpu.replay(self._graphs[size])
             self._done[half].record(self.gpu.stream)
         self._submitted += 1
         self._pending.append((half, len(step.sampled_rows)))

@@ -13,6 +13,7 @@ from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.attention_tasks import (
     TASK_WORDS,
     Ints,
+    TaskLimits,
     expand,
     most_tasks,
     plan_attention,
@@ -36,11 +37,11 @@ def step_words(shape: CacheShape, vocabulary_size: int) -> int:
 
 
 def pack_step(
-    step: Step, task_rows: Mapping[int | None, int], parts: int, first_proposal: int, out: Ints
+    step: Step, limits: Mapping[int | None, TaskLimits], parts: int, first_proposal: int, out: Ints
 ) -> int:
     """Fills the front of `out`, and returns how many words that took.
 
-    `task_rows` has an entry for each cache group, by its window and in order.
+    `limits` has an entry for each cache group, by its window and in order.
     """
     sequence: Ints | slice = slice(None)
     positions = step.starts
@@ -56,13 +57,13 @@ def pack_step(
     ]
     sizes = [len(step.tokens), len(step.counts), len(step.sampled_rows), step.masks.shape[1]]
     task_counts = []
-    for window, rows in task_rows.items():
-        tasks = plan_attention(step, window, rows, parts)
+    for window, own in limits.items():
+        tasks = plan_attention(step, window, own, parts)
         pages = step.pages[step.table_offsets(window)[sequence] + page]
         arrays += pages * PAGE_TOKENS + within, _words(tasks)
         task_counts.append(len(tasks))
 
-    first = _HEADER_WORDS + _GROUP_WORDS * len(task_rows)
+    first = _HEADER_WORDS + _GROUP_WORDS * len(limits)
     *offsets, end = accumulate(map(len, arrays), initial=first)
     header = [*sizes, long_runs, first_proposal, *offsets[:8]]
     for group in zip(offsets[8::2], offsets[9::2], task_counts, strict=True):

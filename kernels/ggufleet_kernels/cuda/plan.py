@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
-from ggufleet_kernels.cuda.attention import task_rows
+from ggufleet_kernels.cuda.attention_tiling import task_limits
 from ggufleet_kernels.cuda.builder import GraphBuilder
 from ggufleet_kernels.cuda.delta_net import slot_bytes
 from ggufleet_kernels.cuda.layout import TILE, round_up
@@ -57,11 +57,9 @@ class Plan:
             self.logits = forward(recorder)
             recorder.select(self.logits)
             self.launches[size] = recorder.graph.launches
-        self.task_rows = {
-            window: min(
-                (task_rows(a) for a in inventory.attentions if a.window == window), default=1
-            )
-            for window in shape.windows
+        self.task_limits = {
+            decoding: task_limits(shape.windows, inventory.attentions, capacity, decoding, target)
+            for decoding in most_rows
         }
 
     def kernels(self) -> set[Kernel]:

@@ -142,9 +142,10 @@ class CheckedOps:
     def _read_cache(self, attention):
         """A layer's cache, as the reference keeps one."""
         buffer, size = self._storage.cache(attention), min(attention.head_size, 256)
-        (_,) = self._layout.groups  # so that a layer's pages lie end to end
+        (_,) = self._layout.groups  # so that a block is one page
         each = page_bytes(attention, self._storage.capacity.kv_type)
-        raw = self._read(buffer, np.uint8, self._layout.blocks * each, 1)
+        stride = self._storage.cache_shape.page_stride(attention)
+        raw = self._read(buffer, np.uint8, stride, self._layout.blocks)[:, :each].ravel()
         each_page = -1, attention.kv_heads, 2, attention.head_size // size
         if self._storage.capacity.kv_type == "f16":
             blocks = raw.view(np.float16).reshape(*each_page, PAGE_TOKENS // 8, size // 8, 8, 8)

@@ -8,7 +8,7 @@ import pytest
 from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, plan_attention
+from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, TaskLimits, plan_attention
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
@@ -30,7 +30,7 @@ def test_attention_tasks_cover_each_rows_keys_once(seed):
 
     covered, parts_used = np.zeros(seen.shape, int), []
     for row, rows, position, _, begin, end, first, parts in plan_attention(
-        step, window, task_rows, most
+        step, window, TaskLimits(task_rows, 10**6), most
     ):
         assert 0 < rows <= task_rows
         assert positions[row : row + rows].tolist() == list(range(position, position + rows))
@@ -47,6 +47,12 @@ def test_attention_tasks_cover_each_rows_keys_once(seed):
     assert (covered[seen] == 1).all()
     assert len(set(parts_used)) == len(parts_used)
     assert all(part < most for part in parts_used)
+
+
+def test_only_a_run_that_would_outlast_the_others_gets_split_kv():
+    step = make_step([([0], start, np.zeros(600)) for start in [8191] + [600] * 40], [])
+    tasks = plan_attention(step, None, TaskLimits(32, 17), 4096)
+    assert np.bincount(tasks[:, 0]).tolist() == [8192 // SEGMENT] + [1] * 40
 
 
 @pytest.fixture(scope="module")

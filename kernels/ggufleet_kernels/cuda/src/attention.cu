@@ -185,9 +185,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     wait_for_previous_kernel();
     let_next_kernel_start();
 
-    attended.write(attend(work, attended, ring), work, lane_index(0), [](int i) {
+    const Result result = attend(work, attended, ring);
+    auto column = [](int i) {
       return i / (COLUMNS / 2) * SLICE + first_column() + column_of(i % (COLUMNS / 2));
-    });
-    if (work.parts > 1) attended.merge_if_last<THREADS>(work);
+    };
+    if (work.parts > 1) {
+      attended.write_part(result, work, lane_index(0), column);
+      attended.merge_if_last<THREADS>(work);
+    } else {
+      attended.write(result, work, lane_index(0), column);
+    }
   }
 }

@@ -67,7 +67,24 @@ struct Attended {
     return work.parts > 1 ? Softmax{} : opening(Row(work, index));
   }
 
-  // Writes a lane's share of rows `index` and `index + 8`. `column(i)` is that of its i-th value.
+  // These three write a lane's share of rows `index` and `index + 8`. `column(i)` is the column of
+  // its i-th value.
+  template <int HALVES, int COLUMNS>
+  void write_part(const Mixture<HALVES, COLUMNS>& result, const Work& work, int index,
+                  auto column) const {
+#pragma unroll
+    for (int r = 0; r < HALVES; ++r) {
+      const Row row(work, index + 8 * r);
+      if (!row.real) continue;
+      Part* part = find_part(work, row, work.key_begin / SEGMENT - work.oldest() / SEGMENT);
+      if (column(0) == 0) store(&part->peak, float2{result.softmax[r].peak, result.softmax[r].sum});
+#pragma unroll
+      for (int i = 2 * r; i < COLUMNS / 2; i += 4)
+        if (in_head(column(i)))
+          store(part->values + column(i), float2{result.values[i], result.values[i + 1]});
+    }
+  }
+
   template <int HALVES, int COLUMNS>
   void write(const Mixture<HALVES, COLUMNS>& result, const Work& work, int index,
              auto column) const {
@@ -75,26 +92,37 @@ struct Attended {
     for (int r = 0; r < HALVES; ++r) {
       const Row row(work, index + 8 * r);
       if (!row.real) continue;
-      auto each = [&](auto f) {
+      half2 pairs[COLUMNS / 8];
+      result.normalize(r, pairs);
 #pragma unroll
-        for (int i = 2 * r; i < COLUMNS / 2; i += 4)
-          if (HEAD_SIZE % 64 == 0 || column(i) < HEAD_SIZE)
-            f(i, float2{result.values[i], result.values[i + 1]});
-      };
-      const Softmax softmax = result.softmax[r];
-      if (work.parts > 1) {
-        Part* part = find_part(work, row, work.key_begin / SEGMENT - work.oldest() / SEGMENT);
-        if (column(0) == 0) store(&part->peak, float2{softmax.peak, softmax.sum});
-        each([&](int i, float2 v) { store(part->values + column(i), v); });
-        continue;
+      for (int j = 0; j < COLUMNS / 8; ++j)
+        if (in_head(column(4 * j)))
+          pairs[j] = gated(pairs[j], gates<half2>(work, row, column(4 * j)));
+#pragma unroll
+      for (int j = 0; j < COLUMNS / 8; ++j)
+        if (in_head(column(4 * j))) store(output(work, row, column(4 * j)), pairs[j]);
+    }
+  }
+
+  // For columns in a row from `first`. Lanes trade pairs, so that each stores 16 bytes at a time.
+  template <int COLUMNS>
+  void write_wide(const Mixture<2, COLUMNS>& result, const Work& work, int index, int first) const {
+    first += lane() % 4 * 8;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Row row(work, index + 8 * r);
+      uint4 sigmoids[COLUMNS / 32];
+#pragma unroll
+      for (int j = 0; j < COLUMNS / 32; ++j) sigmoids[j] = gates<uint4>(work, row, first + 32 * j);
+      half2 pairs[COLUMNS / 8];
+      result.normalize(r, pairs);
+#pragma unroll
+      for (int j = 0; j < COLUMNS / 32; ++j) {
+        const uint4 v = transposed(pairs + 4 * j), g = sigmoids[j];
+        if (row.real)
+          store(output(work, row, first + 32 * j),
+                uint4{gated(v.x, g.x), gated(v.y, g.y), gated(v.z, g.z), gated(v.w, g.w)});
       }
-      half2 gates[COLUMNS / 8];
-      if (OUTPUT_GATE)
-        each([&](int i, float2) { gates[i / 4] = load_fresh<half2>(gate(work, row) + column(i)); });
-      const float inverse = 1 / softmax.sum;
-      each([&](int i, float2 v) {
-        store(output(work, row, column(i)), finish(v, inverse, gates[i / 4]));
-      });
     }
   }
 
@@ -111,20 +139,35 @@ struct Attended {
   Part* find_part(const Work& work, const Row& row, int segment) const {
     return parts + u32((work.first_part + segment * work.rows + row.token) * HEADS + row.head);
   }
-  const half* gate(const Work& work, const Row& row) const {
-    return row.query(queries, work) + Q_SIZE;
+  static bool in_head(int column) { return HEAD_SIZE % 64 == 0 || column < HEAD_SIZE; }
+  template <class T>
+  T gates(const Work& work, const Row& row, int column) const {
+    return OUTPUT_GATE ? load_fresh<T>(row.query(queries, work) + Q_SIZE + column) : T{};
+  }
+  static half2 gated(half2 pair, half2 sigmoids) {
+    return OUTPUT_GATE ? hmul(pair, sigmoids) : pair;
   }
   half* output(const Work& work, const Row& row, int column) const {
     return out + tiled(work.row + row.token, row.head * HEAD_SIZE + column);
   }
-  static half2 finish(float2 v, float inverse, const half2& gates) {
-    const float2 g = OUTPUT_GATE ? to_float2(gates) : float2{1, 1};
-    return to_half2(v.x * inverse * g.x, v.y * inverse * g.y);
+
+  // Of the 4 x 4 words that each four lanes hold.
+  static uint4 transposed(u32* words) {
+#pragma unroll
+    for (int bit = 1; bit <= 2; bit *= 2)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (i & bit) continue;
+        const bool upper = lane() & bit;
+        const u32 got = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + bit], bit);
+        words[i] = upper ? got : words[i], words[i + bit] = upper ? words[i + bit] : got;
+      }
+    return {words[0], words[1], words[2], words[3]};
   }
 
   // Folds the parts of four columns.
   void merge(const Work& work, const Row& row, int column) const {
-    const uint2 gates = OUTPUT_GATE ? load_fresh<uint2>(gate(work, row) + column) : uint2{};
+    const uint2 sigmoids = gates<uint2>(work, row, column);
     Softmax softmax = opening(row);
     float4 total = {};
     constexpr int BATCH = 12;  // loads in flight
@@ -144,8 +187,7 @@ struct Attended {
                  Softmax::blend(total.z, values[j].z, w), Softmax::blend(total.w, values[j].w, w)};
       }
     }
-    const float inverse = 1 / softmax.sum;
-    store(output(work, row, column), uint2{finish({total.x, total.y}, inverse, gates.x),
-                                           finish({total.z, total.w}, inverse, gates.y)});
+    const uint2 v = to_half4(total * (1 / softmax.sum));
+    store(output(work, row, column), uint2{gated(v.x, sigmoids.x), gated(v.y, sigmoids.y)});
   }
 };

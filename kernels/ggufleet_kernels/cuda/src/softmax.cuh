@@ -30,6 +30,20 @@ struct Softmax {
     peak = max(peak, to);
     return fast_exp2(old - base());
   }
+  // Turns row r of a tile's scores into its weights, and returns what `raise` does. Each lane sums
+  // only its own columns.
+  float weigh(Scores& scores, int r) {
+    float highest = -INFINITY, sums[2] = {};
+#pragma unroll
+    for (int i = 2 * r; i < KEYS / 2; i += 4) highest = max(highest, max(scores[i], scores[i + 1]));
+    const float rescale = raise(warp_reduce<4>(highest, Max()) * (SCALE * LOG2_E));
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i)
+      if (row_of(i) == r)
+        sums[i % 2] += scores[i] = fast_exp2(fmaf(scores[i], SCALE * LOG2_E, -base()));
+    sum = fmaf(sum, rescale, sums[0] + sums[1]);
+    return rescale;
+  }
   // Takes in a later segment, and returns the weights of this one's values and of that one's.
   float2 fold(Softmax later) {
     const float2 weights = {raise(later.peak), fast_exp2(later.peak - base())};
@@ -49,34 +63,29 @@ inline void mask(Scores& scores, int first_key, const int (&positions)[2]) {
   }
 }
 
+template <int HALVES>
+void to_weights(const Scores& scores, Weights& weights) {
+  auto pair = [&](int i) { return row_of(i) < HALVES ? to_half2(scores[i], scores[i + 1]) : 0; };
+#pragma unroll
+  for (int step = 0; step < KEYS / 16; ++step)
+    weights[step] = {pair(8 * step), pair(8 * step + 2), pair(8 * step + 4), pair(8 * step + 6)};
+}
+
 // The weighted values of 8 * HALVES rows, COLUMNS wide.
 template <int HALVES, int COLUMNS>
 struct Mixture {
   Softmax softmax[HALVES];
   float values[COLUMNS / 2] = {};
 
-  // Turns a tile's scores into its weights, and rescales the values to match. Until `fold`, each
-  // lane keeps the sum of its own columns.
+  void scale(int r, float factor) {
+#pragma unroll
+    for (int i = 2 * r; i < COLUMNS / 2; i += 4) values[i] *= factor, values[i + 1] *= factor;
+  }
+  // Turns a tile's scores into its weights, and rescales the values to match.
   void weigh(Scores& scores, Weights& weights) {
 #pragma unroll
-    for (int r = 0; r < HALVES; ++r) {
-      float peak = -INFINITY, sums[2] = {};
-#pragma unroll
-      for (int i = 2 * r; i < KEYS / 2; i += 4) peak = max(peak, max(scores[i], scores[i + 1]));
-      const float rescale = softmax[r].raise(warp_reduce<4>(peak, Max()) * (SCALE * LOG2_E)),
-                  base = softmax[r].base();
-#pragma unroll
-      for (int i = 0; i < KEYS / 2; ++i)
-        if (row_of(i) == r)
-          sums[i % 2] += scores[i] = fast_exp2(fmaf(scores[i], SCALE * LOG2_E, -base));
-      softmax[r].sum = fmaf(softmax[r].sum, rescale, sums[0] + sums[1]);
-#pragma unroll
-      for (int i = 2 * r; i < COLUMNS / 2; i += 4) values[i] *= rescale, values[i + 1] *= rescale;
-    }
-    auto pair = [&](int i) { return row_of(i) < HALVES ? to_half2(scores[i], scores[i + 1]) : 0; };
-#pragma unroll
-    for (int step = 0; step < KEYS / 16; ++step)
-      weights[step] = {pair(8 * step), pair(8 * step + 2), pair(8 * step + 4), pair(8 * step + 6)};
+    for (int r = 0; r < HALVES; ++r) scale(r, softmax[r].weigh(scores, r));
+    to_weights<HALVES>(scores, weights);
   }
 
   void fold(const Mixture& later) {
@@ -88,5 +97,13 @@ struct Mixture {
       for (int i = 0; i < COLUMNS / 2; ++i)
         if (row_of(i) == r) values[i] = Softmax::blend(values[i], later.values[i], weights);
     }
+  }
+
+  // Row r of the result, once every segment has been folded in.
+  void normalize(int r, half2 (&pairs)[COLUMNS / 8]) const {
+    const float inverse = 1 / softmax[r].sum;
+#pragma unroll
+    for (int i = 2 * r; i < COLUMNS / 2; i += 4)
+      pairs[i / 4] = to_half2(values[i] * inverse, values[i + 1] * inverse);
   }
 };

@@ -2,10 +2,16 @@
 #pragma once
 #include "common.cuh"
 
-// A right operand in shared memory, made of 8 x 8 blocks of 128 bytes, with the given distances
-// between blocks along K and along N. Adding 1 to a descriptor moves it on by 16 bytes.
+// An operand in shared memory, made of 8 x 8 blocks of 128 bytes, with the given distances
+// between blocks along K and along N (or M). Adding 1 to a descriptor moves it on by 16 bytes.
 inline u64 operand(u32 address, u64 k_bytes, u64 n_bytes) {
   return address >> 4 & 0x3fff | k_bytes >> 4 << 16 | n_bytes >> 4 << 32;
+}
+// Volatile, or the compiler works out every descriptor ahead of a loop and runs out of registers.
+inline u64 advanced(u64 operand, u32 bytes) {
+  u32 low = operand;
+  asm volatile("add.u32 %0, %0, %1;" : "+r"(low) : "r"(bytes / 16));
+  return operand >> 32 << 32 | low;
 }
 // One that lies as `tiled` in activations.cuh puts it.
 inline u64 swizzled_operand(u32 address, u64 n_bytes) {
@@ -48,19 +54,33 @@ void pin(float (&d)[N]) {
 #define OPERANDS_32(i) OPERANDS_16(i), OPERANDS_16(i + 16)
 #define OPERANDS_64(i) OPERANDS_32(i), OPERANDS_32(i + 32)
 #define OPERANDS_128(i) OPERANDS_64(i), OPERANDS_64(i + 64)
-#define WGMMA(n, count, inputs)                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" NAMES_##count \
-               "}, " inputs                                                             \
+#define WGMMA(n, count, add_at, inputs, ...)                                            \
+  asm volatile("{.reg .pred add; setp.ne.u32 add, " add_at                              \
+               ", 0;"                                                                   \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.f16.f16 {" NAMES_##count \
+               "}, " inputs "}"                                                         \
                : OPERANDS_##count(0)                                                    \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(N_FIRST)))
+               : __VA_ARGS__, "r"(u32(add)))
+#define A_AND_B "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(int(N_FIRST))
 
-// Starts d (64 x N) += a (64 x 16) b (16 x N). Each warp holds 16 rows of a and d, laid out as for
-// mma. Neighbours in b's memory are neighbours along K, or with N_FIRST along N.
+// Starts d (64 x N) += a (64 x 16) b (16 x N), or without `add` d = a b. Each warp holds 16 rows of
+// a and d, laid out as for mma. Neighbours in b's memory are neighbours along K, or with N_FIRST
+// along N.
 template <int N, bool N_FIRST = false>
-void wgmma(float (&d)[N / 2], uint4 a, u64 b) {
-  if constexpr (N == 16) WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13;");
-  if constexpr (N == 32) WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;");
-  if constexpr (N == 64) WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;");
-  if constexpr (N == 128) WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;");
-  if constexpr (N == 256) WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133;");
+void wgmma(float (&d)[N / 2], uint4 a, u64 b, bool add = true) {
+  if constexpr (N == 16) WGMMA(16, 8, "%14", "{%8, %9, %10, %11}, %12, add, 1, 1, %13;", A_AND_B);
+  if constexpr (N == 32)
+    WGMMA(32, 16, "%22", "{%16, %17, %18, %19}, %20, add, 1, 1, %21;", A_AND_B);
+  if constexpr (N == 64)
+    WGMMA(64, 32, "%38", "{%32, %33, %34, %35}, %36, add, 1, 1, %37;", A_AND_B);
+  if constexpr (N == 128)
+    WGMMA(128, 64, "%70", "{%64, %65, %66, %67}, %68, add, 1, 1, %69;", A_AND_B);
+  if constexpr (N == 256)
+    WGMMA(256, 128, "%134", "{%128, %129, %130, %131}, %132, add, 1, 1, %133;", A_AND_B);
+}
+// The same with a in shared memory too.
+template <int N>
+void wgmma(float (&d)[N / 2], u64 a, u64 b, bool add = true) {
+  static_assert(N == 64);
+  WGMMA(64, 32, "%34", "%32, %33, add, 1, 1, 0, 0;", "l"(a), "l"(b));
 }
