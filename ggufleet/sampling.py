@@ -93,11 +93,16 @@ SHORTLIST = np.dtype(
 
 ALTERNATIVE = np.dtype([("token", "<i4"), ("logprob", "<f4")])
 
-PROPOSAL = np.dtype([*SHORTLIST.descr, ("alternatives", ALTERNATIVE, MAX_ALTERNATIVES)])
+PROPOSAL = np.dtype(
+    [*SHORTLIST.descr, ("alternatives", ALTERNATIVE, MAX_ALTERNATIVES), ("total", "<f4")]
+)
 """A SHORTLIST, then the likeliest tokens by the model's own logits, ties by lower id.
 
 Only as many as the row asked for mean anything, and none if its guess is negative.
 If fewer logits than that are above -inf, the rest are NO_TOKEN with a `logprob` of -inf.
+
+`total` is what `mass_above` is a share of, in multiples of the top token's probability. It means
+something only in a row that is drawn with a temperature and top-p.
 """
 
 NO_TOKEN = -1
@@ -111,6 +116,7 @@ NO_MASKS = np.empty((0, 0), np.uint32)
 
 _NO_INPUTS = np.empty(0, np.int32)
 _MOST_NOISE = 23  # -log(2**-33), from the smallest draw
+_PROOF_MARGIN = 1e-3  # far more than a device's rounding can move a share of probability
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -210,7 +216,7 @@ def propose(
         if not np.isfinite(row[top]):
             proposal["guess"] = NONE_LEFT
             continue
-        chain = _contenders(row, top, sampling[index : index + 1])
+        chain, proposal["total"] = _contenders(row, top, sampling[index : index + 1])
         proposal["guess"] = chain[-1][0]
         for slot, (token, rank, mass) in enumerate([(top, 0, 0.0), *chain[::-1]][:CANDIDATES]):
             proposal["token"][slot], proposal["logit"][slot] = token, row[token]
@@ -234,6 +240,40 @@ def choose(
     scores = np.where(allowed, scaled + noise(sampling, tokens), -np.inf)
     rows, slots = np.arange(len(shortlists)), scores.argmax(axis=1) * (temperature >= GREEDY_BELOW)
     return tokens[rows, slots], shortlists["logprob"][rows, slots]
+
+
+def survives_masks(
+    shortlist: np.void, total: float, temperature: float, top_k: int, top_p: float, min_p: float
+) -> bool:
+    """Whether every mask that allows a row's top token and its guess is sure to give that guess.
+
+    Such a mask leaves every score as it is, and the min-p cut too. But it takes rivals away, which
+    moves the other cuts: the guess may fall outside top-p, and a token that outscored it but was
+    cut may come inside top-k or top-p. So each is tried against the worst mask that there could be.
+    """
+    if temperature < GREEDY_BELOW or (top_k == 0 and top_p >= 1):
+        return True
+    top, guess, rival, _ = shortlist["token"].tolist()
+    if guess == top and rival == NO_TOKEN:
+        return True
+    top_logit, guess_logit, rival_logit, _ = shortlist["logit"].tolist()
+    _, above_guess, above_rival, _ = shortlist["mass_above"].tolist()
+    kept = 1.0  # Weights are multiples of the top token's.
+    if guess != top:
+        # The worst mask keeps all that ranks above the guess, and nothing below it.
+        weight, above = math.exp((guess_logit - top_logit) / temperature), above_guess * total
+        if top_p < 1 and above >= (top_p - _PROOF_MARGIN) * (above + weight):
+            return False
+        kept += weight
+    if rival == NO_TOKEN:
+        return True
+    # All that outscores the guess ranks no higher than this rival. The worst mask keeps all of
+    # those, and above them only the top token and the guess.
+    weight = math.exp((rival_logit - top_logit) / temperature)
+    if weight < min_p * (1 - _PROOF_MARGIN):
+        return True
+    below = top_k * weight if top_k else (1 - above_rival + _PROOF_MARGIN) * total
+    return kept >= (top_p + _PROOF_MARGIN) * (kept + below)
 
 
 def _check_range(name: str, value: float, least: float, most: float) -> None:
@@ -282,11 +322,11 @@ def _adjust(
 
 def _contenders(
     logits: NDArray[np.float32], top: int, sampling: NDArray[np.void]
-) -> list[tuple[int, int, float]]:
-    """The chain, as (token, rank, mass above), up to its first allowed token."""
+) -> tuple[list[tuple[int, int, float]], float]:
+    """The chain, as (token, rank, mass above), up to its first allowed token, and the total."""
     (settings,) = sampling
     if settings["temperature"] < GREEDY_BELOW:
-        return [(top, 0, 0.0)]
+        return [(top, 0, 0.0)], 0
     scaled = (logits - logits[top]) * _inverse(settings["temperature"])
     # Every contender outscores the top token, which most could not do with any noise.
     least = noise(sampling, np.array([[top]], np.int32))[0, 0] - _MOST_NOISE
@@ -294,7 +334,7 @@ def _contenders(
     scores = scaled[ids] + noise(sampling, ids[None])[0]
     token = int(ids[scores.argmax()])
     if settings["top_k"] == 0 and settings["top_p"] >= 1 and not settings["max_gap"]:
-        return [(token, 0, 0.0)]
+        return [(token, 0, 0.0)], 0
 
     weights, k = np.exp(scaled), min(int(settings["top_k"]), len(logits))
     total = (np.partition(weights, -k)[-k:] if k else weights).sum(dtype=np.float64)
@@ -304,7 +344,7 @@ def _contenders(
         rank, mass = int(above.sum()), np.float32(weights[above].sum(dtype=np.float64) / total)
         chain.append((token, rank, float(mass)))
         if _allowed(rank, mass, scaled[token], settings):
-            return chain
+            return chain, total
         token = int(ids[np.where(above, scores, -np.inf).argmax()])
 
 

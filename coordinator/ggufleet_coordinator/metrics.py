@@ -77,6 +77,9 @@ class Metrics:
             "ggufleet_request_success", "Requests that ended, by reason.", "finished_reason"
         )
         self.rewinds = counter("ggufleet_rewinds", "Guesses of workers that were overruled.")
+        self.grammar_misses = counter(
+            "ggufleet_grammar_misses", "Tokens that ran ahead of a grammar and were drawn again."
+        )
         self.failovers = counter("ggufleet_failovers", "Requests that moved from a lost worker.")
         self.sessions = Counter(
             "ggufleet_sessions",
@@ -124,6 +127,7 @@ class ModelMetrics:
         self.generation_tokens = metrics.generation_tokens.labels(name)
         self.finished = {outcome: metrics.finished.labels(name, outcome) for outcome in OUTCOMES}
         self.rewinds = metrics.rewinds.labels(name)
+        self.grammar_misses = metrics.grammar_misses.labels(name)
         self.failovers = metrics.failovers.labels(name)
         self.prompt_length = metrics.prompt_length.labels(name)
         self.reply_length = metrics.reply_length.labels(name)

@@ -20,6 +20,32 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _AfterMask:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AfterMaskEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AfterMask.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    AFTER_MASK_UNSPECIFIED: _AfterMask.ValueType  # 0
+    """It waits for the next position's Mask."""
+    AFTER_MASK_RUN_UNMASKED: _AfterMask.ValueType  # 1
+    """It runs ahead with no mask."""
+    AFTER_MASK_RUN_MASKED: _AfterMask.ValueType  # 2
+    """It runs ahead with this same mask at every position."""
+
+class AfterMask(_AfterMask, metaclass=_AfterMaskEnumTypeWrapper):
+    """What a masked sequence does after the token that a Mask was for. Running ahead lasts until the
+    next Mask, which must have a new epoch.
+    """
+
+AFTER_MASK_UNSPECIFIED: AfterMask.ValueType  # 0
+"""It waits for the next position's Mask."""
+AFTER_MASK_RUN_UNMASKED: AfterMask.ValueType  # 1
+"""It runs ahead with no mask."""
+AFTER_MASK_RUN_MASKED: AfterMask.ValueType  # 2
+"""It runs ahead with this same mask at every position."""
+Global___AfterMask: _TypeAlias = AfterMask  # noqa: Y015
+
 class _Capability:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -32,6 +58,8 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     """Its model has recurrent layers, whose prefixes it can reuse only from a snapshot. It takes
     snapshots at Start.branch_points.
     """
+    CAPABILITY_GRAMMAR_RUN_AHEAD: _Capability.ValueType  # 2
+    """A masked sequence can run ahead of its masks: see Mask.after, Mask.epoch and Proposals.totals."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that not every worker does. Releases mix during an upgrade, so a coordinator goes by
@@ -44,6 +72,8 @@ CAPABILITY_BRANCH_POINTS: Capability.ValueType  # 1
 """Its model has recurrent layers, whose prefixes it can reuse only from a snapshot. It takes
 snapshots at Start.branch_points.
 """
+CAPABILITY_GRAMMAR_RUN_AHEAD: Capability.ValueType  # 2
+"""A masked sequence can run ahead of its masks: see Mask.after, Mask.epoch and Proposals.totals."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final
@@ -190,7 +220,7 @@ class Start(_message.Message):
     alternatives: _builtins.int
     """How many top logprobs come with each proposal, up to 20."""
     masked: _builtins.bool
-    """Whether each proposal waits for a Mask. The prompt is read meanwhile."""
+    """Whether its first proposal waits for a Mask. The prompt is read meanwhile."""
     score_from: _builtins.int
     """If above 0, a position in the prompt. Its token and the prompt's later ones get Scores.
     The prefix cache can then stand in only for what lies before it.
@@ -265,13 +295,24 @@ class Mask(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     POSITION_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The sequence."""
     position: _builtins.int
-    """Where that token would go, which is the number of committed tokens. One Mask a position."""
+    """Where that token would go, which is the number of committed tokens. There is one Mask a
+    position, unless it has a new epoch.
+    """
     words: _builtins.bytes
     """Little-endian 32-bit words, just enough for the vocabulary. Bit t % 32 of word t / 32 allows
     token t. No words at all allow every token.
+    """
+    after: Global___AfterMask.ValueType
+    """How the sequence goes on after that token. It needs CAPABILITY_GRAMMAR_RUN_AHEAD."""
+    epoch: _builtins.int
+    """If this is above the sequence's epoch, it becomes that. The guess at `position` and all that
+    followed it are dropped, and the token is drawn again. That cannot be the first token after the
+    Start's. It needs CAPABILITY_GRAMMAR_RUN_AHEAD.
     """
     def __init__(
         self,
@@ -279,10 +320,12 @@ class Mask(_message.Message):
         id: _builtins.int = ...,
         position: _builtins.int = ...,
         words: _builtins.bytes = ...,
+        after: Global___AfterMask.ValueType = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "position", b"position", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "epoch", b"epoch", "id", b"id", "position", b"position", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,6 +437,7 @@ class Hello(_message.Message):
     VOCABULARY_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    MAX_RUN_AHEAD_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The worker's ggufleet release."""
     device: _builtins.str
@@ -410,6 +454,10 @@ class Hello(_message.Message):
     """How many sequences it runs at once. More wait."""
     instance: _builtins.str
     """Random, and the same for as long as the process lives. It tells a cut link from a death."""
+    max_run_ahead: _builtins.int
+    """If above 0, its cache has room for no more uncommitted guesses than this, whatever
+    Start.run_ahead says. Commit well before then, or its sequences stall.
+    """
     @_builtins.property
     def vocabulary(self) -> _vocabulary_pb2.Vocabulary:
         """The model's text side."""
@@ -431,10 +479,11 @@ class Hello(_message.Message):
         vocabulary: _vocabulary_pb2.Vocabulary | None = ...,
         instance: _builtins.str = ...,
         capabilities: _abc.Iterable[Global___Capability.ValueType] | None = ...,
+        max_run_ahead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_run_ahead", b"max_run_ahead", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -602,6 +651,7 @@ class Proposals(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     records: _builtins.bytes
     """Packed records of ggufleet.sampling.SHORTLIST, which the coordinator reads as one array."""
     @_builtins.property
@@ -626,6 +676,10 @@ class Proposals(_message.Message):
         first. Tokens that the model rules out are left off.
         """
 
+    @_builtins.property
+    def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The `total` of each row's ggufleet.sampling.PROPOSAL. It may be empty if none is masked."""
+
     def __init__(
         self,
         *,
@@ -635,10 +689,11 @@ class Proposals(_message.Message):
         records: _builtins.bytes = ...,
         cached_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         alternatives: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        totals: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached_tokens", b"cached_tokens", "epochs", b"epochs", "ids", b"ids", "positions", b"positions", "records", b"records"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached_tokens", b"cached_tokens", "epochs", b"epochs", "ids", b"ids", "positions", b"positions", "records", b"records", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -70,6 +70,8 @@ REQUESTS = [
     *FREE,
     request(70, ignore_eos=True, repetition_penalty=1.2, frequency_penalty=0.3),
     request(50, json_schema=SCHEMA),
+    request(PAGE_TOKENS - 2, regex="[^a-k]{200}", temperature=0, frequency_penalty=0.3),
+    request(2 * PAGE_TOKENS, regex="[^a-k]{200}", temperature=0.6, top_p=0.9),
     request(90, ignore_eos=True, prompt_logprobs=2),
 ]
 
@@ -127,6 +129,7 @@ async def at_once(coordinator, model, requests):
 
 def test_with_run_ahead(fleet, expected):
     assert answers(in_turn(fleet.ahead, "plain")) == expected
+    assert fleet.ahead.metric("grammar_misses_total") > 0
 
 
 @pytest.mark.parametrize("pace", ["ahead", "lockstep"])

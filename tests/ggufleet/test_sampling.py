@@ -21,6 +21,7 @@ from ggufleet.sampling import (
     noise,
     noise_key,
     propose,
+    survives_masks,
 )
 
 
@@ -381,3 +382,30 @@ def test_settings_that_define_no_distribution_are_refused(temperature, top_k, to
 def test_other_settings_out_of_range_are_refused(check, arguments, words):
     with pytest.raises(RequestError, match=words):
         check(*arguments)
+
+
+def test_a_guess_that_survives_masks_is_the_draw_under_any_that_allows_it():
+    random, verdicts = np.random.default_rng(0), []
+    for key in range(1000):
+        settings = {
+            "temperature": random.choice([0, 0.5, 1, 2]),
+            "top_k": random.choice([0, 0, 2, 5]),
+            "top_p": random.choice([0.5, 0.8, 0.95, 1]),
+            "min_p": random.choice([0, 0, 0.2]),
+        }
+        logits = random.normal(0, random.choice([0.5, 2]), (1, 12)).astype(np.float32)
+        (free,) = propose(logits, make_sampling(key=key, **settings))
+        verdicts.append(survives_masks(free, float(free["total"]), **settings))
+        if not verdicts[-1] or (free["guess"] == free["token"][0] and free["token"][2] == NO_TOKEN):
+            continue
+        # The worst masks keep only what ranks above some token, or only what ranks below it.
+        below = [logits[0] <= logit for logit in logits[0, free["token"][1:3]]]
+        allowed = np.array([*below, ~below[0], ~below[1], *(random.random((3, 12)) < 0.5)])
+        allowed[:, free["token"][:2]] = True
+        masks = (allowed @ (1 << np.arange(12))).astype(np.uint32)[:, None]
+        sampling = make_sampling(len(masks), key=key, mask=range(1, len(masks) + 1), **settings)
+        masked = propose(logits.repeat(len(masks), axis=0), sampling, masks=masks)
+        tokens, logprobs = choose(masked, sampling)
+        assert set(tokens) == {free["guess"]}
+        assert set(logprobs) == {free["logprob"][1]}
+    assert 0.6 < np.mean(verdicts) < 0.9

@@ -1,8 +1,10 @@
 """Follows one reply through its grammars."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,10 @@ from llguidance import LLMatcher
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.grammar.matcher import problem_of
 from ggufleet_coordinator.grammar.schema import Schema
+
+_LOOP_SECONDS = 0.0002
+"""What a reply's masks may take of the event loop for each token, and its checks too."""
+_BURST_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,18 @@ class Branch:
             return self._lead.pop(0) == token
         return self.grammar is None or self._matcher_of(self.grammar).consume_token(token)
 
+    def allows(self, token: int) -> bool:
+        """Whether `mask` has this token."""
+        if self._lead:
+            return self._lead[0] == token
+        if self.grammar is None:
+            return True
+        matcher = self._matcher_of(self.grammar)
+        # Where text is forced, a mask has only its usual spelling, though any would be valid.
+        forced = matcher.compute_ff_tokens()
+        allowed = forced[0] == token if forced else matcher.validate_tokens([token]) == 1
+        return allowed and not matcher.is_error()
+
     def mask(self, vocabulary_size: int) -> bytes:
         size = -(-vocabulary_size // 32) * 4
         if self._lead:
@@ -70,8 +88,22 @@ class Branch:
         return self._matcher
 
 
+@dataclass(slots=True)
+class _Budget:
+    """Keeps a slow grammar's work off the event loop, until quick tokens have made up for it."""
+
+    debt: float = 0.0
+
+    @property
+    def spent(self) -> bool:
+        return self.debt >= _BURST_SECONDS
+
+    def charge(self, seconds: float) -> None:
+        self.debt = max(self.debt + seconds - _LOOP_SECONDS, 0)
+
+
 class Constraint:
-    """Allows the tokens that any of its branches does. Call `next_mask` and `consume` in turn.
+    """Allows the tokens that any of its branches does. Call nothing while `next_mask` is pending.
 
     It lives in the coordinator, and so outlasts workers. The branches are separate matchers because
     llguidance's lexer never backtracks, and loses one of two grammars that begin alike.
@@ -79,6 +111,22 @@ class Constraint:
 
     def __init__(self, branches: list[Branch], vocabulary_size: int) -> None:
         self._branches, self._vocabulary_size = branches, vocabulary_size
+        self._checks = _Budget()
+        self._masks = _Budget(_BURST_SECONDS)  # The first mask is the one that may be slowest.
+
+    def allows(self, token: int) -> bool:
+        """True if the next mask has this token. A grammar that is slow to tell says False."""
+        began = time.perf_counter()
+        allowed = not self._checks.spent and any(branch.allows(token) for branch in self._branches)
+        self._checks.charge(time.perf_counter() - began)
+        return allowed
+
+    def quick_mask(self) -> bytes | None:
+        """The next mask, unless it needs `next_mask`. A hop to a thread takes longer than most."""
+        if not (self._masks.spent and any(branch.grammar for branch in self._branches)):
+            with suppress(RequestError):  # The matcher keeps its error for `next_mask`.
+                return self._compute_mask()
+        return None
 
     def next_mask(self) -> asyncio.Future[bytes]:
         """The words of a worker's Mask, or a RequestError if a grammar has met a limit."""
@@ -95,7 +143,9 @@ class Constraint:
         return all(branch.complete for branch in self._branches)
 
     def _compute_mask(self) -> bytes:
+        began = time.thread_time()
         masks = [branch.mask(self._vocabulary_size) for branch in self._branches]
+        self._masks.charge(time.thread_time() - began)
         if len(masks) == 1:
             return masks[0]
         return bytes(np.bitwise_or.reduce([np.frombuffer(mask, np.uint8) for mask in masks]))

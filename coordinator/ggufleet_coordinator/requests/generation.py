@@ -50,6 +50,7 @@ class Generation(TokenSequence):
         self._logprobs = Logprobs(request) if Logprobs.wanted(options) else None
         if self._logprobs and output.choice == 0 and not received:
             self.prompt_logprobs_due = self._logprobs.begin_prompt()
+        self._mask_pending = False
         self._cached_tokens = 0
         self._finish: api.Finish | None = None
 
@@ -71,7 +72,7 @@ class Generation(TokenSequence):
                 left, self._conclude, api.FINISH_REASON_DEADLINE
             )
         if output.constraint and self.length < self.max_length:
-            output.constraint.next_mask().add_done_callback(self._set_mask)
+            self.prepare_mask()
 
     def begin(self, cached_tokens: int) -> None:
         self._recorder.set_running(True)
@@ -96,9 +97,7 @@ class Generation(TokenSequence):
         if reason or self.length == self.max_length:
             self._conclude(reason or api.FINISH_REASON_LENGTH)
             return
-        if output.constraint:
-            self.mask = None
-            output.constraint.next_mask().add_done_callback(self._set_mask)
+        self.mask = None
         if not self._streamed:
             return
         count = len(self.reply)
@@ -117,6 +116,26 @@ class Generation(TokenSequence):
         if self.length == self.max_length and not self.prompt_logprobs_due:
             self._recorder.record_prompt()
             self._conclude(api.FINISH_REASON_LENGTH)
+
+    def prepare_mask(self) -> None:
+        assert self.output.constraint
+        if self._mask_pending:
+            return
+        if self.quick_mask() is None:
+            self._mask_pending = True
+            self.output.constraint.next_mask().add_done_callback(self._set_mask)
+        elif self.on_change:
+            self.on_change()
+
+    def quick_mask(self) -> bytes | None:
+        assert self.output.constraint
+        if self.mask is None:
+            self.mask = self.output.constraint.quick_mask()
+        return self.mask
+
+    def allows(self, token: int) -> bool:
+        assert self.output.constraint
+        return self.output.constraint.allows(token)
 
     def lose_worker(self) -> None:
         super().lose_worker()
@@ -169,6 +188,7 @@ class Generation(TokenSequence):
         return piece
 
     def _set_mask(self, mask: asyncio.Future[bytes]) -> None:
+        self._mask_pending = False
         try:
             self.mask = mask.result()
         except GgufleetError as error:

@@ -22,7 +22,7 @@ class ReplyOutput:
         self._text = _text_reader(request, choice)
         self.parser = self._text if isinstance(self._text, ReplyParser) else None
         self.constraint = _constraint(request, self.parser)
-        """Under a grammar, the Generation asks this for a mask before each token."""
+        """Under a grammar, the Generation asks this which tokens may come next."""
         options, tokenizer = request.options, request.text.tokenizer
         self._caller_stop_ids = frozenset(options.stop_ids)
         turn_ends = frozenset() if options.ignore_eos else tokenizer.end_of_turn_ids

@@ -43,7 +43,7 @@ class PreparedRequest:
 
     @property
     def masked(self) -> bool:
-        """Whether each token waits for a mask."""
+        """Whether masks limit its tokens."""
         return any(self.grammars) or self.reasoning_budget is not None
 
     def length_limit(self) -> tuple[int, api.LengthLimit.ValueType]:

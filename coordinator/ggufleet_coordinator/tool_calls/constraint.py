@@ -38,11 +38,17 @@ class ChatConstraint(Constraint):
         if parser.reasoning_start_ids:
             self._branches.append(Branch(lead=lead + parser.reasoning_start_ids))
 
+    def allows(self, token: int) -> bool:
+        if mask := self._reasoning_mask():
+            return bool(mask[token // 8] >> token % 8 & 1)
+        return super().allows(token)
+
+    def quick_mask(self) -> bytes | None:
+        return self._reasoning_mask() or super().quick_mask()
+
     def next_mask(self) -> asyncio.Future[bytes]:
-        grammar = self._calls or self._format
-        if grammar and self._thinking and not self._closing:
-            return ready(grammar.reasoning_mask)
-        return super().next_mask()
+        mask = self._reasoning_mask()
+        return ready(mask) if mask else super().next_mask()
 
     def consume(self, token: int) -> bool:
         if not self._thinking and not self._parser.thinking:
@@ -57,6 +63,10 @@ class ChatConstraint(Constraint):
         markup = self._parser.markup
         self._begin_answer(markup.message_start_ids, markup.answer_start_ids)
         return token == self._parser.call_ends_reasoning_id and super().consume(token)
+
+    def _reasoning_mask(self) -> bytes | None:
+        grammar = self._calls or self._format
+        return grammar.reasoning_mask if grammar and self._thinking and not self._closing else None
 
     def _think(self) -> None:
         self._thinking = True

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ggufleet.rpc.status import INTERNAL_ERROR, ServerError
 from ggufleet.sampling import NO_TOKEN, SAMPLING, SHORTLIST, choose, make_sampling
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.metrics import ModelMetrics
+from ggufleet_coordinator.workers.masking import Masking
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 log = logging.getLogger(__name__)
@@ -44,10 +46,9 @@ class _Seat:
     """How many of its tokens the worker knows to be final."""
     exclusive_until: int
     """The length at which a crash suspect is cleared, or 0 for any other sequence."""
+    masking: Masking | None
     epoch: int = 0
     begun: bool = False
-    masked_at: int = 0
-    """The position of the last mask that the worker was sent."""
     overruled: bool = False
     """Whether its last token replaces a guess, and the worker has yet to be told."""
     vacated: bool = False
@@ -83,7 +84,8 @@ class Link:
         self._run_ahead = run_ahead
         # Each message takes time from the worker's engine, so commits are batched. Three
         # quarters of the run-ahead are left to cover the time that a batch takes to arrive.
-        self._commit_after = max(run_ahead // 4, 1)
+        # A worker with little room is a hybrid, whose steps are slow enough for half to do.
+        self._commit_after = max(min(run_ahead // 4, hello.max_run_ahead // 2 or run_ahead), 1)
         self._metrics = metrics
         self._ids = itertools.count(1)
         self._seats: dict[int, _Seat] = {}
@@ -129,12 +131,18 @@ class Link:
             min_p=start.min_p,
         ).tobytes()
         exclusive_until = sequence.length + self._run_ahead + 1 if exclusive else 0
-        seat = _Seat(next(self._ids), sequence, sampling, sequence.length, exclusive_until)
+        masking = None
+        if start.masked and sequence.length < sequence.max_length:
+            able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
+            masking = Masking(sequence, may_run_ahead=able)
+        seat = _Seat(next(self._ids), sequence, sampling, sequence.length, exclusive_until, masking)
         if exclusive:
             self._suspects[seat.id] = seat
         self._seats[seat.id] = self._unstarted[seat.id] = seat
         sequence.on_change = partial(self._changed, seat)
         self._commands_due.set()
+        if masking:
+            sequence.prepare_mask()
 
     def runs(self, sequence: TokenSequence) -> bool:
         return any(seat.sequence is sequence for seat in self._seats.values())
@@ -202,7 +210,9 @@ class Link:
             list(proposals.positions),
             proposals.records,
         )
-        if not len(seats) == len(epochs) == len(positions) == len(packed) / SHORTLIST.itemsize:
+        totals = proposals.totals[:] or [math.inf] * len(seats)
+        count = len(packed) / SHORTLIST.itemsize
+        if not len(seats) == len(epochs) == len(positions) == len(totals) == count:
             raise ProtocolError("its proposals are malformed; is it of another release?")
         records = np.frombuffer(packed, SHORTLIST)
         settings = bytearray().join([seat.sampling if seat else _NO_SAMPLING for seat in seats])
@@ -215,8 +225,8 @@ class Link:
         top_logprobs: list[bytes | None] = [None] * len(seats)
         if proposals.alternatives:
             top_logprobs = list(map(proposals.alternatives.get, range(len(seats))))
-        rows = zip(seats, epochs, positions, *draws, top_logprobs, strict=True)
-        for seat, epoch, position, guess, token, logprob, others in rows:
+        rows = zip(range(len(seats)), seats, epochs, positions, *draws, top_logprobs, strict=True)
+        for row, seat, epoch, position, guess, token, logprob, others in rows:
             if seat is None or epoch != seat.epoch or seat.vacated:
                 continue
             sequence = seat.sequence
@@ -228,8 +238,15 @@ class Link:
             if not seat.begun:
                 seat.begun = True
                 sequence.begin(proposals.cached_tokens.get(seat.id, 0))
+            masking = seat.masking
             try:
+                if masking and not masking.holds(records, totals, row, token):
+                    seat.epoch += 1
+                    self._metrics.grammar_misses.inc()
+                    continue
                 sequence.accept(token, logprob, others, now)
+                if masking and not sequence.ended:
+                    masking.advance()
             except Exception:
                 log.exception("a reply failed at token id %d", token)
                 sequence.fail(ServerError(INTERNAL_ERROR))
@@ -309,7 +326,5 @@ class Link:
 
 
 def _add_mask(seat: _Seat, commands: wire.AttachRequest) -> None:
-    sequence = seat.sequence
-    if sequence.mask is not None and seat.masked_at < sequence.length:
-        seat.masked_at = sequence.length
-        commands.masks.add(id=seat.id, position=sequence.length, words=sequence.mask)
+    if seat.masking:
+        seat.masking.add_mask(seat.id, seat.epoch, commands)

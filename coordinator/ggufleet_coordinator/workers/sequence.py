@@ -23,7 +23,7 @@ class TokenSequence(ABC):
         self.start = start
         """The fields of a Start command that are the same on any worker, at any time."""
         self.mask: bytes | None = None
-        """The tokens that a grammar allows next. It is None while that is being worked out."""
+        """The tokens that a grammar allows next. It is None until that has been worked out."""
         self.prompt_logprobs_due = range(0)
         """The positions in the prompt whose log-probabilities a worker has yet to send."""
         self.paused = False
@@ -45,6 +45,18 @@ class TokenSequence(ABC):
     @abstractmethod
     def accept_prompt_logprobs(self, scores: Scores) -> None:
         """Take the first of `prompt_logprobs_due`. That may end the sequence."""
+
+    def prepare_mask(self) -> None:
+        """Have `mask` set, and then `on_change` called. Only a masked sequence is asked."""
+        raise NotImplementedError
+
+    def quick_mask(self) -> bytes | None:
+        """Returns the next token's mask, or None if that would take long."""
+        raise NotImplementedError
+
+    def allows(self, token: int) -> bool:
+        """Whether the next token's mask is sure to allow this one. It takes no mask to tell."""
+        raise NotImplementedError
 
     def lose_worker(self) -> None:
         """The sequence has left its worker unfinished, and waits for another."""

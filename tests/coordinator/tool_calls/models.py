@@ -190,6 +190,7 @@ class Guided:
     def __init__(self, parser, constraint):
         self.parser, self.constraint = parser, constraint
         self._ends = parser.markup.tokenizer.end_of_turn_ids
+        self._tried = [*self._ends, *b'{"< \n', parser.markup.tokenizer.size - 1]
 
     def accepts(self, ids):
         """Whether the masks allow these tokens, and then the end of the turn."""
@@ -220,7 +221,9 @@ class Guided:
 
     async def _allowed(self):
         mask = np.frombuffer(await self.constraint.next_mask(), np.uint8)
-        return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
+        allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
+        assert {token for token in self._tried if self.constraint.allows(token)} <= set(allowed)
+        return allowed
 
     def _push(self, token):
         self.parser.push(token)

@@ -8,6 +8,7 @@ import pytest
 
 from ggufleet.sampling import (
     ADJUSTMENT,
+    GREEDY_BELOW,
     MAX_ALTERNATIVES,
     NO_TOKEN,
     NONE_LEFT,
@@ -52,6 +53,8 @@ def assert_same(found, expected, sampling):
     np.testing.assert_array_equal(found["rank"][by_rank], expected["rank"][by_rank])
     masses = found["mass_above"][by_mass], expected["mass_above"][by_mass]
     np.testing.assert_allclose(*masses, rtol=1e-4)
+    totalled = by_mass & (sampling["temperature"] >= GREEDY_BELOW)
+    np.testing.assert_allclose(found["total"][totalled], expected["total"][totalled], rtol=1e-4)
 
     drawn = found["guess"] >= 0
     np.testing.assert_array_equal(choose(found[drawn], sampling[drawn])[0], found["guess"][drawn])

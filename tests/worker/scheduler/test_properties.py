@@ -33,12 +33,13 @@ class Reply:
 
     def __init__(self, toy, tokens, **options):
         self.sequence = toy.add(tokens, **options)
-        self.run_ahead = options["run_ahead"]
+        self.run_ahead, self.masked = options["run_ahead"], options["masked"]
         self.tokens, self.entries, self.committed = tokens, entries_of(tokens), len(tokens)
         self.bias, self.penalty = options["bias"], options["penalty"]
         self.reply_start = len(tokens) - options["reply_length"]
         self.unscored = deque(options["unscored"])
         self.masks = {}  # by position
+        self.later_mask = None  # of the positions after the last of those, if it runs ahead
 
     def hear_score(self, position, token, last_entry):
         assert position == self.unscored.popleft()
@@ -52,7 +53,7 @@ class Reply:
         assert not self.unscored
         prompt, reply = self.tokens[: self.reply_start], self.tokens[self.reply_start :]
         adjusted = adjusted_by(prompt, reply, self.bias, self.penalty)
-        mask = self.masks[position] if sequence.masked else b""
+        mask = self.masks.get(position, self.later_mask) if self.masked else b""
         assert guess == draw(self.entries[-1], sequence.id, position, adjusted, mask) >= 0
         self._append(guess)
 
@@ -104,7 +105,7 @@ class World:
             max_length=rng.choice([*lengths, len(tokens)] if unscored else lengths),
             reply_length=reply_length,
             unscored=unscored,
-            masked=rng.random() < 0.2,
+            masked=rng.random() < 0.3,
             penalty=rng.choice([None, None, "repetition", "frequency"]),
             bias={t: t - 9.5 for t in rng.sample(range(VOCABULARY), rng.choice([0, 0, 8]))},
             key=key,
@@ -118,7 +119,14 @@ class World:
         rng, sequence = self.rng, reply.sequence
         if reply.committed < len(reply.tokens):
             position = rng.randrange(reply.committed, len(reply.tokens))
-            if rng.random() < 0.15:
+            if reply.masked and position not in reply.masks and rng.random() < 0.3:
+                if position > reply.committed:
+                    self.scheduler.commit(sequence, position)
+                del reply.tokens[position:], reply.entries[position:]
+                reply.committed, reply.later_mask = position, None
+                self.scheduler.redraw(sequence, sequence.epoch + 1)
+                self.events["redraws"] += 1
+            elif rng.random() < 0.15:
                 token = POISON if rng.random() < 0.02 else rng.randrange(VOCABULARY)
                 reply.overrule(position, token)
                 self.scheduler.rewind(sequence, sequence.epoch + 1, position, token)
@@ -127,10 +135,13 @@ class World:
                 reply.committed = position + 1
                 self.scheduler.commit(sequence, reply.committed)
         length = len(reply.tokens)
-        if sequence.masked and length < sequence.max_length and length not in reply.masks:
+        waits = reply.masked and reply.later_mask is None and length == reply.committed
+        if waits and length < sequence.max_length and length not in reply.masks:
             (mask,) = rng.choices([rng.randbytes(8), b"", EMPTY_MASK], [80, 20, 1])
+            run_ahead, keep = rng.choice([(False, False), (True, False), (True, True)])
             reply.masks[length] = mask
-            self.scheduler.allow(sequence, mask)
+            reply.later_mask = (mask if keep else b"") if run_ahead else None
+            self.scheduler.allow(sequence, mask, run_ahead=run_ahead, keep=keep)
             self.events["masks"] += 1
         finished = reply.committed == sequence.max_length and not reply.unscored
         if finished or rng.random() < 0.003:
@@ -203,4 +214,4 @@ def test_every_proposal_is_right_and_all_memory_comes_back(model):
         assert cache.pool.free == cache.pool.size
         assert not cache.recurrent or cache.recurrent.pool.free == cache.recurrent.pool.size
     kinds = {"finished", "failures", "rewinds", "preemptions", "hits", "masks", "scores"}
-    assert events.keys() == kinds
+    assert events.keys() == kinds | {"redraws"}

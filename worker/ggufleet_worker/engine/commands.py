@@ -13,7 +13,7 @@ from ggufleet.sampling import (
     check_sampling,
     make_sampling,
 )
-from ggufleet.v1.worker_pb2 import Mask, Rewind, Start
+from ggufleet.v1.worker_pb2 import AfterMask, Mask, Rewind, Start
 from ggufleet_worker.scheduler.adjustments import Adjustments
 from ggufleet_worker.scheduler.sequence import Sequence
 
@@ -84,10 +84,16 @@ def check_rewind(rewind: Rewind, sequence: Sequence, vocabulary_size: int) -> No
 
 
 def check_mask(mask: Mask, sequence: Sequence, vocabulary_size: int) -> None:
-    """Raise a RequestError unless `mask` is the one that the sequence waits for."""
+    """Raise a RequestError unless the sequence waits for `mask`, or it replaces a guess."""
     if not sequence.masked:
         raise RequestError("a mask came for a sequence that was not started as masked")
-    if not mask.position == sequence.committed == sequence.open_length < sequence.max_length:
+    if mask.after not in AfterMask.values():
+        raise RequestError(f"a mask's `after` is {mask.after}, which this worker does not know")
+    if mask.epoch > sequence.epoch:
+        due = sequence.redrawable and sequence.committed < sequence.known
+    else:
+        due = sequence.committed == sequence.open_length < sequence.max_length
+    if not (due and mask.position == sequence.committed):
         raise RequestError(
             f"a mask's position is {mask.position}, where none is due: {sequence.committed} of at "
             f"most {sequence.max_length} tokens are committed, and each position takes one mask"

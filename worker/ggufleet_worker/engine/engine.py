@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ggufleet.errors import RequestError
 from ggufleet.v1.worker_pb2 import (
+    AFTER_MASK_RUN_MASKED,
     AttachRequest,
     AttachResponse,
     Failure,
@@ -82,7 +83,7 @@ class Engine:
         self._stream_numbers = itertools.count()
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._stopped = False
-        self._masks_due: set[Sequence] = set()  # whose masks are being made now
+        self._masks_due: set[Sequence] = set()  # for which a mask may be on its way
         self._slack = deque([0.0], maxlen=8)  # seconds that the last steps left the host waiting
         self._exclusive = ExclusiveRuns(scheduler)
 
@@ -277,7 +278,10 @@ class Engine:
             self._refuse(stream, mask.id, str(error))
             return
         self._masks_due.discard(sequence)
-        self.scheduler.allow(sequence, mask.words)
+        if mask.epoch > sequence.epoch:
+            self.scheduler.redraw(sequence, mask.epoch)
+        keep = mask.after == AFTER_MASK_RUN_MASKED
+        self.scheduler.allow(sequence, mask.words, run_ahead=bool(mask.after), keep=keep)
 
     def _free(self, stream: _Stream, id: int) -> None:
         if sequence := stream.sequences.get(id):
@@ -336,6 +340,8 @@ class Engine:
                 response.proposals.cached_tokens[sequence.id] = sequence.cached or 0
                 self.prompt_tokens += sequence.prompt_length
                 self.meter.observe_first_token(time.monotonic() - sequence.arrival)
+        if self._masks_due:
+            response.proposals.totals.extend(records["total"][rows].tolist())
         return response
 
 

@@ -13,10 +13,16 @@ from ggufleet.errors import DeviceError
 from ggufleet.modelfile import ModelFile, read_model
 from ggufleet.modelfile.vocabulary import read_vocabulary, sampling_mask
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
-from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS, Capability, Hello
+from ggufleet.v1.worker_pb2 import (
+    CAPABILITY_BRANCH_POINTS,
+    CAPABILITY_GRAMMAR_RUN_AHEAD,
+    Capability,
+    Hello,
+)
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_backend
 from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.kv_cache import recurrent
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.model import Model, load_model
 from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
@@ -77,6 +83,7 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             vocabulary=vocabulary,
             instance=secrets.token_hex(16),
             capabilities=_capabilities(layout, settings),
+            max_run_ahead=recurrent.RUN_AHEAD if layout.state_slots else 0,
         )
         log.info(
             "loaded %s on %s, with a context of %d and a KV cache of %d tokens: %s",
@@ -102,7 +109,8 @@ def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
 
 
 def _capabilities(layout: CacheLayout, settings: WorkerSettings) -> list[Capability.ValueType]:
-    return [CAPABILITY_BRANCH_POINTS] if layout.state_slots and settings.prefix_cache else []
+    snapshots = [CAPABILITY_BRANCH_POINTS] if layout.state_slots and settings.prefix_cache else []
+    return [*snapshots, CAPABILITY_GRAMMAR_RUN_AHEAD]
 
 
 def _fit_context(context: int, layout: CacheLayout, settings: WorkerSettings) -> int:

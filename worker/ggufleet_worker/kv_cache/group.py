@@ -16,14 +16,20 @@ class CachedSequence:
     branch_points: tuple[int, ...] = ()  # lengths of prefixes that later requests should share
 
     committed: int = field(init=False)  # tokens that are final
+    redrawable: bool = False  # whether the token after those may have to be drawn again
     computed: int = 0  # tokens that the cache holds, or that a submitted step is computing
     covered: int = 0  # tokens that the cache has made room for; 0 unless it is running
     keys: list[bytes] = field(default_factory=list)  # of committed pages, so they never go stale
 
     @property
+    def stable(self) -> int:
+        """No rewind goes back before so many tokens. To draw again takes the row before."""
+        return self.committed - self.redrawable
+
+    @property
     def final(self) -> int:
-        """How many of its tokens are computed for good. No rewind goes back before them."""
-        return min(self.committed, self.computed)
+        """How many of its tokens are computed for good."""
+        return min(self.stable, self.computed)
 
     def extend_keys(self, length: int) -> None:
         """Make `keys` name each full page of the first `length` tokens, which are committed.

@@ -121,4 +121,7 @@ def _join_masks(
         return NO_MASKS
     sampling["mask"][rows] = range(1, len(rows) + 1)
     words = b"".join([sampled[index].mask for index in rows])
+    for index in rows:
+        if not sampled[index].keeps_mask:
+            sampled[index].set_mask(b"")
     return np.frombuffer(words, np.uint32).reshape(len(rows), -1)

@@ -81,9 +81,9 @@ class Scheduler:
 
     def commit(self, sequence: Sequence, length: int) -> None:
         """Make the first `length` tokens final, where `committed < length <= known`."""
-        fills_a_page = length // PAGE_TOKENS > sequence.committed // PAGE_TOKENS
-        sequence.committed = length
-        if fills_a_page and sequence.covered:
+        pages = sequence.stable // PAGE_TOKENS
+        sequence.committed, sequence.redrawable = length, sequence.masked
+        if sequence.stable // PAGE_TOKENS > pages and sequence.covered:
             self.cache.publish(sequence)
 
     def rewind(self, sequence: Sequence, epoch: int, position: int, token: int) -> None:
@@ -96,12 +96,25 @@ class Scheduler:
         sequence.epoch = epoch
         self.commit(sequence, position + 1)
 
-    def allow(self, sequence: Sequence, mask: bytes) -> None:
-        """Let a masked sequence propose the token after its committed ones."""
-        sequence.mask, sequence.open_length = mask, sequence.committed + 1
+    def redraw(self, sequence: Sequence, epoch: int) -> None:
+        """Drop all the guesses of a `redrawable` sequence. Call `allow` next."""
+        self._truncate(sequence, sequence.committed)
+        sequence.epoch = epoch
+
+    def allow(
+        self, sequence: Sequence, mask: bytes, *, run_ahead: bool = False, keep: bool = False
+    ) -> None:
+        """Let a masked sequence propose the token after its committed ones.
+
+        With `run_ahead` it goes on from there: under the same mask with `keep`, or else unmasked.
+        """
+        sequence.set_mask(mask)
+        sequence.keeps_mask = keep
+        sequence.open_length = sequence.max_length if run_ahead else sequence.committed + 1
 
     def remove(self, sequence: Sequence) -> None:
         sequence.void_through = self._steps
+        sequence.redrawable = False  # so that the prefix cache gets its last committed token too
         if sequence.covered:
             self.running.remove(sequence)
             self.cache.publish(sequence)
@@ -226,7 +239,7 @@ class Scheduler:
             return None
         # The cache holds no logits, so the token before any that is wanted must be computed.
         wanted = sequence.unscored.start if sequence.unscored else len(sequence.tokens)
-        if not self.cache.admit(sequence, min(sequence.committed, wanted - 1), len(self.running)):
+        if not self.cache.admit(sequence, min(sequence.stable, wanted - 1), len(self.running)):
             return None
         if sequence.cached is None:
             sequence.cached = sequence.computed

@@ -29,9 +29,10 @@ class Sequence(CachedSequence):
     request_id: str = ""
 
     prompt_length: int = field(init=False)  # all that it started with, any of the reply included
-    plain: bool = field(init=False)  # whether its rows have neither adjustments nor masks
+    plain: bool = field(init=False)  # whether its next row has neither adjustments nor a mask
     open_length: int = field(init=False)  # `max_length`, or as far as its masks have got
-    mask: bytes = b""  # for position `open_length - 1`; empty if it allows everything
+    mask: bytes = b""  # for the next token that it draws; empty if it allows everything
+    keeps_mask: bool = False  # whether `mask` is for the tokens after that one too
     known: int = field(init=False)
     epoch: int = 0
     void_through: int = 0  # its rows in steps up to this number count for nothing
@@ -39,8 +40,11 @@ class Sequence(CachedSequence):
 
     def __post_init__(self) -> None:
         self.prompt_length = self.committed = self.known = len(self.tokens)
-        self.plain = not (self.adjustments or self.masked)
+        self.plain = not self.adjustments
         self.open_length = self.prompt_length if self.masked else self.max_length
+
+    def set_mask(self, mask: bytes) -> None:
+        self.mask, self.plain = mask, not (mask or self.adjustments)
 
     def is_ready(self) -> bool:
         """Whether the next token may be proposed without a command from the coordinator."""

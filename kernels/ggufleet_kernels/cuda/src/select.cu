@@ -28,6 +28,7 @@ struct Proposal {
     int token;
     float logprob;
   } alternatives[ALTERNATIVES];
+  float total;
 };
 
 // What a block finds in its slice.
@@ -126,14 +127,16 @@ inline void merge_alternatives(Proposal& out, const Slice* slices, int count, fl
   }
 }
 
-inline void follow_chain(Shortlist& out, const float* raw, const float* logits, const Slice* slices,
-                         const Sampling& sampling, const Draw& draw, float log_sum) {
+// Returns the proposal's `total`.
+inline float follow_chain(Shortlist& out, const float* raw, const float* logits,
+                          const Slice* slices, const Sampling& sampling, const Draw& draw,
+                          float log_sum) {
   const Slice* mine = slices + threadIdx.x;
   const Ranked own_top = threadIdx.x < SLICES ? load_fresh<u64>(&mine->top) : 0,
                first = block_reduce(own_top, Max());
   const float top = value_of(first);
   out.guess = NONE_LEFT;
-  if (!isfinite(top)) return;
+  if (!isfinite(top)) return 0;
   auto logprob = [&](int token) { return load_fresh<float>(raw + token) - log_sum; };
   out.set(0, token_of(first), top, logprob(token_of(first)), 0, 0);
 
@@ -169,7 +172,7 @@ inline void follow_chain(Shortlist& out, const float* raw, const float* logits, 
     const bool allowed =
         (!limit_k || rank < sampling.top_k) && (!limit_p || mass < sampling.top_p) &&
         (!sampling.max_gap || (top - logit) * draw.inverse_temperature <= sampling.max_gap);
-    if (allowed || rank == 0) return;
+    if (allowed || rank == 0) return total;
   }
 }
 
@@ -195,13 +198,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   Proposal& proposal = proposals[step->first_proposal + sample];
   Shortlist shortlist = {NO_TOKEN};
+  float total = 0;
 #pragma unroll
   for (int i = 0; i < CANDIDATES; ++i) shortlist.token[i] = NO_TOKEN;
   if (const float log_sum = log_sum_exp(slices); isfinite(log_sum)) {
     merge_alternatives(proposal, slices, sampling.alternatives, log_sum);
     if (const int token = sampling.forced - 1; token >= 0)
       shortlist.set(0, shortlist.guess = token, 0, load_fresh<float>(raw + token) - log_sum, 0, 0);
-    else follow_chain(shortlist, raw, logits, slices, sampling, draw, log_sum);
+    else total = follow_chain(shortlist, raw, logits, slices, sampling, draw, log_sum);
   }
-  if (threadIdx.x == 0) guesses[sample] = shortlist.guess, proposal.shortlist = shortlist;
+  if (threadIdx.x == 0)
+    guesses[sample] = shortlist.guess, proposal.shortlist = shortlist, proposal.total = total;
 }

@@ -1,0 +1,115 @@
+"""A reply that runs ahead of its grammar equals one that waits for every mask."""
+
+import asyncio
+import json
+import random
+
+import numpy as np
+import pytest
+
+from benchmarks.schemas import SCHEMAS
+from ggufleet import AsyncClient
+from ggufleet.v1.inference_pb2 import Format
+from ggufleet_coordinator.grammar import constraint
+from ggufleet_coordinator.grammar.compiler import Compiler
+from ggufleet_coordinator.grammar.constraint import Branch, Constraint
+from ggufleet_coordinator.text.tokenizer import Tokenizer
+from tests.coordinator.mock_worker import vocabulary
+from tests.coordinator.thinker import CALL, END_THINK, TOOLS, WEATHER
+from tests.tiny import IM_END
+
+FORMATS = [
+    *(Format(json_schema=json.dumps(schema)) for schema in SCHEMAS.values()),
+    Format(regex="(hello the|hell in|(?s:.){3})( or)*"),
+    Format(lark=f'start: "hello" <[{IM_END - 1}]> /[^a]*/ "a"'),
+]
+WORDS = ['{"', '":', '",', '"}', '":"', "name", "true", "12", '\\"', "Ã©", "]}"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(vocabulary(WORDS))
+
+
+@pytest.fixture(scope="module")
+def grammars(tokenizer):
+    async def compile_all():
+        compiler = Compiler(tokenizer)
+        return [await compiler.compile_format(format) for format in FORMATS]
+
+    return asyncio.run(compile_all())
+
+
+def test_a_check_allows_exactly_the_tokens_of_the_mask(tokenizer, grammars):
+    rng, size = random.Random(0), tokenizer.size
+    for grammar in grammars:
+        waiting, running = Branch(grammar), Branch(grammar)
+        for _ in range(24):
+            bits = np.unpackbits(np.frombuffer(waiting.mask(size), np.uint8), bitorder="little")
+            allowed = np.flatnonzero(bits[:size]).tolist()
+            assert [token for token in range(size) if running.allows(token)] == allowed
+            token = rng.choice(allowed[-8:] if rng.random() < 0.5 else allowed)
+            assert waiting.consume(token)
+            assert running.consume(token)
+            assert running.complete == waiting.complete
+            if waiting.complete:
+                break
+
+
+def test_a_slow_grammar_is_kept_off_the_event_loop(tokenizer, grammars, monkeypatch):
+    async def masks():
+        assert slow.quick_mask() is None
+        await slow.next_mask()
+        return slow.quick_mask()
+
+    slow = Constraint([Branch(grammars[0])], tokenizer.size)
+    monkeypatch.setattr(constraint, "_LOOP_SECONDS", -1)
+    assert asyncio.run(masks()) is None
+    assert [slow.allows(ord("{")) for _ in range(2)] == [True, False]
+    monkeypatch.setattr(constraint, "_LOOP_SECONDS", 10)
+    assert asyncio.run(masks()) is not None
+    assert [slow.allows(ord("{")) for _ in range(2)] == [False, True]
+
+
+def random_request(seed):
+    rng = random.Random(seed)
+    thinking = {"template_options": {"enable_thinking": True}}
+    shape = rng.choice(
+        [
+            {"json_schema": rng.choice(list(SCHEMAS.values()))},
+            {"regex": "[^a-h]{100}"},
+            {"regex": '[^"]*"[0-9]{3}[^"]*"'},
+            {"json_schema": SCHEMAS["free text"], **thinking},
+            {"max_reasoning_tokens": 20, **thinking},
+            {"tools": TOOLS, "tool_choice": "required", **thinking},
+            {"tools": [WEATHER | {"strict": True}]},
+        ]
+    )
+    return shape | {
+        "seed": seed,
+        "max_tokens": 48,
+        "logprobs": True,
+        "top_logprobs": rng.choice([0, 2]),
+        "temperature": rng.choice([0, 0.3, 0.7, 1.2]),
+        "top_k": rng.choice([0, 0, 3, 20]),
+        "top_p": rng.choice([1, 0.95, 0.6]),
+        "min_p": rng.choice([0, 0, 0.1]),
+        "repetition_penalty": rng.choice([1, 1.3]),
+        "presence_penalty": rng.choice([0, 1.5]),
+        "logit_bias": rng.choice([{}, {END_THINK: 4, CALL: 4}, {IM_END: 3, ord('"'): 3}]),
+    }
+
+
+def test_formats_tools_and_reasoning_under_any_sampling(launch, thinker_pair):
+    async def answers(coordinator):
+        async with AsyncClient(coordinator.address) as client:
+            asked = (client.chat("Hello", **random_request(seed)) for seed in range(80))
+            replies = await asyncio.gather(*asked)
+        return [(r.token_ids, r.logprobs, r.tokens, r.finish.reason) for r in replies]
+
+    worker, ahead = thinker_pair
+    waiting = launch.coordinator(worker, run_ahead=0)
+    before = ahead.metric("grammar_misses_total")
+    assert asyncio.run(answers(ahead)) == asyncio.run(answers(waiting))
+    assert ahead.metric("grammar_misses_total") > before
+    assert waiting.metric("grammar_misses_total") == 0
