@@ -53,7 +53,7 @@ def test_a_mask_that_comes_during_a_step_makes_the_next_one(tiny_model, on_gpu):
                 engine.stop()
 
         def answer(orders):
-            threading.Timer(0.002, engine.order, [stream, orders]).start()
+            threading.Timer(0.002, engine.command, [stream, orders]).start()
 
         usual = {"tokens": [70], "max_length": 50, "top_p": 1, "run_ahead": 50}
         starts = [Start(id=free, **usual), Start(id=masked, masked=True, **usual)]
