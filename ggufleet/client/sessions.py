@@ -30,6 +30,10 @@ class Session:
     ttl_seconds: float
     """How long it is kept after its creation or its last turn."""
     expires_in_seconds: float
+    drop_oldest_turns: bool = False
+    """Whether a prompt leaves out the oldest turns when its reply would have no room."""
+    dropped_turns: int = 0
+    """How many turns the last prompt left out. They are still among the messages."""
 
 
 class Sessions:
@@ -47,10 +51,11 @@ class Sessions:
         *,
         model: str | None = None,
         ttl_seconds: float | None = None,
+        drop_oldest_turns: bool = False,
         timeout: float | None = None,
     ) -> Session:
         """Start a session. It expires `ttl_seconds` after its last turn, by default a day."""
-        request = _creation(messages, model, ttl_seconds)
+        request = _creation(messages, model, ttl_seconds, drop_oldest_turns)
         return _read(self._attempts(timeout).call(_sender("CreateSession", request)))
 
     def chat(
@@ -96,11 +101,16 @@ class Sessions:
         *,
         turns: int | None = None,
         ttl_seconds: float | None = None,
+        drop_oldest_turns: bool | None = None,
         timeout: float | None = None,
     ) -> Session:
         """Copy the session, or only its first `turns` turns."""
         request = build(
-            wire.ForkSessionRequest, session_id=session_id, turns=turns, ttl_seconds=ttl_seconds
+            wire.ForkSessionRequest,
+            session_id=session_id,
+            turns=turns,
+            ttl_seconds=ttl_seconds,
+            drop_oldest_turns=drop_oldest_turns,
         )
         return _read(self._attempts(timeout).call(_sender("ForkSession", request)))
 
@@ -130,9 +140,10 @@ class AsyncSessions:
         *,
         model: str | None = None,
         ttl_seconds: float | None = None,
+        drop_oldest_turns: bool = False,
         timeout: float | None = None,
     ) -> Session:
-        request = _creation(messages, model, ttl_seconds)
+        request = _creation(messages, model, ttl_seconds, drop_oldest_turns)
         return _read(await self._attempts(timeout).call_async(_sender("CreateSession", request)))
 
     async def chat(
@@ -172,10 +183,15 @@ class AsyncSessions:
         *,
         turns: int | None = None,
         ttl_seconds: float | None = None,
+        drop_oldest_turns: bool | None = None,
         timeout: float | None = None,
     ) -> Session:
         request = build(
-            wire.ForkSessionRequest, session_id=session_id, turns=turns, ttl_seconds=ttl_seconds
+            wire.ForkSessionRequest,
+            session_id=session_id,
+            turns=turns,
+            ttl_seconds=ttl_seconds,
+            drop_oldest_turns=drop_oldest_turns,
         )
         return _read(await self._attempts(timeout).call_async(_sender("ForkSession", request)))
 
@@ -197,10 +213,16 @@ def _sender(method: str, request: object) -> Send:
 
 
 def _creation(
-    messages: Conversation, model: str | None, ttl_seconds: float | None
+    messages: Conversation, model: str | None, ttl_seconds: float | None, drop_oldest_turns: bool
 ) -> wire.CreateSessionRequest:
     turns = chat_request(api.ChatRequest, messages, {}).messages
-    return build(wire.CreateSessionRequest, model=model, messages=turns, ttl_seconds=ttl_seconds)
+    return build(
+        wire.CreateSessionRequest,
+        model=model,
+        messages=turns,
+        ttl_seconds=ttl_seconds,
+        drop_oldest_turns=drop_oldest_turns,
+    )
 
 
 def _turn(
@@ -226,6 +248,8 @@ def _read(
         turns=session.turns,
         ttl_seconds=session.ttl_seconds,
         expires_in_seconds=session.expires_in_seconds,
+        drop_oldest_turns=session.drop_oldest_turns,
+        dropped_turns=session.dropped_turns,
     )
 
 

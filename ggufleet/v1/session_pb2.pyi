@@ -31,6 +31,8 @@ class Session(_message.Message):
     TURNS_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     EXPIRES_IN_SECONDS_FIELD_NUMBER: _builtins.int
+    DROP_OLDEST_TURNS_FIELD_NUMBER: _builtins.int
+    DROPPED_TURNS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the coordinator."""
     model: _builtins.str
@@ -41,6 +43,12 @@ class Session(_message.Message):
     """How long it is kept after its creation or its last turn."""
     expires_in_seconds: _builtins.float
     """How much of that is left."""
+    drop_oldest_turns: _builtins.bool
+    """Whether a turn's prompt leaves out the oldest turns when its reply would have no room.
+    Otherwise a turn that passes the model's context is refused.
+    """
+    dropped_turns: _builtins.int
+    """How many turns the last prompt left out. They are still among the messages."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Message]:
         """Oldest first: those that it began with, then each turn's messages and its reply."""
@@ -54,10 +62,12 @@ class Session(_message.Message):
         turns: _builtins.int = ...,
         ttl_seconds: _builtins.float = ...,
         expires_in_seconds: _builtins.float = ...,
+        drop_oldest_turns: _builtins.bool = ...,
+        dropped_turns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expires_in_seconds", b"expires_in_seconds", "id", b"id", "messages", b"messages", "model", b"model", "ttl_seconds", b"ttl_seconds", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop_oldest_turns", b"drop_oldest_turns", "dropped_turns", b"dropped_turns", "expires_in_seconds", b"expires_in_seconds", "id", b"id", "messages", b"messages", "model", b"model", "ttl_seconds", b"ttl_seconds", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -72,10 +82,13 @@ class CreateSessionRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
+    DROP_OLDEST_TURNS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name from ListModels. May be empty while the fleet serves one model."""
     ttl_seconds: _builtins.float
     """As in Session. At most 365 days. Default: one day."""
+    drop_oldest_turns: _builtins.bool
+    """As in Session."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Message]:
         """What it begins with, such as a system message. May be empty."""
@@ -86,10 +99,11 @@ class CreateSessionRequest(_message.Message):
         model: _builtins.str = ...,
         messages: _abc.Iterable[_inference_pb2.Message] | None = ...,
         ttl_seconds: _builtins.float | None = ...,
+        drop_oldest_turns: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "messages", b"messages", "model", b"model", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "drop_oldest_turns", b"drop_oldest_turns", "messages", b"messages", "model", b"model", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
@@ -301,27 +315,35 @@ class ForkSessionRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     TURNS_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
+    DROP_OLDEST_TURNS_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """Session.id."""
     turns: _builtins.int
     """How many of its turns to keep, from the first. Default: all."""
     ttl_seconds: _builtins.float
     """As in CreateSessionRequest. Default: the original's."""
+    drop_oldest_turns: _builtins.bool
+    """As in Session. Default: the original's."""
     def __init__(
         self,
         *,
         session_id: _builtins.str = ...,
         turns: _builtins.int | None = ...,
         ttl_seconds: _builtins.float | None = ...,
+        drop_oldest_turns: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "_turns", b"_turns", "ttl_seconds", b"ttl_seconds", "turns", b"turns"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_drop_oldest_turns", b"_drop_oldest_turns", "_ttl_seconds", b"_ttl_seconds", "_turns", b"_turns", "drop_oldest_turns", b"drop_oldest_turns", "ttl_seconds", b"ttl_seconds", "turns", b"turns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "_turns", b"_turns", "session_id", b"session_id", "ttl_seconds", b"ttl_seconds", "turns", b"turns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drop_oldest_turns", b"_drop_oldest_turns", "_ttl_seconds", b"_ttl_seconds", "_turns", b"_turns", "drop_oldest_turns", b"drop_oldest_turns", "session_id", b"session_id", "ttl_seconds", b"ttl_seconds", "turns", b"turns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__drop_oldest_turns: _TypeAlias = _typing.Literal["drop_oldest_turns"]  # noqa: Y015
+    _WhichOneofArgType__drop_oldest_turns: _TypeAlias = _typing.Literal["_drop_oldest_turns", b"_drop_oldest_turns"]  # noqa: Y015
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
     _WhichOneofReturnType__turns: _TypeAlias = _typing.Literal["turns"]  # noqa: Y015
     _WhichOneofArgType__turns: _TypeAlias = _typing.Literal["_turns", b"_turns"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drop_oldest_turns) -> _WhichOneofReturnType__drop_oldest_turns | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ttl_seconds) -> _WhichOneofReturnType__ttl_seconds | None: ...
     @_typing.overload

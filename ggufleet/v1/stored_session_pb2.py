@@ -16,15 +16,15 @@ _sym_db = _symbol_database.Default()
 from ggufleet.v1 import inference_pb2 as ggufleet_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n ggufleet/v1/stored_session.proto\x12\x0bggufleet.v1\x1a\x1bggufleet/v1/inference.proto\"X\n\nStoredHead\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\x13\n\x0bttl_seconds\x18\x03 \x01(\x01\"\xa6\x01\n\nStoredTurn\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\x13\n\x0bkept_tokens\x18\x02 \x01(\x05\x12\x12\n\nnew_tokens\x18\x03 \x03(\x05\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0e\n\x06\x64igest\x18\x05 \x01(\x0c\x12#\n\x07replies\x18\x06 \x03(\x0b\x32\x12.ggufleet.v1.Replyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n ggufleet/v1/stored_session.proto\x12\x0bggufleet.v1\x1a\x1bggufleet/v1/inference.proto\"\x82\x01\n\nStoredHead\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\x13\n\x0bttl_seconds\x18\x03 \x01(\x01\x12\x19\n\x11\x64rop_oldest_turns\x18\x04 \x01(\x08\x12\r\n\x05\x61lias\x18\x05 \x01(\t\"\xbd\x01\n\nStoredTurn\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\x13\n\x0bkept_tokens\x18\x02 \x01(\x05\x12\x12\n\nnew_tokens\x18\x03 \x03(\x05\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0e\n\x06\x64igest\x18\x05 \x01(\x0c\x12#\n\x07replies\x18\x06 \x03(\x0b\x32\x12.ggufleet.v1.Reply\x12\x15\n\rdropped_turns\x18\x07 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ggufleet.v1.stored_session_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STOREDHEAD']._serialized_start=78
-  _globals['_STOREDHEAD']._serialized_end=166
-  _globals['_STOREDTURN']._serialized_start=169
-  _globals['_STOREDTURN']._serialized_end=335
+  _globals['_STOREDHEAD']._serialized_start=79
+  _globals['_STOREDHEAD']._serialized_end=209
+  _globals['_STOREDTURN']._serialized_start=212
+  _globals['_STOREDTURN']._serialized_end=401
 # @@protoc_insertion_point(module_scope)

@@ -32,10 +32,16 @@ class StoredHead(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
+    DROP_OLDEST_TURNS_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """As in Session."""
     ttl_seconds: _builtins.float
     """As in Session."""
+    drop_oldest_turns: _builtins.bool
+    """As in Session. A release that lacks this field sends the model the whole conversation."""
+    alias: _builtins.str
+    """The alias by which the model was chosen, if any. Turns may name it in the model's place."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Message]:
         """As in CreateSessionRequest."""
@@ -46,10 +52,12 @@ class StoredHead(_message.Message):
         model: _builtins.str = ...,
         messages: _abc.Iterable[_inference_pb2.Message] | None = ...,
         ttl_seconds: _builtins.float = ...,
+        drop_oldest_turns: _builtins.bool = ...,
+        alias: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages", "model", b"model", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "drop_oldest_turns", b"drop_oldest_turns", "messages", b"messages", "model", b"model", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -67,12 +75,15 @@ class StoredTurn(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     REPLIES_FIELD_NUMBER: _builtins.int
+    DROPPED_TURNS_FIELD_NUMBER: _builtins.int
     kept_tokens: _builtins.int
     """The turn's prompt and reply begin with this many tokens of the previous turn's."""
     request_id: _builtins.str
     """As in ContinueSessionRequest."""
     digest: _builtins.bytes
     """With a request_id, the SHA-256 of the request's chat."""
+    dropped_turns: _builtins.int
+    """How many of the session's oldest turns this turn's prompt left out."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Message]:
         """The request's messages, then the assistant's."""
@@ -94,10 +105,11 @@ class StoredTurn(_message.Message):
         request_id: _builtins.str = ...,
         digest: _builtins.bytes = ...,
         replies: _abc.Iterable[_inference_pb2.Reply] | None = ...,
+        dropped_turns: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "kept_tokens", b"kept_tokens", "messages", b"messages", "new_tokens", b"new_tokens", "replies", b"replies", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "dropped_turns", b"dropped_turns", "kept_tokens", b"kept_tokens", "messages", b"messages", "new_tokens", b"new_tokens", "replies", b"replies", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

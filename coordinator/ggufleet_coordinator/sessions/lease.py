@@ -2,6 +2,8 @@
 
 A lease only saves wasted work. What keeps turns from interleaving is that the store takes a turn
 only after the one that it answers, so a coordinator that freezes past its lease does no harm.
+
+A session does not expire while a turn holds its lease or waits for it.
 """
 
 import asyncio
@@ -10,13 +12,15 @@ import math
 import time
 from collections.abc import AsyncIterator
 
-from ggufleet.rpc.status import SessionBusyError, UnavailableError
-from ggufleet_coordinator.sessions.records import Record, Records
+from ggufleet.rpc.status import OverloadedError, SessionBusyError, UnavailableError
+from ggufleet_coordinator.sessions.records import WRITE_SECONDS, Record, Records
 
 LEASE_SECONDS = 5.0
 WAIT_SECONDS = 7.0
 """A turn waits longer than a lease lasts, so that a dead coordinator's lease fails nobody."""
 _RENEW_SECONDS = 1.0
+_KEEP_SECONDS = WRITE_SECONDS + _RENEW_SECONDS
+"""A session in use is kept this far ahead, so that it outlasts a store's pause as its turn does."""
 _POLL_SECONDS = 0.05
 
 
@@ -35,7 +39,7 @@ class Leases:
     async def hold(self, record: Record, holder: str) -> AsyncIterator[Lease]:
         """Raises SessionBusyError if another holder keeps it for too long."""
         deadline = time.monotonic() + WAIT_SECONDS
-        while not await self._records.lease(record, holder, LEASE_SECONDS):
+        while not await self._take(record, holder):
             if time.monotonic() > deadline:
                 raise SessionBusyError(
                     "another turn is under way on the session; send this one when it has ended"
@@ -59,9 +63,16 @@ class Leases:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(over.wait(), _RENEW_SECONDS)
-            seconds = 0 if over.is_set() else LEASE_SECONDS
-            if not seconds or time.monotonic() < lease.wanted_until:
-                with contextlib.suppress(UnavailableError):  # It may be back by the turn's end.
-                    await self._records.lease(record, holder, seconds)
-            if not seconds:
+            ended = over.is_set()
+            # The store may be back by the turn's end.
+            with contextlib.suppress(UnavailableError, OverloadedError):
+                if ended:
+                    await self._records.lease(record, holder, 0)
+                elif time.monotonic() < lease.wanted_until:
+                    await self._take(record, holder)
+            if ended:
                 return
+
+    async def _take(self, record: Record, holder: str) -> bool:
+        await self._records.keep(record, _KEEP_SECONDS)
+        return await self._records.lease(record, holder, LEASE_SECONDS)

@@ -6,13 +6,18 @@ import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
 import platformdirs
 
-from ggufleet_coordinator.sessions.store import TIMEOUT_SECONDS, Stored, StoreError
+from ggufleet_coordinator.sessions.store import (
+    TIMEOUT_SECONDS,
+    Stored,
+    StoreError,
+    StoreTimeoutError,
+)
 
 _APPLICATION_ID = int.from_bytes(b"ggfs")
 _VERSION = 1
@@ -81,6 +86,17 @@ class SqliteStore:
 
         return await self._run(append)
 
+    async def keep(self, key: str, seconds: float) -> None:
+        def keep(db: sqlite3.Connection) -> None:
+            _begin(db, durable=False)
+            now = time.time()
+            db.execute(
+                "UPDATE lists SET expires = max(expires, ?) WHERE key = ? AND expires > ?",
+                [now + seconds, key, now],
+            )
+
+        await self._run(keep)
+
     async def delete(self, key: str) -> None:
         def delete(db: sqlite3.Connection) -> None:
             _begin(db)
@@ -128,22 +144,25 @@ class SqliteStore:
                     )
 
     async def _run(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
+        commit = partial(self._commit, work, time.monotonic() + TIMEOUT_SECONDS)
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 while True:
                     try:
-                        return await asyncio.wrap_future(self._thread.submit(self._commit, work))
+                        return await asyncio.wrap_future(self._thread.submit(commit))
                     except sqlite3.OperationalError as error:
                         if not _is_busy(error):
                             raise
         except TimeoutError:
-            raise StoreError(f"{self._path} was locked or slow for {TIMEOUT_SECONDS:g} s") from None
+            raise StoreTimeoutError(
+                f"{self._path} was locked or slow for {TIMEOUT_SECONDS:g} s"
+            ) from None
         except OSError as error:
             raise StoreError(f"{self._path} cannot be opened ({error.strerror})") from None
         except sqlite3.Error as error:
             raise StoreError(f"{self._path}: {error}") from None
 
-    def _commit(self, work: Callable[[sqlite3.Connection], _Result]) -> _Result:
+    def _commit(self, work: Callable[[sqlite3.Connection], _Result], deadline: float) -> _Result:
         try:
             if self._db is None:
                 self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -152,7 +171,10 @@ class SqliteStore:
                 self._db = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)
                 _prepare(self._db)
             with self._db:
-                return work(self._db)
+                result = work(self._db)
+                if time.monotonic() > deadline:  # The caller has heard that it failed.
+                    raise TimeoutError
+                return result
         except (sqlite3.Error, StoreError):
             self._disconnect()  # The cure may be another file in this one's place.
             raise

@@ -10,6 +10,10 @@ class StoreError(Exception):
     """The store cannot be used just now. The message says why, and holds no password."""
 
 
+class StoreTimeoutError(StoreError):
+    """An operation ran out of time. The store may be down, or only busy with others."""
+
+
 class Stored(NamedTuple):
     entries: list[bytes]
     seconds_left: float
@@ -18,7 +22,8 @@ class Stored(NamedTuple):
 class Store(Protocol):
     """Each operation is atomic, also between processes, and connects if need be.
 
-    It raises StoreError within TIMEOUT_SECONDS, in which case a write may yet have happened.
+    It raises StoreError within TIMEOUT_SECONDS, in which case a write may have happened. An append
+    never begins after that, however long the store has paused.
     """
 
     async def read(self, key: str, start: int = 0) -> Stored | None:
@@ -29,6 +34,9 @@ class Store(Protocol):
 
         One that does not exist has 0.
         """
+
+    async def keep(self, key: str, seconds: float) -> None:
+        """If the list would expire within `seconds`, have it expire then instead."""
 
     async def delete(self, key: str) -> None:
         """Remove the list, if there is one."""

@@ -9,7 +9,7 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.session_pb2 import ContinueSessionRequest, StreamContinueSessionRequest
 from ggufleet.v1.stored_session_pb2 import StoredTurn
 from ggufleet_coordinator.requests import validation
-from ggufleet_coordinator.sessions.records import Record
+from ggufleet_coordinator.sessions.records import Record, is_from_user
 
 MAX_REQUEST_ID_CHARACTERS = 128
 
@@ -23,7 +23,7 @@ class Turn:
             raise RequestError.about(
                 "request_id", f"has {length} characters; the limit is {MAX_REQUEST_ID_CHARACTERS}"
             )
-        if self._chat.model not in ("", record.head.model):
+        if self._chat.model not in ("", record.head.model, record.head.alias):
             raise RequestError.about(
                 "model",
                 f"is {self._chat.model[:100]!r}; it must be empty or the session's, "
@@ -49,17 +49,21 @@ class Turn:
                 return turn.replies
         return ()
 
-    def chat(self) -> api.ChatRequest:
-        """The request for the whole conversation."""
-        chat = api.ChatRequest(messages=self._record.messages())
+    def cuts(self) -> list[int]:
+        """The numbers of oldest turns that the prompt may leave out, from the fewest.
+
+        What is left begins with a user's message, so that no tool's result loses its call.
+        """
+        fewest = self._record.dropped_turns
+        turns = [*(turn.messages for turn in self._record.turns), self._chat.messages]
+        later = enumerate(turns[fewest + 1 :], fewest + 1)
+        return [fewest, *(index for index, each in later if each and is_from_user(each[0]))]
+
+    def chat(self, dropped_turns: int) -> api.ChatRequest:
+        """The request for the conversation without its `dropped_turns` oldest turns."""
+        chat = api.ChatRequest(messages=self._record.messages(dropped_turns))
         chat.MergeFrom(self._chat)
         chat.model = self._record.head.model
-        if (size := chat.ByteSize()) > validation.MAX_REQUEST_BYTES:
-            raise RequestError(
-                f"the session and this turn have {size} bytes; the limit is "
-                f"{validation.MAX_REQUEST_BYTES}, so start another session, "
-                "or fork at an earlier turn"
-            )
         if not chat.options.HasField("seed"):
             # A retry then samples as the first attempt did, which may have stored nothing.
             chat.options.seed = int(self.identity[:13], 16)  # 52 bits are safe in JSON

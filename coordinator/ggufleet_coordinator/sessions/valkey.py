@@ -1,28 +1,54 @@
 """Sessions in Valkey or Redis. Each operation is one script, and the server keeps the time."""
 
 import asyncio
+import contextlib
 import math
+from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import urlsplit
 
+import redis
 from redis import RedisError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from ggufleet.errors import GgufleetError
-from ggufleet_coordinator.sessions.store import TIMEOUT_SECONDS, Stored, StoreError
+from ggufleet_coordinator.sessions.store import (
+    TIMEOUT_SECONDS,
+    Stored,
+    StoreError,
+    StoreTimeoutError,
+)
 
 _SCHEMES = {"redis": "redis", "rediss": "rediss", "valkey": "redis", "valkeys": "rediss"}
 _LISTS = "ggufleet:session:"
 _LEASES = "ggufleet:lease:"
+_PROBE = "ggufleet:probe"
 
+# After a failover, open connections lead to a replica, whose answers may be stale. Each script
+# ends by deleting a key that never exists, which only a replica refuses. That comes last,
+# because a server checks its memory limit only at a script's first write.
+_ON_PRIMARY = """
+local result = (function() %s end)()
+local refusal = redis.pcall('DEL', KEYS[2])
+if type(refusal) == 'table' and refusal.err:find('READONLY') then
+    return redis.error_reply('READONLY its server is a replica, and not the primary')
+end
+return result
+"""
+_NOW = "local time = redis.call('TIME'); local now = time[1] * 1000 + math.floor(time[2] / 1000)"
 _READ = "return {redis.call('PTTL', KEYS[1]), redis.call('LRANGE', KEYS[1], ARGV[1], -1)}"
-_APPEND = """
+_APPEND = f"""
+{_NOW}
+if now > tonumber(ARGV[3]) then return redis.error_reply('ERR its server got a write too late') end
 if redis.call('LLEN', KEYS[1]) ~= tonumber(ARGV[1]) then return 0 end
-for i = 3, #ARGV do redis.call('RPUSH', KEYS[1], ARGV[i]) end
+for i = 4, #ARGV do redis.call('RPUSH', KEYS[1], ARGV[i]) end
 redis.call('PEXPIRE', KEYS[1], ARGV[2])
 return 1
+"""
+_KEEP = """
+if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 """
 _DELETE = "redis.call('DEL', KEYS[1])"
 _LEASE = """
@@ -46,7 +72,8 @@ class ValkeyStore:
             pool = BlockingConnectionPool.from_url(
                 f"{_SCHEMES[scheme]}://{rest}",
                 protocol=2,
-                retry=Retry(NoBackoff(), 1),  # for a connection that died while it was idle
+                # A connection that died while idle, or leads to a replica, is dialled again.
+                retry=Retry(NoBackoff(), 1, (redis.ConnectionError, redis.ReadOnlyError)),
             )
             pool.make_connection()  # type: ignore[no-untyped-call]  # It checks the options.
         except (KeyError, TypeError, ValueError, RedisError):
@@ -61,8 +88,16 @@ class ValkeyStore:
         return None if milliseconds == -2 else Stored(entries, milliseconds / 1000)
 
     async def append(self, key: str, length: int, entries: list[bytes], seconds: float) -> bool:
-        milliseconds = math.ceil(seconds * 1000)
-        return bool(await self._run(_APPEND, _LISTS + key, length, milliseconds, *entries))
+        async with self._operation() as timeout:
+            # A server that pauses runs what it was sent when it wakes, even if the sender has
+            # given up by then. So the script gets this operation's deadline, by the server's clock.
+            now = await self._eval(f"{_NOW} return now", _LISTS + key)
+            deadline = now + int((timeout - asyncio.get_running_loop().time()) * 1000)
+            arguments = length, math.ceil(seconds * 1000), deadline
+            return bool(await self._eval(_APPEND, _LISTS + key, *arguments, *entries))
+
+    async def keep(self, key: str, seconds: float) -> None:
+        await self._run(_KEEP, _LISTS + key, math.ceil(seconds * 1000))
 
     async def delete(self, key: str) -> None:
         await self._run(_DELETE, _LISTS + key)
@@ -74,11 +109,24 @@ class ValkeyStore:
         await self._client.aclose()
 
     async def _run(self, script: str, key: str, *arguments: bytes | str | int) -> Any:
+        async with self._operation():
+            return await self._eval(script, key, *arguments)
+
+    async def _eval(self, script: str, key: str, *arguments: bytes | str | int) -> Any:
+        return await self._client.eval(_ON_PRIMARY % script, 2, key, _PROBE, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def _operation(self) -> AsyncIterator[float]:
+        """Raises StoreError for what goes wrong inside. Yields its deadline by the loop's clock."""
+        deadline = asyncio.get_running_loop().time() + TIMEOUT_SECONDS
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                return await self._client.eval(script, 1, key, *arguments)
+            async with asyncio.timeout_at(deadline):
+                yield deadline
         except TimeoutError:
-            raise StoreError(f"its server did not answer in {TIMEOUT_SECONDS:g} s") from None
+            # If the server's host is gone, each idle connection to it would cost a timeout too.
+            with contextlib.suppress(RedisError, OSError):
+                await self._client.connection_pool.disconnect(inuse_connections=False)
+            raise StoreTimeoutError(f"its server did not answer in {TIMEOUT_SECONDS:g} s") from None
         except (RedisError, OSError) as error:
             # A server that does not know a command quotes its arguments.
             reason = str(error).partition(", with args beginning with")[0].rstrip(".")

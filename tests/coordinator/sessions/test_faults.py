@@ -1,7 +1,9 @@
 """Coordinators that die or freeze, stores that fail, and callers that stall."""
 
 import asyncio
+import contextlib
 import signal
+import time
 
 import grpc
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from ggufleet import (
     AsyncClient,
     Client,
+    OverloadedError,
     RequestError,
     ServerError,
     SessionBusyError,
@@ -28,6 +31,10 @@ lease.LEASE_SECONDS, lease._RENEW_SECONDS = 0.5, 0.1
 ENDLESS_LEASES = """
 from ggufleet_coordinator.sessions import lease
 lease.LEASE_SECONDS = 3600
+"""
+BRIEF_WRITES = """
+from ggufleet_coordinator.sessions import records
+records.WRITE_SECONDS = 1
 """
 IMPATIENT = """
 from ggufleet_coordinator.sessions import lease, records
@@ -50,7 +57,7 @@ def worker(mock):
 
 @pytest.fixture(scope="module")
 def steady(module_launch, mock, store):
-    return module_launch.coordinator(mock, sessions=store.location)
+    return module_launch.coordinator(mock, sessions=store.location, prelude=BRIEF_WRITES)
 
 
 @pytest.fixture
@@ -178,6 +185,9 @@ def test_a_lease_is_renewed_through_an_outage_and_then_given_up(monkeypatch):
     asked = []
 
     class Flaky:
+        async def keep(self, record, seconds):
+            pass
+
         async def lease(self, record, holder, seconds):
             asked.append(seconds)
             if len(asked) == 2:
@@ -212,6 +222,36 @@ def test_a_caller_that_stops_reading_does_not_keep_the_session(start, steady, wo
     assert said(steady, id) == ["read", "hello"]
 
 
+def test_a_session_does_not_expire_during_a_turn(steady, worker):
+    sessions = steady.client.sessions
+    worker.say(b"hel")
+    id = sessions.create(ttl_seconds=0.4).id
+    stream = sessions.stream_chat(id, "slow")
+    eventually(lambda: worker.sequences)
+    time.sleep(0.5)
+    worker.go_on(worker.sequences[0], IM_END)
+    assert stream.result().text == "hel"
+    session = sessions.get(id)
+    assert session.turns == 1
+    assert session.expires_in_seconds <= 0.4
+
+
+def test_a_crowd_of_forks_is_served_or_refused_as_overload(steady):
+    id = steady.client.sessions.create("x" * 1_500_000).id
+    errors = steady.metric("session_store_errors_total")
+
+    async def fork(client):
+        with contextlib.suppress(OverloadedError):
+            return (await client.sessions.fork(id, ttl_seconds=0.1)).id
+
+    async def crowd():
+        async with AsyncClient(steady.address) as client:
+            return await asyncio.gather(*(fork(client) for _ in range(12)))
+
+    assert any(asyncio.run(crowd()))
+    assert steady.metric("session_store_errors_total") == errors
+
+
 def test_an_outage_fails_session_calls_alone_and_ends_by_itself(steady, worker, store, id):
     client, errors = steady.client, steady.metric("session_store_errors_total")
     worker.say(b"hel")
@@ -227,8 +267,8 @@ def test_an_outage_fails_session_calls_alone_and_ends_by_itself(steady, worker, 
                 stream.result()
     assert steady.metric("session_store_errors_total") >= errors + 11
 
-    # Whether or not the write that went unanswered has landed, a retry leaves one turn.
-    client.sessions.chat(id, "under way", request_id="r")
+    # The write that went unanswered never lands, so even a retry with another id leaves one turn.
+    client.sessions.chat(id, "under way")
     assert said(steady, id)[::2] == ["under way"]
     assert 0 < steady.log().count("the session store is unavailable") < 11
     assert "sesame" not in steady.log()

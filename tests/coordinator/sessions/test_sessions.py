@@ -200,7 +200,7 @@ def test_a_turn_puts_off_the_expiry_and_a_read_does_not(here):
         ("x", {"request_id": "r" * 129}, "request_id has 129 characters; the limit is 128"),
         ("x" * 9000, {}, "the model's context holds 8192"),
         ([{"role": "", "content": "x"}], {}, r"messages\[0\].role is empty"),
-        ([{"role": "user"}] * 4096, {}, "messages has 4097 entries"),
+        ([{"role": "user"}] * 4096, {}, "messages has 4097 entries.* fork the session"),
     ],
     ids=lambda value: str(value)[:20],
 )

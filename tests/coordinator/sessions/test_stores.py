@@ -6,16 +6,23 @@ import os
 import pwd
 import sqlite3
 import stat
+import time
 
 import pytest
 import trustme
+from prometheus_client import Counter
 
-from ggufleet import GgufleetError
-from ggufleet_coordinator.sessions import sqlite
+from benchmarks.relay import Relay
+from ggufleet import GgufleetError, OverloadedError, UnavailableError
+from ggufleet.v1.stored_session_pb2 import StoredHead, StoredTurn
+from ggufleet_coordinator.sessions import monitored, sqlite
+from ggufleet_coordinator.sessions import valkey as valkey_store
 from ggufleet_coordinator.sessions.location import open_store
+from ggufleet_coordinator.sessions.monitored import MonitoredStore
+from ggufleet_coordinator.sessions.records import Records
 from ggufleet_coordinator.sessions.store import StoreError
 from tests.coordinator.processes import free_port
-from tests.coordinator.sessions.stores import PASSWORD, SqliteFile
+from tests.coordinator.sessions.stores import PASSWORD, SqliteFile, ValkeyServer
 
 HOUR = 3600
 
@@ -91,6 +98,115 @@ def test_what_has_expired_cannot_be_continued(store):
         assert not await lists.append("brief", 1, [b"y"], HOUR)
 
     run(test, store.location)
+
+
+def test_keeping_a_list_never_shortens_its_time_or_revives_it(store):
+    async def test(lists):
+        await lists.append("in use", 0, [b"x"], 60)
+        for seconds in (HOUR, 1):
+            await lists.keep("in use", seconds)
+            assert (await lists.read("in use")).seconds_left > 0.9 * HOUR
+        await lists.append("over", 0, [b"x"], 0.001)
+        await asyncio.sleep(0.01)
+        await lists.keep("over", HOUR)
+        assert await lists.read("over") is None
+
+    run(test, store.location)
+
+
+@pytest.fixture
+def brief_timeouts(monkeypatch):
+    for module in (sqlite, valkey_store, monitored):
+        monkeypatch.setattr(module, "TIMEOUT_SECONDS", 0.4)
+
+
+def watched(lists):
+    return MonitoredStore(lists, Counter("errors", "", registry=None))
+
+
+def test_a_turn_is_stored_once_through_a_pause_and_a_lost_answer(store, brief_timeouts):
+    async def test(lists):
+        records, turn = Records(watched(lists)), StoredTurn(request_id="r")
+        record = await records.create("me", StoredHead(ttl_seconds=HOUR), [])
+        append = lists.append
+
+        async def unanswered(*arguments):
+            if await append(*arguments):
+                raise StoreError("the answer was lost")
+            return False
+
+        lists.append = unanswered
+        with store.outage():
+            adding = asyncio.create_task(records.add(record, turn))
+            await asyncio.sleep(0.5)
+            assert not adding.done()
+        assert await adding == turn
+        assert (await records.load(record.id, "me")).turns == [turn]
+
+    run(test, store.location)
+
+
+def test_a_server_that_wakes_drops_a_write_that_has_timed_out(valkey, brief_timeouts):
+    async def test(lists):
+        evaluate = lists._eval
+        with contextlib.ExitStack() as stack:
+
+            async def pause_at_the_write(script, *arguments):
+                if "RPUSH" in script:
+                    stack.enter_context(valkey.outage())
+                return await evaluate(script, *arguments)
+
+            lists._eval = pause_at_the_write
+            with pytest.raises(StoreError, match="did not answer"):
+                await lists.append("late", 0, [b"x"], HOUR)
+            await asyncio.sleep(0.02)
+        assert await lists.read("late") is None
+
+    run(test, valkey.location)
+
+
+def test_a_slow_file_is_overloaded_and_a_locked_one_is_down(tmp_path, monkeypatch, brief_timeouts):
+    file, begin = SqliteFile(tmp_path), sqlite._begin
+
+    def slowly(*arguments, **keywords):
+        time.sleep(0.03)
+        begin(*arguments, **keywords)
+
+    async def test(lists):
+        lists = watched(lists)
+        await lists.append("first", 0, [b"x"], HOUR)
+        with file.outage():
+            with pytest.raises(UnavailableError, match="locked"):
+                await lists.delete("first")
+            assert isinstance(lists.refusal(), UnavailableError)
+
+        monkeypatch.setattr(sqlite, "_begin", slowly)
+        writes = [lists.append(str(key), 0, [b"x"], HOUR) for key in range(40)]
+        outcomes = await asyncio.gather(*writes, return_exceptions=True)
+        assert {type(each) for each in outcomes} == {bool, OverloadedError}
+        assert isinstance(lists.refusal(), OverloadedError)
+
+    run(test, file.location)
+
+
+def test_calls_go_on_at_once_when_the_primary_becomes_a_replica(valkey, tmp_path_factory):
+    heir, relay = (
+        ValkeyServer(tmp_path_factory.mktemp("heir")),
+        Relay(f"127.0.0.1:{valkey.port}"),
+    )
+
+    async def test(lists):
+        await asyncio.gather(*(lists.read("key") for _ in range(4)))  # opens four connections
+        heir.client.rpush(heir.PREFIX + "key", b"x")
+        valkey.client.replicaof("127.0.0.1", heir.port)  # It lacks the password, and stays stale.
+        relay.targets = [f"127.0.0.1:{heir.port}"]
+        calls = lists.read("key"), lists.append("key", 1, [b"y"], HOUR), lists.lease("k", "me", 1)
+        assert all(await asyncio.gather(*calls))
+        assert heir.lists() == {"key": [b"x", b"y"]}
+
+    with contextlib.closing(relay), contextlib.ExitStack() as stack:
+        stack.callback(heir.stop)
+        run(test, valkey.location.replace(f":{valkey.port}/", f":{relay.port}/"))
 
 
 def test_what_has_expired_leaves_the_file_with_no_call_made(tmp_path, monkeypatch):
