@@ -24,7 +24,7 @@ reaches an allowed token, in about log(vocabulary) links at worst and in one or 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -115,7 +115,7 @@ NO_ADJUSTMENTS = np.empty(0, ADJUSTMENT)
 NO_MASKS = np.empty((0, 0), np.uint32)
 
 _NO_INPUTS = np.empty(0, np.int32)
-_MOST_NOISE = 23  # -log(2**-33), from the smallest draw
+_SLACK = 1.001  # covers float32's rounding of the noise, many times over
 _PROOF_MARGIN = 1e-3  # far more than a device's rounding can move a share of probability
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -177,13 +177,17 @@ def noise_key(seed: int, choice: int = 0) -> int:
 
 def noise(sampling: NDArray[np.void], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
     """Gumbel noise for `tokens`, shaped [row, token], with one SAMPLING record a row."""
-    key = _mix64(sampling["key"] + sampling["position"].astype(np.uint64) * _GOLDEN)[:, None]
-    low, high = key.astype(np.uint32), (key >> 32).astype(np.uint32)
-    bits = _mix32(_mix32(tokens.astype(np.uint32) ^ low) + high)
-    # Large noise comes from small draws, where float32 is dense, so rare tokens get their share.
-    uniform = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    gumbel: NDArray[np.float32] = -np.log(-np.log1p(-uniform))
-    return gumbel
+    return _gumbel(_draws(_position_keys(sampling)[:, None], tokens))
+
+
+def screen_tokens(key: np.uint64, weights: NDArray[np.float32], bound: float) -> NDArray[np.int32]:
+    """Returns, in order, the tokens whose hash under `key` is below `bound` times their weight."""
+    tokens = np.arange(len(weights), dtype=np.int32)
+    return tokens[_draws(key, tokens) < weights * bound]
+
+
+Screen = Callable[[np.uint64, NDArray[np.float32], float], NDArray[np.int32]]
+"""Does what `screen_tokens` does. It may let more tokens through, which changes no result."""
 
 
 def propose(
@@ -192,10 +196,12 @@ def propose(
     inputs: NDArray[np.int32] = _NO_INPUTS,
     adjustments: NDArray[np.void] = NO_ADJUSTMENTS,
     masks: NDArray[np.uint32] = NO_MASKS,
+    screen: Screen = screen_tokens,
 ) -> NDArray[np.void]:
     """Reduce each row of logits to a PROPOSAL. A logit of -inf rules its token out.
 
-    `inputs` holds each row's input token, which only penalties need. The last two are a Step's.
+    `inputs` holds each row's input token, which only penalties need. `adjustments` and `masks` are
+    a Step's. A back end may supply a faster `screen`.
     """
     proposals = np.zeros(len(logits), PROPOSAL)
     proposals["guess"] = proposals["token"] = NO_TOKEN
@@ -216,7 +222,7 @@ def propose(
         if not np.isfinite(row[top]):
             proposal["guess"] = NONE_LEFT
             continue
-        chain, proposal["total"] = _contenders(row, top, sampling[index : index + 1])
+        chain, proposal["total"] = _contenders(row, top, sampling[index : index + 1], screen)
         proposal["guess"] = chain[-1][0]
         for slot, (token, rank, mass) in enumerate([(top, 0, 0.0), *chain[::-1]][:CANDIDATES]):
             proposal["token"][slot], proposal["logit"][slot] = token, row[token]
@@ -308,7 +314,7 @@ def _adjust(
         records["seen"][own] = 1
         records["count"][own] += settings["input_in_reply"]
 
-    row = raw.copy()
+    row = raw.copy() if len(records) or settings["mask"] else raw
     if len(records):
         x, count = raw[records["token"]] + records["bias"], records["count"].astype(np.float32)
         if repetition:
@@ -321,31 +327,33 @@ def _adjust(
 
 
 def _contenders(
-    logits: NDArray[np.float32], top: int, sampling: NDArray[np.void]
+    logits: NDArray[np.float32], top: int, sampling: NDArray[np.void], screen: Screen
 ) -> tuple[list[tuple[int, int, float]], float]:
     """The chain, as (token, rank, mass above), up to its first allowed token, and the total."""
     (settings,) = sampling
     if settings["temperature"] < GREEDY_BELOW:
         return [(top, 0, 0.0)], 0
     scaled = (logits - logits[top]) * _inverse(settings["temperature"])
-    # Every contender outscores the top token, which most could not do with any noise.
-    least = noise(sampling, np.array([[top]], np.int32))[0, 0] - _MOST_NOISE
-    ids = np.flatnonzero(scaled >= least).astype(np.int32)
-    scores = scaled[ids] + noise(sampling, ids[None])[0]
+    weights, (key,) = np.exp(scaled), _position_keys(sampling)
+    # Every contender outscores the top token, and noise is below -log(hash / 2**32). That rules
+    # out all but a few tokens before any logarithm is taken.
+    (top_noise,) = _gumbel(_draws(key, np.array([top], np.int32)))
+    ids = screen(key, weights, 2**32 * _SLACK * math.exp(-top_noise))
+    scores = scaled[ids] + _gumbel(_draws(key, ids))
     token = int(ids[scores.argmax()])
     if settings["top_k"] == 0 and settings["top_p"] >= 1 and not settings["max_gap"]:
         return [(token, 0, 0.0)], 0
 
-    weights, k = np.exp(scaled), min(int(settings["top_k"]), len(logits))
+    k, chain = min(int(settings["top_k"]), len(logits)), []
     total = (np.partition(weights, -k)[-k:] if k else weights).sum(dtype=np.float64)
-    rivals, weights, chain = logits[ids], weights[ids], []
     while True:
-        above = (rivals > logits[token]) | ((rivals == logits[token]) & (ids < token))
-        rank, mass = int(above.sum()), np.float32(weights[above].sum(dtype=np.float64) / total)
+        above = np.append(logits[:token] >= logits[token], logits[token:] > logits[token])
+        heavier = weights[above]
+        rank, mass = len(heavier), np.float32(heavier.sum(dtype=np.float64) / total)
         chain.append((token, rank, float(mass)))
         if _allowed(rank, mass, scaled[token], settings):
             return chain, total
-        token = int(ids[np.where(above, scores, -np.inf).argmax()])
+        token = int(ids[np.where(above[ids], scores, -np.inf).argmax()])
 
 
 def _allowed(rank: Any, mass_above: Any, scaled: Any, sampling: Any) -> Any:
@@ -361,6 +369,25 @@ def _inverse(temperature: Any) -> Any:
     return 1 / np.maximum(temperature, np.float32(GREEDY_BELOW))
 
 
+def _position_keys(sampling: NDArray[np.void]) -> NDArray[np.uint64]:
+    return _mix64(sampling["key"] + sampling["position"].astype(np.uint64) * _GOLDEN)
+
+
+def _draws(key: NDArray[np.uint64] | np.uint64, tokens: NDArray[np.int32]) -> NDArray[np.float32]:
+    """Returns each token's hash, a whole number below 2**32, rounded to float32."""
+    low, high = key.astype(np.uint32), (key >> 32).astype(np.uint32)
+    bits = _mix32(tokens.astype(np.uint32) ^ low)
+    bits += high
+    return _mix32(bits).astype(np.float32)
+
+
+def _gumbel(draws: NDArray[np.float32]) -> NDArray[np.float32]:
+    # Large noise comes from small draws, where float32 is dense, so rare tokens get their share.
+    uniform = np.minimum((draws + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    gumbel: NDArray[np.float32] = -np.log(-np.log1p(-uniform))
+    return gumbel
+
+
 def _mix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finalizer."""
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -369,7 +396,10 @@ def _mix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def _mix32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """MurmurHash3's finalizer."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> np.uint32(16))
+    """Applies MurmurHash3's finalizer in place."""
+    x ^= x >> 16
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> 13
+    x *= np.uint32(0xC2B2AE35)
+    x ^= x >> 16
+    return x

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
-from ggufleet.sampling import PROPOSAL, propose
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity, warm_up_step
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.proposals import Proposer
 from ggufleet_kernels.cpu.recorder import Recorder, state_bytes
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
@@ -27,7 +27,7 @@ class CpuBackend:
     """Runs compiled kernels on a pool of threads.
 
     `threads` is by default GGUFLEET_THREADS, or the cores that the process may use. `instructions`
-    names an instruction set, and is by default the fastest that the processor has.
+    names an instruction set, and is by default GGUFLEET_INSTRUCTIONS, or the fastest there is.
 
     A step is computed when it is collected. Computing it on `submit` would hold back each step's
     tokens until the next step was done too.
@@ -41,6 +41,7 @@ class CpuBackend:
         plural = "s" * (threads > 1)
         self.description = f"cpu ({self._instructions.name}, {threads} thread{plural})"
         self._pool = Pool(threads, self._instructions)
+        self._proposer = Proposer(self._pool, self._instructions)
         self._storage = Storage()
         self._pending: deque[Step] = deque()
         self._guesses = np.empty(0, np.int32)
@@ -77,7 +78,7 @@ class CpuBackend:
         try:
             self._run_layers(step, tokens)
             self._pool.run(self._head, len(step.sampled_rows))
-            proposals = self._propose(step, tokens[step.sampled_rows])
+            proposals = self._proposer.propose(self._logits, step, tokens[step.sampled_rows])
         except MemoryError:
             raise out_of_memory("workspace") from None
         self._guesses = proposals["guess"].copy()
@@ -104,19 +105,6 @@ class CpuBackend:
             self._pool.run(self._layers, len(rows))
             (here,) = np.nonzero((sampled >= rows.start) & (sampled < rows.stop))
             recorder.sampled[here] = recorder.residual[sampled[here] - rows.start]
-
-    def _propose(self, step: Step, inputs: NDArray[np.int32]) -> NDArray[np.void]:
-        proposals = np.empty(len(step.sampled_rows), PROPOSAL)
-
-        def propose_row(index: int) -> None:
-            row = slice(index, index + 1)
-            with np.errstate(all="ignore"):  # a row that stops being finite is reported as NO_TOKEN
-                proposals[row] = propose(
-                    self._logits[row], step.sampling[row], inputs[row], step.adjustments, step.masks
-                )
-
-        self._pool.map(propose_row, len(proposals))
-        return proposals
 
 
 def _size_cache(shape: CacheShape, weight_bytes: int) -> CacheLayout:

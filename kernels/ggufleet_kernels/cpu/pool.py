@@ -37,7 +37,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Job:
-    """A call for each of `parts` parts of every `tile` rows."""
+    """A job has one task, which makes the call, for each of `parts` parts of every `tile` rows."""
 
     call: Call
     parts: int = 1
@@ -55,9 +55,17 @@ class Program:
         self._table["tile"] = [job.tile for job in self._jobs]
         self._parts = np.array([job.parts for job in self._jobs])
         sizes = np.array([len(phase) for phase in phases])
-        self._leaders = np.repeat(sizes.cumsum() - sizes, sizes)  # the first job of each's phase
+        # For each job, this is the first job of its phase.
+        self._leaders = np.repeat(sizes.cumsum() - sizes, sizes)
+        self._last = 0, self._number_tasks(0)
 
     def table(self, rows: int) -> NDArray[np.void]:
+        """Returns the JOB records for this many rows, which are as a rule those of the last run."""
+        if rows != self._last[0]:
+            self._last = rows, self._number_tasks(rows)
+        return self._last[1]
+
+    def _number_tasks(self, rows: int) -> NDArray[np.void]:
         table = self._table.copy()
         table["tiles"] = -(-rows // table["tile"])
         tasks = table["tiles"] * self._parts
@@ -74,12 +82,11 @@ class Pool:
         self._threads = threads
         self._runs = 0
         self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "ggufleet-cpu")
-        kernel = self._dispatching(np.zeros(0, JOB)).kernel
-        self._dispatch = _Function(address_of(kernel, instructions))
+        self._dispatch = load(self._dispatching(np.zeros(0, JOB)).kernel, instructions)
 
     def run(self, program: Program, rows: int) -> None:
-        # Each run has a table and counters of its own, so a helper that wakes after the end finds
-        # nothing to do, and need not be waited for.
+        # Each run has counters of its own, and no table changes. So a helper that wakes after the
+        # end finds nothing to do, and need not be waited for.
         call = self._dispatching(program.table(rows))
 
         def work() -> None:
@@ -90,7 +97,7 @@ class Pool:
         work()
 
     def progress(self) -> tuple[int, bytes]:
-        """Changes whenever a task is taken or done. Any thread may ask."""
+        """Returns a value that changes whenever a task is taken or done. Any thread may ask."""
         return self._runs, self._counters.tobytes()
 
     def map(self, function: Callable[[int], None], count: int) -> None:
@@ -121,6 +128,11 @@ class Pool:
             threads=self._threads,
             give_way=_SCHED_YIELD,
         )
+
+
+def load(kernel: Kernel, instructions: InstructionSet) -> Callable[[int, int, int, int], None]:
+    """Returns the kernel as a function of (its arguments' address, row, rows, part)."""
+    return _Function(address_of(kernel, instructions))
 
 
 def _slot(argument: Argument) -> tuple[Type, bytes]:

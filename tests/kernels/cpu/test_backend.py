@@ -1,23 +1,27 @@
 """The back end's promises: the same bits under any load, and no harm from one row to another."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
 from ggufleet.errors import DeviceError
 from ggufleet.modelfile import read_model
-from ggufleet.sampling import NO_TOKEN, make_sampling, propose
+from ggufleet.sampling import NO_TOKEN, make_sampling, propose, screen_tokens
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels import host_memory as memory
 from ggufleet_kernels.cpu import backend as cpu
 from ggufleet_kernels.cpu.backend import CpuBackend
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.proposals import Proposer
 from ggufleet_worker.model import load_model
 from tests.driver import drive, make_step, read
 from tests.families import write_variant
 from tests.tiny import TOKENS, write_tiny_model
 
 POISON = 7
-PAGE_BYTES = PAGE_TOKENS * 2 * 2 * 2 * 16 * 2  # layers, (K, V), KV heads, head size, a half
+PAGE_BYTES = PAGE_TOKENS * 2 * 2 * 2 * 16 * 2  # layers, (K, V), KV heads, head size, fp16
 
 
 def random_tokens(*lengths):
@@ -132,6 +136,22 @@ def test_proposals_follow_the_order_and_settings_of_the_sampled_rows(driver):
     )
     step = make_step([(tokens, 0, [3])], [11, 3], sampling)
     assert driver.run(step)[0].tobytes() == propose(expected[[11, 3]], sampling).tobytes()
+
+
+@pytest.mark.parametrize("tokens", [1, 15, 16, 5003])
+def test_the_native_screen_changes_no_proposal(tokens, instructions):
+    random = np.random.default_rng(0)
+    logits = random.normal(0, np.geomspace(0.01, 30, 60)[:, None], (60, tokens)).astype("f4")
+    keys = random.integers(0, 2**64, 60, np.uint64)
+    sampling = make_sampling(60, key=keys, temperature=0.8, top_p=np.resize([1, 0.9, 0.2], 60))
+    with closing(Pool(1, instructions)) as pool:
+        screen = Proposer(pool, instructions).screen
+    assert propose(logits, sampling, screen=screen).tobytes() == propose(logits, sampling).tobytes()
+    weights = np.ones(tokens, np.float32)
+    assert (
+        screen(keys[0], weights, 2.0**25).tolist()
+        == screen_tokens(keys[0], weights, 2.0**25).tolist()
+    )
 
 
 def test_a_step_can_be_submitted_before_the_last_is_read(poisoned):
