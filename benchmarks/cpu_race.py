@@ -21,18 +21,38 @@ SMOLLM2 = "SmolLM2-135M-Q8_0"
 BARS = {
     "1b-Q8_0": {"tg1": 1.0, "tg8": 1.0, "pp128": 0.8},
     "1b-Q4_K_M": {"tg1": 1.0, "tg8": 1.0, "pp128": 0.8},
-    SMOLLM2: {"tg1": 0.8},
+    SMOLLM2: {"tg1": 1.0},
+    "qwen35-27b-Q4_K_M": {"tg1": 0.9, "pp128": 0.9},
+    "qwen35moe-35b-Q4_K_M": {"tg1": 0.9, "pp128": 0.9},
 }
 """The least that ggufleet's tokens a second may be, in times llama.cpp's."""
 
+CASES = "tg1", "tg8", "pp128"
+LAYERS = 4  # of the large shapes: three Gated DeltaNets and one attention
+
+
+def find_file(name: str, folder: Path) -> Path:
+    """Returns the file of a name in BARS, which is first downloaded or written if need be."""
+    if name == SMOLLM2:
+        return resolve_model(f"{DEFAULT_MODEL}:Q8_0")
+    shape, mix = name.rsplit("-", 1)
+    if shape == "1b":
+        return synthetic.ensure(folder, [name])[name]
+    path = folder / f"{shape}-{LAYERS}-layers-{mix}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        synthetic.write(synthetic.SHAPES[shape]._replace(layers=LAYERS), mix, path)
+    return path
+
+
+def bars(name: str, args: argparse.Namespace) -> dict[str, float]:
+    return {case: bar for case, bar in BARS[name].items() if case in args.cases}
+
 
 def race(name: str, args: argparse.Namespace) -> list[list[str]]:
-    """The table's rows for one file."""
-    if name == SMOLLM2:
-        path = resolve_model(f"{DEFAULT_MODEL}:Q8_0")
-    else:
-        path = synthetic.ensure(args.folder, [name])[name]
-    cases, common = list(BARS[name]), [str(path), "--repeats", str(args.repeats)]
+    """Returns the table's rows for one file."""
+    path = find_file(name, args.folder)
+    cases, common = list(bars(name, args)), [str(path), "--repeats", str(args.repeats)]
     commands = {
         "ggufleet ": [*GGUFLEET, "bench", *common, "--device", "cpu"],
         "llama.cpp": [args.peer_python, "-m", "benchmarks.peer", *common],
@@ -42,7 +62,7 @@ def race(name: str, args: argparse.Namespace) -> list[list[str]]:
         for side, command in commands.items()
     )
     rows = []
-    for case, bar in BARS[name].items():
+    for case, bar in bars(name, args).items():
         a, b = ours[case], peer[case]
         verdict = [f"{a / b:.2f}", str(bar), "yes" if a / b >= bar else "**no**"] if a and b else []
         rows.append([name, case, str(a or "-"), str(b or "-"), *(verdict or ["failed", "", ""])])
@@ -52,10 +72,11 @@ def race(name: str, args: argparse.Namespace) -> list[list[str]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--files", nargs="+", choices=BARS, default=list(BARS))
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=1, help="runs of a case after its warm-up")
     parser.add_argument("--peer-python", default=sys.executable, help="one with llama-cpp-python")
-    parser.add_argument("--folder", type=Path, default=synthetic.FOLDER, help="for the 1b files")
+    parser.add_argument("--folder", type=Path, default=synthetic.FOLDER, help="for synthetic files")
     parser.add_argument("--timeout", type=float, default=600, help="seconds that a case may take")
     args = parser.parse_args()
 
@@ -66,12 +87,12 @@ def main() -> int:
     os.environ["GGUFLEET_THREADS"] = str(args.threads)
 
     load, rows = os.getloadavg()[0], []
-    for name in args.files:
+    for name in (name for name in args.files if bars(name, args)):
         try:
             rows += race(name, args)
         except GgufleetError as error:
             note(f"{name}: {error}")
-            rows += [[name, case, "-", "-", "failed", "", ""] for case in BARS[name]]
+            rows += [[name, case, "-", "-", "failed", "", ""] for case in bars(name, args)]
     print(f"Tokens a second on {args.threads} threads, the median of {args.repeats}.", end=" ")
     print(f"The load average was {load:.1f} at the start.\n")
     print("| File | Case | ggufleet | llama.cpp | Ratio | Bar | Met |")

@@ -17,10 +17,10 @@ _PROCESSORS = Path("/sys/devices/system/cpu")
 
 
 def count_threads(chosen: int | None) -> int:
-    """`chosen`, or else GGUFLEET_THREADS, or else the cores that a container's limit allows."""
+    """Returns `chosen`, or else GGUFLEET_THREADS, or else the cores that a container may use."""
     setting = os.environ.get("GGUFLEET_THREADS", "") if chosen is None else str(chosen)
     if not setting:
-        # Rounded down: past its quota, every thread of the process is stopped.
+        # It is rounded down because, past its quota, every thread of the process is stopped.
         return max(math.floor(min([_cores(), *_quotas()])), 1)
     if not (setting.isdecimal() and len(setting) < 10 and 1 <= int(setting) <= MAX_THREADS):
         raise DeviceError(
@@ -31,7 +31,7 @@ def count_threads(chosen: int | None) -> int:
 
 
 def _cores() -> int:
-    """That this process may run on. Two threads of one core would share its vector units."""
+    """Counts the physical cores that this process may use, since siblings share vector units."""
     if not _PROCESSORS.is_dir():
         return psutil.cpu_count(logical=False) or 1
     siblings = "cpu{}/topology/thread_siblings_list"
@@ -39,7 +39,7 @@ def _cores() -> int:
 
 
 def _quotas() -> Iterator[float]:
-    """In cores: of this process's control group and those above it, then under version 1."""
+    """Yields the CPU quotas, in cores, of this process's cgroup and its parents, v2 then v1."""
     lines = _read(_OWN_GROUP).splitlines()
     own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
     limits = [_read(_GROUPS / group / "cpu.max").split() for group in (own, *own.parents)]

@@ -18,6 +18,7 @@ from ggufleet_kernels.weights import (
     Rope,
     SharedExpert,
 )
+from tests.kernels.cuda.layers import random_matrix
 
 TOKENS = 101
 
@@ -36,9 +37,9 @@ class Model:
     def floats(self, *shape, mean=0.0, std=0.5):
         return self.random.normal(mean, std, shape).astype(np.float32)
 
-    def matrix(self, rows, columns=None, stack=1, kind=None, gain=1):
+    def matrix(self, rows, columns=None, stack=1, kind=None):
         kind, columns = self.kind if kind is None else kind, columns or self.width
-        data = quantize(self.floats(stack * rows, columns, std=gain * columns**-0.5), kind)
+        data = quantize(self.floats(stack * rows, columns, std=columns**-0.5), kind)
         return Matrix("random", kind, columns, data.view(np.uint8), stack=stack)
 
     def norm(self, size=None):
@@ -154,11 +155,19 @@ class Parallel(Model):
         return x
 
 
+def _quantized_mixtures():
+    """One layer's gate and up read different records, and its gate has blocks of 256."""
+    model = Mixtures(256, 96, Type.Q8_0)
+    gate = replace(random_matrix(Type.Q4_K, 3 * 256, 256, model.random), stack=3)
+    model.few = replace(model.few, gate=gate, up=model.matrix(256, stack=3, kind=Type.F16))
+    return model
+
+
 MODELS = {
     "hybrid": lambda: Hybrid(64, 4, 2, 64),
     "odd-hybrid": lambda: Hybrid(50, 3, 1, 10),
     "mixtures": lambda: Mixtures(50, 77),
-    "quantized-mixtures": lambda: Mixtures(256, 96, Type.Q8_0),
+    "quantized-mixtures": _quantized_mixtures,
     "sinks": Sinks,
     "parallel": Parallel,
 }

@@ -87,10 +87,10 @@ def apply(function, source, x, dtype, instructions):
 
 @np.errstate(all="ignore")
 def test_fp16_converts_as_in_numpy(instructions, own_cache):
-    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
-    floats = apply(type(instructions).from_fp16, I16, halves, np.float32, instructions)
-    np.testing.assert_array_equal(floats, halves.astype(np.float32))
-    # Each half, the ties between them, and the floats on both sides of those.
+    fp16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    floats = apply(type(instructions).from_fp16, I16, fp16, np.float32, instructions)
+    np.testing.assert_array_equal(floats, fp16.astype(np.float32))
+    # Each fp16, the ties between them, and the floats on both sides of those.
     near = (floats.view(np.int32)[:, None] + np.int32([0, 0xFFF, 0x1000, 0x1001])).view(np.float32)
     tiny, huge = np.arange(4096) * 2.0**-26, np.geomspace(1e4, 1e38, 64)
     x = np.concatenate([near.ravel(), tiny, huge], dtype=np.float32)
@@ -129,9 +129,12 @@ def test_softplus_and_tanh_are_accurate(own_cache):
     np.testing.assert_allclose(found, np.tanh(x.astype(np.float64) / 8), rtol=0, atol=2e-7)
 
 
-def test_an_instruction_set_that_is_not_there_is_refused():
-    with pytest.raises(DeviceError, match=r"cannot run 'mmx' instructions; choose from .*portable"):
-        choose_instruction_set("mmx")
+def test_the_variable_chooses_an_instruction_set_that_is_there(monkeypatch):
+    monkeypatch.setenv("GGUFLEET_INSTRUCTIONS", "portable")
+    assert choose_instruction_set(None).name == "portable"
+    monkeypatch.setenv("GGUFLEET_INSTRUCTIONS", "mmx")
+    with pytest.raises(DeviceError, match=r"cannot run 'mmx'.* to one of .*portable"):
+        choose_instruction_set(None)
 
 
 def test_processes_fill_a_cold_cache_together_and_the_next_compiles_nothing(tiny_model, own_cache):

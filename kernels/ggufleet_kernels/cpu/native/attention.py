@@ -47,7 +47,7 @@ class Heads:
         return elements + elements // KV_BLOCK * 2 if self.kv_type == "q8_0" else elements * 2
 
     def head(self, task: Task, rows: Value, count: int, index: Operand) -> Value:
-        """The address of one of the `count` heads in the task's row of activations."""
+        """Returns the address of one of the `count` heads in the task's row of activations."""
         return rows + (task.row * padded(count * self.size) + index * self.size) * 4
 
     def keys(self, cache: Value, page: Value, kv_head: Value) -> Value:

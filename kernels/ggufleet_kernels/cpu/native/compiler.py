@@ -17,13 +17,13 @@ _lock = threading.Lock()
 
 
 def address_of(kernel: Kernel, instructions: InstructionSet) -> int:
-    """Where the kernel's machine code is. It stays there for the life of the process."""
+    """Returns the address of the kernel's machine code, which stays for the process's life."""
     with _lock:
         return _load(kernel, instructions)[0]
 
 
 def assembly(kernel: Kernel, instructions: InstructionSet) -> str:
-    """The kernel's code as text, for any architecture."""
+    """Returns the kernel's assembly, for any architecture."""
     machine = _machine(instructions)
     text: str = machine.emit_assembly(_optimized(kernel, instructions, machine))
     return text
@@ -31,7 +31,7 @@ def assembly(kernel: Kernel, instructions: InstructionSet) -> str:
 
 @functools.cache
 def _load(kernel: Kernel, instructions: InstructionSet) -> tuple[int, Any]:
-    """The address, and the engine that owns it."""
+    """Returns the kernel's address, and the LLVM engine that owns its code."""
     name, machine = kernel.function.__name__, _machine(instructions)
     key = kernel, instructions, machine.triple, llvm.llvm_version_info, _sources(), PAGE_TOKENS
     binary = cached(

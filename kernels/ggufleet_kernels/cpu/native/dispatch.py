@@ -49,7 +49,7 @@ def dispatch(
         tile, tiles, first, end, needs = (job.load(I64, i) for i in range(2, len(_FIELDS)))
         wait_while(lambda: read(done) < needs)
         with code.repeat_while(lambda: read(taken) < end):
-            # Long runs read memory in order, and ever shorter ones let all finish together.
+            # A large share reads memory in order, and ever smaller ones let threads end together.
             start = read(taken)
             share = ((end - start).at_least(0) // (threads * 2)).at_least(1)
             with code.when(start < end), code.when(take(start, start + share)):

@@ -58,11 +58,11 @@ class Block:
         return self.word(offset + 4 * word) >> shift & (1 << bits) - 1
 
     def bits(self, offset: int, length: int, shift: int, bits: int) -> list[Value]:
-        """Words that hold `bits` bits, from `shift` up, of each of `length` bytes."""
+        """Returns words that hold `bits` bits, from `shift` up, of each of `length` bytes."""
         return [_bits(self.word(at), shift, bits) for at in range(offset, offset + length, 4)]
 
     def nibbles(self, offset: int) -> list[Value]:
-        """The low nibbles of 16 bytes, then the high ones."""
+        """Returns the low nibbles of 16 bytes, then the high ones."""
         return self.bits(offset, 16, 0, 4) + self.bits(offset, 16, 4, 4)
 
 
@@ -111,7 +111,7 @@ def _centred(codes: list[Value], scale: Value, zero: int) -> Group:
 
 
 def _five_bits(block: Block, offset: int) -> list[Value]:
-    """A word of fifth bits, then nibbles. The multiplication moves four bits to a byte each."""
+    """Joins a word of fifth bits to the nibbles after it. Multiplying spreads bits over bytes."""
     fifths = [(block.word(offset) >> 4 * i & 15) * 0x00204081 & 0x01010101 for i in range(8)]
     return _joined(block.nibbles(offset + 4), fifths, 4)
 

@@ -7,6 +7,7 @@ vectors. So all the sets that have a fused multiply-add give the same bits.
 import ctypes
 import functools
 import operator
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,8 +25,13 @@ class InstructionSet:
     lanes: int  # of 32 bits, in a register
     features: tuple[str, ...] = ()  # as LLVM names them. The compiler may use no others.
 
+    @property
+    def dot_chains(self) -> int:
+        """How many `dot`s to interleave. With VNNI, each instruction of one waits for the last."""
+        return 2 if "avx512vnni" in self.features else 1
+
     def dot(self, codes: Sequence[Value], bits: int, inputs: Value, input_sum: Value) -> Value:
-        """In each lane, as a float, the dot product of its bytes in `codes` with those at `inputs`.
+        """Returns, as floats, the dot product of each lane's bytes in `codes` with `inputs`.
 
         Codes of 8 bits are signed, and narrower ones are not. Inputs are from -127 to 127.
         """
@@ -59,7 +65,7 @@ class InstructionSet:
         return found.view(I32)
 
     def gather(self, table: Value, indices: Value) -> Value:
-        """In each lane, the 32-bit word of `table` at that lane's index."""
+        """Reads, in each lane, the 32-bit word of `table` at that lane's index."""
         code, words = table.code, indices.type
         found = code.value(0, words)
         if "avx2" not in self.features:
@@ -75,7 +81,7 @@ class InstructionSet:
         return code.call(f"llvm.x86.{name}", words, found, table, indices, every, size)
 
     def from_fp16(self, bits: Value) -> Value:
-        """Floats from the 16 bits of halves."""
+        """Converts fp16, given as its 16 bits, to float32."""
         if self._converts_fp16:
             return bits.view(F16).to(F32)
         wide = bits.to(I32)
@@ -84,14 +90,14 @@ class InstructionSet:
         return ((size < 0x7C00 << 13).where(finite, size | 0x7F800000) | wide & 1 << 31).view(F32)
 
     def to_fp16(self, floats: Value) -> Value:
-        """The 16 bits of the nearest halves."""
+        """Rounds float32 to the nearest fp16, and returns its 16 bits."""
         if self._converts_fp16:
             return floats.to(F16).view(I16)
         size = floats.view(I32) & 0x7FFFFFFF
         normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1) >> 13).at_most(0x7C00)
         subnormal = (size.view(F32) + 0.5).view(I32) & 0x7FF  # the addition does the rounding
-        half = (size <= 0x7F800000).where((size < 113 << 23).where(subnormal, normal), 0x7E00)
-        return (half | floats.view(I32) >> 16 & 0x8000).to(I16)
+        fp16 = (size <= 0x7F800000).where((size < 113 << 23).where(subnormal, normal), 0x7E00)
+        return (fp16 | floats.view(I32) >> 16 & 0x8000).to(I16)
 
     def pause(self, code: Code) -> None:
         """Tell the processor that this is a loop that waits."""
@@ -162,9 +168,9 @@ INSTRUCTION_SETS = (  # the fastest first
 
 
 def usable_instruction_sets() -> list[InstructionSet]:
-    """Those that this processor and its operating system can run, the fastest first."""
+    """Returns the sets that this processor and its operating system can run, fastest first."""
     architecture = llvm.get_process_triple().split("-")[0].replace("arm64", "aarch64")
-    if architecture == "aarch64":  # where LLVM does not look for this feature. All Macs have it.
+    if architecture == "aarch64":  # LLVM does not look for this feature. All Macs have it.
         present = {"dotprod": sys.platform == "darwin" or _hardware_capabilities() & _ASIMDDP}
     else:
         present = llvm.get_host_cpu_features()
@@ -176,6 +182,8 @@ def usable_instruction_sets() -> list[InstructionSet]:
 
 
 def choose_instruction_set(name: str | None) -> InstructionSet:
+    """Returns the set with this name or else GGUFLEET_INSTRUCTIONS, and by default the fastest."""
+    name = name or os.environ.get("GGUFLEET_INSTRUCTIONS") or None
     usable = usable_instruction_sets()
     if not usable:
         raise DeviceError("the CPU back end needs an x86-64 or a 64-bit Arm processor")
@@ -183,7 +191,10 @@ def choose_instruction_set(name: str | None) -> InstructionSet:
         if name in (None, candidate.name):
             return candidate
     names = ", ".join(candidate.name for candidate in usable)
-    raise DeviceError(f"this processor cannot run {name!r} instructions; choose from {names}")
+    raise DeviceError(
+        f"this processor cannot run {name!r} instructions; set GGUFLEET_INSTRUCTIONS to one of "
+        f"{names}"
+    )
 
 
 def _hardware_capabilities() -> int:
@@ -191,5 +202,5 @@ def _hardware_capabilities() -> int:
 
 
 def _signed(words: Value, signs: Value) -> Value:
-    """Each byte times the sign of another."""
+    """Multiplies each byte of `words` by the sign of that byte of `signs`."""
     return words.code.call("llvm.x86.avx2.psign.b", I8 * 32, words.view(I8), signs.view(I8))

@@ -87,17 +87,17 @@ class Value:
         raise TypeError("a Value is not known at compile time; use `where` or `Code.when`")
 
     def where(self, chosen: "Value", otherwise: Operand) -> "Value":
-        """Lane by lane, `chosen` if this condition holds."""
+        """Selects `chosen` in the lanes where this condition holds, and `otherwise` elsewhere."""
         a, b = self.code.match(chosen, otherwise)
         return self.code.emit(a.type, f"select {self}, {a}, {b}")
 
     def equals(self, other: Operand) -> "Value":
-        """Lane by lane, for integers."""
+        """Compares integers lane by lane."""
         a, b = self.code.match(self, other)
         return self.code.emit(BOOL * a.type.lanes, f"icmp eq {a}, {b.name}")
 
     def at_least(self, bound: Operand) -> "Value":
-        """The greater of the two. Like `at_most`, it keeps a NaN in `self` but not in `bound`."""
+        """Returns the greater. Like `at_most`, it keeps a NaN in `self` but not in `bound`."""
         a, b = self.code.match(self, bound)
         return (a < b).where(b, a)
 
@@ -112,7 +112,7 @@ class Value:
         return self.code.call(f"llvm.fmuladd.{suffix}", a.type, a, b, c)
 
     def to(self, element: Type) -> "Value":
-        """The same numbers in another type. Floats do not become integers this way."""
+        """Converts to another element type. For floats to integers, use maths.nearest."""
         wider = element.bits > self.type.bits
         if self.type.is_float:
             cast = "fpext" if wider else "fptrunc"
@@ -124,7 +124,7 @@ class Value:
         return self.code.emit(result, f"{cast} {self} to {result}")
 
     def view(self, element: Type) -> "Value":
-        """The same bits as elements of another type."""
+        """Reinterprets the bits as elements of another type."""
         result = element * (self.type.bits * self.type.lanes // element.bits)
         return self.code.emit(result, f"bitcast {self} to {result}")
 
@@ -132,7 +132,7 @@ class Value:
         return self.code.emit(self.type * 1, f"extractelement {self}, {self.code.value(index)}")
 
     def pick(self, lanes: Iterable[int]) -> "Value":
-        """A vector of the given lanes."""
+        """Returns a vector of the given lanes."""
         order = self.code.vector(I32, lanes)
         result = self.type * order.type.lanes
         return self.code.emit(result, f"shufflevector {self}, {self.type} poison, {order}")
@@ -150,7 +150,7 @@ class Value:
         return self.fold(lambda a, b: a + b)
 
     def load(self, type: Type, index: Operand = 0) -> "Value":
-        """What this pointer points to, or what lies `index` elements further."""
+        """Reads what this pointer points to, or what lies `index` elements further."""
         return self.code.emit(type, f"load {type}, {self + index * (type.bits // 8)}, align 1")
 
     def store(self, value: "Value", index: Operand = 0) -> None:
@@ -211,20 +211,20 @@ class Code:
         return self.emit(result, f"call {result} @{function}({_join(arguments)})")
 
     def allocate(self, type: Type, count: int) -> Value:
-        """Room on the stack."""
+        """Returns the address of `count` values on the stack."""
         address = self._new(POINTER)
         self._allocations.append(f"{address.name} = alloca {type}, i32 {count}, align 64")
         return address
 
     def table(self, words: Sequence[int]) -> Value:
-        """The address of constant 32-bit words. Equal tables share one."""
+        """Returns the address of constant 32-bit words. Equal tables share one."""
         text = f"[{len(words)} x i32] [{_join(f'i32 {word}' for word in words)}]"
         name = self._tables.setdefault(text, f"@table{len(self._tables)}")
         self._declarations[name] = f"{name} = private constant {text}, align 64"
         return Value(self, POINTER, name)
 
     def value(self, operand: Operand, type: Type = I64) -> Value:
-        """A number as a constant of `type`, or a Value with as many lanes as `type`."""
+        """Makes a number a constant of `type`, or broadcasts a Value to the lanes of `type`."""
         if not isinstance(operand, Value):
             return self.vector(type, [operand] * type.lanes)
         if operand.type.lanes == type.lanes:
@@ -238,7 +238,7 @@ class Code:
         return Value(self, element * len(texts), f"<{lanes}>" if len(texts) > 1 else texts[0])
 
     def match(self, first: Value, *others: Operand) -> list[Value]:
-        """The operands of one instruction."""
+        """Brings the operands of one instruction to a common type and count of lanes."""
         lanes = max(v.type.lanes for v in (first, *others) if isinstance(v, Value))
         type = I64 if first.type == POINTER else first.type * lanes
         return [self.value(operand, type) for operand in (first, *others)]
@@ -259,7 +259,7 @@ class Code:
             self._lines += [f"br label %{top}", f"{self._label()}:"]
 
     def range(self, start: Operand, end: Operand, step: int = 1) -> Iterator[Value]:
-        """Yields once: the index of a loop, whose body is what the caller then writes."""
+        """Emits a loop. It yields the index once, and what the caller then writes is the body."""
         index = Variable(self.value(start))
         with self.repeat_while(lambda: index.get() < end):
             yield index.get()

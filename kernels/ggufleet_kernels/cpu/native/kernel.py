@@ -35,7 +35,7 @@ class Kernel:
         return f"{self.function.__name__}{self.constants}{self.parameters}"
 
     def write(self, instructions: InstructionSet) -> Code:
-        """A function of (arguments, row, rows, part), where each argument takes 8 bytes."""
+        """Writes a function of (arguments, row, rows, part). Each argument takes 8 bytes."""
         code = Code(POINTER, I64, I64, I64)
         slots, *place = code.parameters
         arguments = {

@@ -15,12 +15,12 @@ def nearest(x: Value) -> Value:
 
 
 def max_abs(x: Value) -> Value:
-    """`max(abs(x))`, or NaN if there is one: as an integer, NaN is above infinity."""
+    """Returns `max(abs(x))`, or NaN if there is one, since as an integer NaN exceeds infinity."""
     return (x.view(I32) & 0x7FFFFFFF).fold(Value.at_least).view(F32)
 
 
 def exp(x: Value) -> Value:
-    """It is never infinite, and is 0 below -64, since subnormal numbers can be slow."""
+    """Returns exp, but never infinity, and 0 below -64, since subnormal numbers can be slow."""
     x = x.at_most(88)
     exponent = nearest(x * math.log2(math.e))
     whole = exponent.to(F32)
@@ -47,7 +47,7 @@ def softplus(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    """Its error is within 2e-7, but not relative to a result near 0."""
+    """Returns tanh with an absolute error below 2e-7."""
     small = exp(_minus_abs(x) * 2)
     size = (x.code.value(1, x.type) - small) / (small + 1)
     return (x < 0).where(size * -1, size)

@@ -45,19 +45,26 @@ def matmul(
 
     def accumulate(count: Operand, float_lanes: int) -> None:
         # Floats need several registers of sums, or each addition would wait for the last.
-        lanes = task.instructions.lanes if isinstance(format, Quantized) else float_lanes
+        lanes = task.instructions.lanes
+        height = (
+            lanes * task.instructions.dot_chains if isinstance(format, Quantized) else float_lanes
+        )
         for index in code.range(0, blocks):
             address = panel + index * (format.size * PANEL_ROWS)
             records = tile + index * count * (spans * record)
-            for first in code.range(0, PANEL_ROWS, lanes):
-                block = Block(task.instructions, address, first, lanes)
-                ahead = address + first * format.size + _AHEAD
+            for first in code.range(0, PANEL_ROWS, height):
+                ahead, own_sums = address + first * format.size + _AHEAD, sums + first * 4
                 if isinstance(format, Quantized):
-                    _add_groups(format, block, ahead, records, count, sums + first * 4)
+                    parts = [
+                        Block(task.instructions, address, first + offset, lanes)
+                        for offset in range(0, height, lanes)
+                    ]
+                    _add_groups(format, parts, ahead, records, count, own_sums)
                 else:
-                    _add_floats(format, block, ahead, records, count, sums + first * 4)
+                    block = Block(task.instructions, address, first, height)
+                    _add_floats(format, block, ahead, records, count, own_sums)
 
-    # The same code twice, since without the loop over rows it can be scheduled much better.
+    # The same code is written twice, since without the loop over rows it is scheduled much better.
     with code.when(count <= 1):
         accumulate(1, PANEL_ROWS)
     with code.when(count > 1):
@@ -71,25 +78,33 @@ def matmul(
 
 
 def _add_groups(
-    format: Quantized, block: Block, ahead: Value, records: Value, count: Operand, sums: Value
+    format: Quantized,
+    parts: list[Block],
+    ahead: Value,
+    records: Value,
+    count: Operand,
+    sums: Value,
 ) -> None:
-    code, instructions = sums.code, block.instructions
+    """Adds one block's share to the sums. `parts` are consecutive vectors of the panel's rows."""
+    code, instructions = sums.code, parts[0].instructions
     record_size = record_bytes(quantized=True)
     column = 0
-    for group in format.groups(block):
-        width = 4 * len(group.codes)
+    for groups in zip(*map(format.groups, parts), strict=True):
+        width = 4 * len(groups[0].codes)
         span, first = divmod(column, SPAN)
-        _prefetch(format, block, ahead, column, width)
+        _prefetch(format, len(parts) * instructions.lanes, ahead, column, width)
         for row in code.range(0, count):
             record = records + (row + count * span) * record_size
-            input_sum = record.load(F32, SUM[first, width])
-            dot = instructions.dot(group.codes, format.bits, record + first, input_sum)
-            scale, total = record.load(F32, SCALE), sums.load(dot.type, row * PANEL_ROWS)
-            if group.offset is None:
-                total = dot.fma(group.scale * scale, total)
-            else:
-                total = dot.fma(group.scale, group.offset * input_sum).fma(scale, total)
-            _put(sums, total, row, count)
+            input_sum, scale = record.load(F32, SUM[first, width]), record.load(F32, SCALE)
+            for part, group in enumerate(groups):
+                dot = instructions.dot(group.codes, format.bits, record + first, input_sum)
+                own_sums = sums + part * instructions.lanes * 4
+                total = own_sums.load(dot.type, row * PANEL_ROWS)
+                if group.offset is None:
+                    total = dot.fma(group.scale * scale, total)
+                else:
+                    total = dot.fma(group.scale, group.offset * input_sum).fma(scale, total)
+                _put(own_sums, total, row, count)
         column += width
 
 
@@ -97,7 +112,7 @@ def _add_floats(
     format: Floating, block: Block, ahead: Value, records: Value, count: Operand, sums: Value
 ) -> None:
     for first in range(0, SPAN, _FLOAT_GROUP):
-        _prefetch(format, block, ahead, first, _FLOAT_GROUP)
+        _prefetch(format, block.rows, ahead, first, _FLOAT_GROUP)
         weights = [format.column(block, first + i) for i in range(_FLOAT_GROUP)]
         for row in sums.code.range(0, count):
             record = records + row * record_bytes(quantized=False)
@@ -115,10 +130,10 @@ def _put(sums: Value, total: Value, row: Value, count: Operand) -> None:
 
 
 def _prefetch(
-    format: Floating | Quantized, block: Block, ahead: Value, column: int, width: int
+    format: Floating | Quantized, rows: int, ahead: Value, column: int, width: int
 ) -> None:
-    """Ask for as many bytes as these columns use, so that requests to memory go out evenly."""
-    share = format.size * block.rows
+    """Prefetches as many bytes as these columns use, so that requests to memory go out evenly."""
+    share = format.size * rows
     for offset in range(0, share, _LINE):
         if column <= offset * format.columns // share < column + width:
             (ahead + offset).prefetch()
