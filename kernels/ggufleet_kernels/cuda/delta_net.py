@@ -10,8 +10,6 @@ from ggufleet_kernels.cuda.program import Buffer, Define, Kernel
 from ggufleet_kernels.weights import DeltaNet
 
 _LANES = 8  # that share a column of state
-_SHORT_RESIDENT = 2
-_SHORT_LANE_COLUMNS = 4
 _LONG_LANE_COLUMNS = 2
 _CONVOLVERS = 256
 _LONG_LENGTH = 24
@@ -63,16 +61,18 @@ def delta_net(graph: GraphBuilder, x: Value, layer: DeltaNet) -> Value:
 def _short_runs(
     graph: GraphBuilder, layer: DeltaNet, defines: dict[str, Define], arguments: tuple[Buffer, ...]
 ) -> None:
-    places = _SHORT_RESIDENT * graph.target.multiprocessors
+    # A few sequences are bound by latency, so a head then gets twice the threads.
+    resident, lane_columns = (1, 2) if graph.sequences <= 8 else (2, 4)
+    places = resident * graph.target.multiprocessors
     kernel = Kernel.of(
         "delta_short",
         COLUMNS=layer.head_size,
-        LANE_COLUMNS=_SHORT_LANE_COLUMNS,
-        RESIDENT=_SHORT_RESIDENT,
+        LANE_COLUMNS=lane_columns,
+        RESIDENT=resident,
         **defines,
     )
     grid = min(graph.sequences * layer.heads, places), 1, 1
-    threads = layer.head_size // _SHORT_LANE_COLUMNS * _LANES
+    threads = layer.head_size // lane_columns * _LANES
     graph.launch("delta short runs", kernel, grid, threads, arguments)
 
 

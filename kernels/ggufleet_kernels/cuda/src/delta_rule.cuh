@@ -75,15 +75,6 @@ struct Layer {
   }
 };
 
-// As warp_reduce does for each, but side by side, so that their shuffles' latencies overlap.
-template <int WIDTH_IN_LANES, int COUNT>
-void add_across(float (&values)[COUNT]) {
-#pragma unroll
-  for (int step = WIDTH_IN_LANES / 2; step; step /= 2)
-#pragma unroll
-    for (float& value : values) value += __shfl_xor_sync(ALL_LANES, value, step);
-}
-
 // A position's q and k, a block's part of its v, and its gates.
 constexpr int TOKEN_SIZE = 2 * HEAD_SIZE + COLUMNS;
 struct alignas(16) Token {
@@ -94,7 +85,7 @@ struct alignas(16) Token {
 // Makes the Tokens of up to POSITIONS consecutive positions. The block's first TEAM threads call.
 template <int POSITIONS, int TEAM>
 struct Convolution {
-  static constexpr int WARPS = TEAM / 32, BATCH = ceil_div(3 * POSITIONS, WARPS) % 3 ? 2 : 3;
+  static constexpr int WARPS = TEAM / 32;
   static_assert(POSITIONS <= TEAM);
   alignas(16) half inputs[HISTORY + POSITIONS][TOKEN_SIZE + 16];  // 8 heads' betas and alphas too
   alignas(16) float weights[TAPS][TOKEN_SIZE];
@@ -130,7 +121,7 @@ struct Convolution {
     }
   }
 
-  // Waits for the inputs. A warp takes the q, k or v of a position, BATCH of them side by side.
+  // Waits for the inputs. A warp takes a position at a time.
   void convolve(int head, float2 decay, int count, Token* tokens) {
     asm volatile("cp.async.wait_all;" ::: "memory");
     sync_threads<TEAM>();
@@ -140,31 +131,30 @@ struct Convolution {
       const float softplus = alpha > 20 ? alpha : log1pf(expf(alpha));
       tokens[t].decay = expf(decay.x * softplus), tokens[t].beta = sigmoid(to_float2(logits[0]).x);
     }
-    auto width = [](int item) { return item % 3 == 2 ? COLUMNS : HEAD_SIZE; };
+    auto width = [](int part) { return part == 2 ? COLUMNS : HEAD_SIZE; };
+    auto element = [&](int part) { return part * HEAD_SIZE + min(4 * lane(), width(part) - 4); };
 #pragma unroll 1
-    for (int first = uniform_warp() * BATCH; first < 3 * count; first += BATCH * WARPS) {
-      float4 x[BATCH] = {};
-      float squares[BATCH];
+    for (int t = uniform_warp(); t < count; t += WARPS) {
+      float4 x[3] = {};
 #pragma unroll
-      for (int j = 0; j < BATCH; ++j) {
-        const int item = min(first + j, 3 * count - 1);
-        const int i = item % 3 * HEAD_SIZE + min(4 * lane(), width(item) - 4);
+      for (int part = 0; part < 3; ++part) {
 #pragma unroll
         for (int tap = 0; tap < TAPS; ++tap)
-          x[j] = fma(load<float4>(weights[tap] + i),
-                     to_float4(load<uint2>(inputs[item / 3 + tap] + i)), x[j]);
-        x[j] = silu(x[j]);
-        squares[j] = Layer::in_head() ? sum(x[j] * x[j]) : 0;
+          x[part] = fma(load<float4>(weights[tap] + element(part)),
+                        to_float4(load<uint2>(inputs[t + tap] + element(part))), x[part]);
+        x[part] = silu(x[part]);
       }
-      add_across<32>(squares);
+      // The first half of the warp adds up q's squares, and the second k's.
+      const float q = sum(x[0] * x[0]) * Layer::in_head(), k = sum(x[1] * x[1]) * Layer::in_head();
+      const bool upper = lane() & 16;
+      const float half_sum = (upper ? k : q) + __shfl_xor_sync(ALL_LANES, upper ? q : k, 16);
+      const float own = fast_inverse_root(warp_reduce<16>(half_sum, Add()) + 1e-6f);
+      const float other = __shfl_xor_sync(ALL_LANES, own, 16);
+      x[0] = x[0] * ((upper ? other : own) * fast_inverse_root(HEAD_SIZE));
+      x[1] = x[1] * (upper ? own : other);
 #pragma unroll
-      for (int j = 0; j < BATCH; ++j) {
-        const int item = first + j, part = item % 3;
-        const float unit = fast_inverse_root(squares[j] + 1e-6f);
-        const float factor = part == 0 ? unit * fast_inverse_root(HEAD_SIZE) : part == 1 ? unit : 1;
-        if (item < 3 * count && 4 * lane() < width(item))
-          store(tokens[item / 3].vectors + part * HEAD_SIZE + 4 * lane(), x[j] * factor);
-      }
+      for (int part = 0; part < 3; ++part)
+        if (4 * lane() < width(part)) store(tokens[t].vectors + element(part), x[part]);
     }
     sync_threads<TEAM>();
   }
@@ -176,10 +166,13 @@ struct State {
   Column columns[LANE_COLUMNS];
   int offset;  // in a slot's state
 
-  static int column() {
-    return threadIdx.x % STATE_THREADS / LANES * LANE_COLUMNS;
-  }  // its first, in the block
-  static int row(int vector) { return (vector * LANES + lane() % LANES) * 4; }
+  // Neighbouring lanes have the same rows, which halves the cost of their loads from shared memory.
+  // Those loads and the shuffles bound a prompt as much as its arithmetic does.
+  static int column() { return (warp() % (STATE_THREADS / 32) * 4 + lane() % 4) * LANE_COLUMNS; }
+  static int row(int vector) { return (vector * LANES + lane() / 4) * 4; }
+  // The column whose result this lane ends up with, as do RESULT_LANES - 1 others.
+  static constexpr int RESULT_LANES = LANES / LANE_COLUMNS;
+  static int result_column() { return column() + lane() / 4 / RESULT_LANES; }
 
   State(const Layer& layer, const RecurrentRun& run, int head, int first_column)
       : offset((head * HEAD_SIZE + first_column + column()) * HEAD_SIZE) {
@@ -216,12 +209,25 @@ struct State {
   // the same state, so each one's arithmetic fills the other's wait for its shuffles.
   template <bool UPDATE, bool ANSWER>
   void step(const Token* token, float* results) {
-    constexpr int ANSWERS = UPDATE * LANE_COLUMNS;
-    float sums[ANSWERS + ANSWER * LANE_COLUMNS];
+    float sums[LANE_COLUMNS], answers[LANE_COLUMNS];
     const float* k = token->vectors + HEAD_SIZE;
     if constexpr (UPDATE) multiply(k, sums);
-    if constexpr (ANSWER) multiply(token[-1].vectors, sums + ANSWERS);
-    add_across<LANES>(sums);
+    if constexpr (ANSWER) multiply(token[-1].vectors, answers);
+    // Both are summed as a butterfly. An answer is needed only once, so lanes swap halves of
+    // theirs.
+#pragma unroll
+    for (int apart = 16; apart >= 4; apart /= 2) {
+      const int kept = LANE_COLUMNS * apart / 32;
+#pragma unroll
+      for (int c = 0; c < LANE_COLUMNS; ++c) {
+        if (UPDATE) sums[c] += __shfl_xor_sync(ALL_LANES, sums[c], apart);
+        if (ANSWER && c < max(kept, 1)) {
+          const float low = answers[c], high = answers[c + kept];
+          const bool upper = lane() & apart;
+          answers[c] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, apart);
+        }
+      }
+    }
     if constexpr (UPDATE) {
       const float2 gates = load<float2>(&token->decay);
 #pragma unroll
@@ -233,12 +239,7 @@ struct State {
               fma(load<float4>(k + row(i)), {delta, delta, delta, delta}, columns[c][i] * gates.x);
       }
     }
-    if constexpr (ANSWER) {
-      float own = sums[ANSWERS];
-#pragma unroll
-      for (int c = 1; c < LANE_COLUMNS; ++c) own = lane() % LANES == c ? sums[ANSWERS + c] : own;
-      if (lane() % LANES < LANE_COLUMNS) *results = own;
-    }
+    if (ANSWER && lane() / 4 % RESULT_LANES == 0) *results = answers[0];
   }
 
   // Goes through the tokens of positions `from` to `to`, and writes the state wherever the run
@@ -247,7 +248,7 @@ struct State {
   void advance(const Layer& layer, const RecurrentRun& run, const Token* token, int from, int to,
                float* results) {
     const int start = run.start, settle = run.settle;
-    results += column() + lane() % LANES;
+    results += result_column();
     while (from < to) {
       int stop = from < settle ? min(to, settle) : to, slot = run.NO_SLOT;
 #pragma unroll
