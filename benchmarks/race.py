@@ -29,6 +29,11 @@ BARS = {
     "3b-Q8_0": {"pp2048": 2.5, "tg1": 1.5, "tg32": 2.5},
     "1b-Q8_0": {"pp2048": 3.0, "tg1": 1.6, "tg32": 2.5},
 }
+_USUAL_FILES = list(BARS)
+BARS |= {
+    name: {"pp2048": 2.5, "tg1": 1.5, "tg32": 2.5}
+    for name in ("gemma4-26b-Q4_K_M", "gemma4-31b-Q4_K_M", "gpt-oss-20b-MXFP4")
+}
 """The least that ggufleet's tokens a second may be on an H100, in times llama.cpp's."""
 
 _LARGE = ("pp2048", "tg1", "tg8", "tg32", "tg128")
@@ -40,11 +45,8 @@ FILES = {name: tuple(bars) for name, bars in BARS.items()} | {
     "qwen35-27b-Q4_K_M": _LARGE,
     "qwen35moe-35b-Q4_K_M": _LARGE,
     "gemma3-12b-Q4_K_M": _LARGE,
-    "gemma4-26b-Q4_K_M": _LARGE,
-    "gemma4-31b-Q4_K_M": _LARGE,
-    "gpt-oss-20b-MXFP4": _LARGE,
 }
-"""Each file's default cases. The files with no bar are large, and are raced only if named."""
+"""Each file's default cases. All but the usual files are raced only if named, as most are large."""
 
 
 def run(args: argparse.Namespace) -> Race:
@@ -101,7 +103,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--files", type=parse_files, default=list(BARS), help=f"of {', '.join(FILES)}")
+    add("--files", type=parse_files, default=_USUAL_FILES, help=f"of {', '.join(FILES)}")
     add("--cases", type=parse_cases, help="default: each file's usual ones")
     add("--repeats", type=int, default=3)
     add("--device", default="cuda")

@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
+from ggufleet.errors import DeviceError
 from ggufleet.hub import resolve_model
-from ggufleet_kernels.cpu.backend import CpuBackend
+from ggufleet_kernels.devices import open_backend
 from tests.driver import drive, log_softmax, read
 from tests.worker.model.oracles import transformers_logits
 
@@ -32,11 +33,15 @@ def original():
     return transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY, dtype=torch.float32)
 
 
-@pytest.fixture(scope="module")
-def driver():
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def driver(request):
     """Runs the F16 file that GGUFLEET_TEST_GRANITE names, or else our own conversion."""
+    try:
+        backend = open_backend(request.param)
+    except DeviceError as error:
+        pytest.skip(str(error))
     path = resolve_model(os.environ.get("GGUFLEET_TEST_GRANITE") or f"hf:{REPOSITORY}")
-    with drive(CpuBackend(), read(path, 1024), kv_tokens=1024) as driver:
+    with drive(backend, read(path, 1024), kv_tokens=1024) as driver:
         yield driver
 
 
