@@ -12,7 +12,6 @@ from ggufleet_kernels.weights import DeltaNet
 _LANES = 8  # that share a column of state
 _LONG_LANE_COLUMNS = 2
 _CONVOLVERS = 256
-_LONG_LENGTH = 24
 _LONG_UNROLL = 4
 
 
@@ -86,10 +85,11 @@ def _long_runs(
     arguments = *arguments, graph.storage.activations("delta results", width, 4)
     # Claiming all of the shared memory keeps two blocks from crowding one multiprocessor.
     shared = target.shared_per_block
+    length = 48 if shared > 200 * 1024 else 24  # positions in a stretch
     kernel = Kernel.of(
         "delta_long",
         CONVOLVERS=_CONVOLVERS,
-        LENGTH=_LONG_LENGTH,
+        LENGTH=length,
         UNROLL=_LONG_UNROLL,
         SHARED_BYTES=shared,
         **defines,
