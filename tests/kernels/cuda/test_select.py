@@ -16,6 +16,7 @@ from ggufleet.sampling import (
     make_sampling,
     noise_key,
     propose,
+    survives_masks,
 )
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.plan import Size
@@ -124,6 +125,23 @@ def test_bias_penalties_masks_and_scores_match_the_definition(cuda, tokens):
             expected = propose(logits, sampling, inputs, **extras)
             assert NONE_LEFT in expected["guess"]
             assert_same(select(driver, logits, sampling, inputs, **extras), expected, sampling)
+
+
+def test_a_guess_that_survives_masks_is_drawn_under_one(cuda):
+    random, tokens = np.random.default_rng(0), 128256
+    logits = 5 * random.standard_normal((64, tokens), np.float32)
+    sampling = make_sampling(64, key=range(64), temperature=0.8, top_p=0.95)
+    with selecting(cuda, tokens) as driver:
+        free = select(driver, logits, sampling)
+        allowed = random.random(logits.shape) < 0.5
+        np.put_along_axis(allowed, free["token"][:, :2], True, axis=1)
+        masks = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
+        sampling["mask"] = range(1, 65)
+        masked = select(driver, logits, sampling, masks=masks)
+    proved = [survives_masks(row, float(row["total"]), 0.8, 0, 0.95, 0) for row in free]
+    assert sum(proved) > 32
+    np.testing.assert_array_equal(masked["guess"][proved], free["guess"][proved])
+    np.testing.assert_array_equal(masked["logprob"][proved, :2], free["logprob"][proved, :2])
 
 
 def test_a_row_that_is_not_finite_fails_alone(cuda):

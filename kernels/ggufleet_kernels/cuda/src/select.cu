@@ -85,13 +85,14 @@ inline void summarize(Slice& slice, const float* raw, const float* logits, const
   auto base_of = [](Ranked r) { return value_of(r) == -INFINITY ? 0 : value_of(r); };
   const float raw_base = base_of(raw_top), base = base_of(top);
   float raw_sum = 0, weight = 0;  // NaN if any logit is NaN or +inf
-  Ranked best = Draw::floor();
+  // Scores are relative to the model's own top logit, so that no mask changes how they round.
+  Ranked best = ranked((base - raw_base) * draw.inverse_temperature - 3, token_of(top));
   each_logit(raw, slice_begin(), slice_end(),
              [&](int, float logit) { raw_sum += __expf(logit - raw_base); });
   if (!draw.greedy)
     each_logit(logits, slice_begin(), slice_end(), [&](int token, float logit) {
       weight += draw.weight(logit, base);
-      draw.contend(best, token, logit, base);
+      draw.contend(best, token, logit, raw_base);
     });
   raw_sum = block_reduce(raw_sum, Add()), weight = block_reduce(weight, Add()),
   best = block_reduce(best, Max());
