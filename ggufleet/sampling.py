@@ -24,6 +24,7 @@ reaches an allowed token, in about log(vocabulary) links at worst and in one or 
 """
 
 import math
+import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -116,6 +117,8 @@ NO_MASKS = np.empty((0, 0), np.uint32)
 
 _NO_INPUTS = np.empty(0, np.int32)
 _SLACK = 1.001  # covers float32's rounding of the noise, many times over
+_ONE_SAMPLING = struct.Struct("<Q 4x f i 5f 20x i")
+_LEAST_GAP = float(np.finfo(np.float32).tiny)
 _PROOF_MARGIN = 1e-3  # far more than a device's rounding can move a share of probability
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -127,11 +130,28 @@ def make_sampling(
     sampling = np.zeros(rows, SAMPLING)
     least = np.asarray(min_p, np.float32).astype(float)  # as the wire carries it
     gap = -np.log(np.where(least > 0, least, 1))
-    sampling["max_gap"] = np.maximum(gap, np.finfo(np.float32).tiny) * (least > 0)
+    sampling["max_gap"] = np.maximum(gap, _LEAST_GAP) * (least > 0)
     sampling["top_p"] = top_p
     for name, value in fields.items():
         sampling[name] = value
     return sampling
+
+
+def pack_sampling(
+    key: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    penalties: tuple[float, float, float] = (0, 0, 0),
+    alternatives: int = 0,
+) -> bytes:
+    """The bytes of one record of `make_sampling`, in a tenth of the time. `min_p` is a float32.
+
+    `penalties` are those of repetition, frequency and presence.
+    """
+    max_gap = max(-math.log(min_p), _LEAST_GAP) if min_p else 0
+    return _ONE_SAMPLING.pack(key, temperature, top_k, top_p, max_gap, *penalties, alternatives)
 
 
 def check_sampling(temperature: float, top_k: int, top_p: float, min_p: float = 0) -> None:
@@ -172,7 +192,7 @@ def check_bias(logit_bias: Mapping[int, float], vocabulary_size: int) -> None:
 
 def noise_key(seed: int, choice: int = 0) -> int:
     """The key of one reply's noise. `choice` tells apart several replies to one request."""
-    return int(_mix64(_mix64(np.array([seed], np.uint64) + _GOLDEN) + np.uint64(choice))[0])
+    return _mix64_one(_mix64_one(seed + int(_GOLDEN)) + choice)
 
 
 def noise(sampling: NDArray[np.void], tokens: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -239,6 +259,8 @@ def choose(
     Of `sampling` it reads only the key, the position, the temperature, top-k, top-p and min-p.
     """
     tokens, logits, temperature = shortlists["token"], shortlists["logit"], sampling["temperature"]
+    if not any(temperature.tolist()):
+        return tokens[:, 0], shortlists["logprob"][:, 0]
     scaled = (logits - logits[:, :1]) * _inverse(temperature)[:, None]
     allowed = (tokens != NO_TOKEN) & _allowed(
         shortlists["rank"], shortlists["mass_above"], scaled, sampling[:, None]
@@ -393,6 +415,14 @@ def _mix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
+
+
+def _mix64_one(x: int) -> int:
+    """`_mix64` of one number, which NumPy takes ten times as long for."""
+    x %= 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
 
 
 def _mix32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -20,6 +20,7 @@ from ggufleet.sampling import (
     make_sampling,
     noise,
     noise_key,
+    pack_sampling,
     propose,
     survives_masks,
 )
@@ -409,3 +410,20 @@ def test_a_guess_that_survives_masks_is_the_draw_under_any_that_allows_it():
         assert set(tokens) == {free["guess"]}
         assert set(logprobs) == {free["logprob"][1]}
     assert 0.6 < np.mean(verdicts) < 0.9
+
+
+@pytest.mark.parametrize("min_p", [0, 0.05, 1])
+def test_one_record_packs_as_many_do(min_p):
+    record = make_sampling(
+        key=2**64 - 1,
+        temperature=0.7,
+        top_k=3,
+        top_p=0.9,
+        min_p=min_p,
+        repetition_penalty=1.1,
+        frequency_penalty=0.2,
+        presence_penalty=0.3,
+        alternatives=5,
+    )
+    packed = pack_sampling(2**64 - 1, 0.7, 3, 0.9, float(np.float32(min_p)), (1.1, 0.2, 0.3), 5)
+    assert packed == record.tobytes()

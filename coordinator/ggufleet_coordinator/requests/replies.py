@@ -38,6 +38,11 @@ class Replies:
         for generation in self._open:
             generation.cancel()
 
+    @property
+    def finished(self) -> bool:
+        """Whether the last piece has been handed out."""
+        return not self._open
+
     def __aiter__(self) -> Self:
         return self
 

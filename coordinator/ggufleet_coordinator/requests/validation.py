@@ -177,11 +177,12 @@ def _check_tools(request: api.ChatRequest | api.StreamChatRequest) -> None:
 
 
 def check_token_ids(field: str, ids: Sequence[int], vocabulary_size: int) -> None:
-    array = np.asarray(ids)
+    array = np.asarray(ids, np.int32)
+    if not len(array) or int(array[array.view(np.uint32).argmax()]) in range(vocabulary_size):
+        return  # As an unsigned number, a negative id would have been the highest.
     outside = (array < 0) | (array >= vocabulary_size)
-    if outside.any():
-        index = int(outside.argmax())
-        _check_range(f"{field}[{index}]", ids[index], 0, vocabulary_size - 1)
+    index = int(outside.argmax())
+    _check_range(f"{field}[{index}]", ids[index], 0, vocabulary_size - 1)
 
 
 def _check_stops(stops: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import INTERNAL_ERROR, ServerError
-from ggufleet.sampling import NO_TOKEN, SAMPLING, SHORTLIST, choose, make_sampling
+from ggufleet.sampling import NO_TOKEN, SAMPLING, SHORTLIST, choose, pack_sampling
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.workers.masking import Masking
@@ -26,6 +26,9 @@ _START_TOKENS_PER_MESSAGE = 2**20
 
 _COMMIT_SECONDS = 0.05
 """The longest that a commit waits. A worker need not use all of the run-ahead that it is given."""
+
+_RELEASE_SECONDS = 0.001
+"""A release waits this long, so that the reply's last piece leaves first."""
 
 _NO_SAMPLING = bytes(SAMPLING.itemsize)
 
@@ -123,13 +126,9 @@ class Link:
         An `exclusive` run lasts until the sequence is past all that a lost worker can have guessed.
         """
         start = sequence.start
-        sampling = make_sampling(
-            key=start.noise_key,
-            temperature=start.temperature,
-            top_k=start.top_k,
-            top_p=start.top_p,
-            min_p=start.min_p,
-        ).tobytes()
+        sampling = pack_sampling(
+            start.noise_key, start.temperature, start.top_k, start.top_p, start.min_p
+        )
         exclusive_until = sequence.length + self._run_ahead + 1 if exclusive else 0
         masking = None
         if start.masked and sequence.length < sequence.max_length:
@@ -279,7 +278,7 @@ class Link:
         if not self._unstarted.pop(seat.id, None):
             self._vacated += 1
             self._unsettled[seat.id] = seat
-            self._commands_due.set()
+            asyncio.get_running_loop().call_later(_RELEASE_SECONDS, self._commands_due.set)
             self.on_leave(self, seat.sequence, cleared)
 
     def _add_starts(self, commands: wire.AttachRequest) -> None:

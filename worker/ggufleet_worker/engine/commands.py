@@ -11,7 +11,7 @@ from ggufleet.sampling import (
     check_bias,
     check_penalties,
     check_sampling,
-    make_sampling,
+    pack_sampling,
 )
 from ggufleet.v1.worker_pb2 import AfterMask, Mask, Rewind, Start
 from ggufleet_worker.scheduler.adjustments import Adjustments
@@ -33,23 +33,18 @@ def read_start(
     for point in start.branch_points:
         _check_count("a branch point", point, len(start.tokens))
     tokens = np.array(start.tokens, np.int32)
-    for token in (tokens.min(), tokens.max()):
-        _check_token("tokens", token, vocabulary_size)
+    highest = tokens.view(np.uint32).argmax()  # A negative id reads as higher than any other.
+    _check_token("tokens", int(tokens[highest]), vocabulary_size)
     stop_ids = frozenset(start.stop_ids)
     for token in stop_ids:
         _check_token("stop_ids", token, vocabulary_size)
 
     prompt = tokens[: len(tokens) - start.reply_length]
-    sampling = make_sampling(
-        key=start.noise_key,
-        temperature=start.temperature,
-        top_k=start.top_k,
-        top_p=start.top_p,
-        min_p=start.min_p,
-        repetition_penalty=0 if start.repetition_penalty == 1 else start.repetition_penalty,
-        frequency_penalty=start.frequency_penalty,
-        presence_penalty=start.presence_penalty,
-        alternatives=start.alternatives,
+    repetition = 0 if start.repetition_penalty == 1 else start.repetition_penalty
+    penalties = repetition, start.frequency_penalty, start.presence_penalty
+    cuts = start.top_k, start.top_p, start.min_p
+    sampling = pack_sampling(
+        start.noise_key, start.temperature, *cuts, penalties, start.alternatives
     )
     return Sequence(
         stream=stream,
@@ -58,7 +53,7 @@ def read_start(
         max_length=start.max_length,
         stop_ids=stop_ids,
         run_ahead=start.run_ahead,
-        sampling=sampling.tobytes(),
+        sampling=sampling,
         arrival=arrival,
         adjustments=_adjustments(start, prompt),
         masked=start.masked,

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.errors import RequestError
+from ggufleet.step import Step
 from ggufleet.v1.worker_pb2 import (
     AFTER_MASK_RUN_MASKED,
     AttachRequest,
@@ -125,11 +126,7 @@ class Engine:
         while not self._stopped:
             self.rounds += 1
             # The next step is on the device before the last is read, so the device never waits.
-            batch = self.scheduler.schedule()
-            if batch:
-                if not previous:
-                    self.meter.restart()
-                self.backend.submit(batch.step)
+            batch = self.scheduler.schedule(self.backend.submit if previous else self._submit_first)
             if previous:
                 self._finish(previous, waited)
             elif not batch:
@@ -147,6 +144,10 @@ class Engine:
                 self._masks_due.clear()
             for _ in range(self._inbox.qsize()):
                 self._inbox.get()()
+
+    def _submit_first(self, step: Step) -> None:
+        self.meter.restart()
+        self.backend.submit(step)
 
     def _finish(self, batch: Batch, waited: float) -> None:
         began = time.perf_counter()

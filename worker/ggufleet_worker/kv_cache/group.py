@@ -45,7 +45,9 @@ class CachedSequence:
             keys.append(key)
 
     def key_at(self, length: int) -> bytes:
-        """Names the first `length` tokens, a whole number of pages."""
+        """Names the first `length` tokens, a whole number of pages, all committed."""
+        if length > len(self.keys) * PAGE_TOKENS:
+            self.extend_keys(length)
         return self.keys[length // PAGE_TOKENS - 1]
 
 

@@ -47,8 +47,6 @@ class KvCacheManager:
         """Start it after its longest hit, up to `reusable` tokens. False if there is no room."""
         if not self._prefix_cache:
             reusable = 0
-        else:
-            sequence.extend_keys(sequence.committed)
         shared = hit = self._groups[0].longest_hit(sequence, reusable)
         # A hit that one group shortens may be out of another's reach, so ask until all agree.
         others, agreeing = islice(cycle(self._groups), 1, None), 1

@@ -72,12 +72,14 @@ class FullPages:
 
     def _cover(self, table: PageTable, length: int) -> int | None:
         held = (table.first + len(table.pages)) // self.shape.pages
-        while held * self._size < length:
-            if not self.pool.free:
-                return None
-            self._append(table, self.pool.take())
-            held += 1
-        return held * self._size
+        wanted = max(-(-length // self._size) - held, 0)
+        blocks = [self.pool.take() for _ in range(min(wanted, self.pool.free))]
+        if self.shape.pages == 1:
+            table.pages.extend(blocks)
+        else:
+            for block in blocks:
+                self._append(table, block)
+        return (held + wanted) * self._size if len(blocks) == wanted else None
 
     def _append(self, table: PageTable, block: int) -> None:
         table.pages.extend(range(block * self.shape.pages, (block + 1) * self.shape.pages))

@@ -5,11 +5,12 @@ under one budget of rows a step, and the run that gets there proposes the next t
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ggufleet.sampling import NO_TOKEN
-from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS
+from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS, Step
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.batch import Batch, Scoring, lay_out
 from ggufleet_worker.scheduler.sequence import Sequence
@@ -122,8 +123,11 @@ class Scheduler:
         else:
             (self.held if sequence in self.held else self.waiting).remove(sequence)
 
-    def schedule(self) -> Batch | None:
-        """The next step, or None if nothing can run until a command or a result arrives."""
+    def schedule(self, submit: Callable[[Step], object] = lambda _: None) -> Batch | None:
+        """The next step, or None if nothing can run until a command or a result arrives.
+
+        `submit` gets the step before its prompts are hashed, so that the device need not wait.
+        """
         self._adjustment_room = self._limits.adjustments
         decoding, behind = self._decoding()
         # A step lasts as long as its rows take, and every decoding sequence waits that long.
@@ -148,6 +152,7 @@ class Scheduler:
 
         self._steps += 1
         batch = lay_out(self._steps, decoding, chunks, self.cache)
+        submit(batch.step)
         for sequence in chunks:  # only now, lest a page be shared within the step that fills it
             self.cache.publish(sequence)
         return batch

@@ -90,6 +90,7 @@ async def _stream(exchange: Exchange, prompt: _Prompt, options: bodies.StreamOpt
         heading = answers.heading(prompt.choices.prefix, prompt.choices.chunk_kind, replies.model)
         if options.include_usage:
             heading["usage"] = None
+        events: list[Json | bytes] = []
         openings = prompt.choices.openings()
         async for piece in replies:
             if options.include_usage:
@@ -97,12 +98,15 @@ async def _stream(exchange: Exchange, prompt: _Prompt, options: bodies.StreamOpt
                 if options.continuous_usage_stats:
                     heading["usage"] = usage.json()
             if openings:
-                await exchange.send_events([heading | {"choices": [each]} for each in openings])
+                events += [heading | {"choices": [each]} for each in openings]
                 openings = []
             slow = _logprob_count(piece) > _INLINE_TOKENS
-            await exchange.send_events([await run(partial(write, piece), slow=slow)])
+            events.append(await asyncio.to_thread(write, piece) if slow else write(piece))
+            if not replies.finished:  # The last piece shares its write with the stream's end.
+                await exchange.send_events(events)
+                events = []
     total = [heading | {"choices": [], "usage": usage.json()}] if options.include_usage else []
-    await exchange.send_events([*total, b"[DONE]"], last=True)
+    await exchange.send_events([*events, *total, b"[DONE]"], last=True)
 
 
 def _logprob_count(reply: api.Reply) -> int:
