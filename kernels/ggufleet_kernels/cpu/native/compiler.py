@@ -8,7 +8,8 @@ from typing import Any
 
 from llvmlite import binding as llvm  # type: ignore[import-untyped]
 
-from ggufleet.step import PAGE_TOKENS
+from ggufleet import step
+from ggufleet_kernels import grids
 from ggufleet_kernels.code_cache import cached
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.native.kernel import Kernel
@@ -33,7 +34,7 @@ def assembly(kernel: Kernel, instructions: InstructionSet) -> str:
 def _load(kernel: Kernel, instructions: InstructionSet) -> tuple[int, Any]:
     """Returns the kernel's address, and the LLVM engine that owns its code."""
     name, machine = kernel.function.__name__, _machine(instructions)
-    key = kernel, instructions, machine.triple, llvm.llvm_version_info, _sources(), PAGE_TOKENS
+    key = kernel, instructions, machine.triple, llvm.llvm_version_info, _sources()
     binary = cached(
         name, repr(key), lambda: machine.emit_object(_optimized(kernel, instructions, machine))
     )
@@ -66,5 +67,6 @@ def _optimized(kernel: Kernel, instructions: InstructionSet, machine: Any) -> An
 
 @functools.cache
 def _sources() -> str:
-    paths = sorted(Path(__file__).parent.glob("*.py"))
+    """Returns a hash of the kernels, and of the modules whose constants they build in."""
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(step.__file__), Path(grids.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
