@@ -20,7 +20,7 @@ class TaskLimits(NamedTuple):
     """What a cache group's attention kernel asks of a step's tasks."""
 
     rows: int  # the most tokens in one
-    fill: int  # how many of one length keep the GPU busy to the end
+    fill: int  # how many make one wave of blocks
 
 
 def most_parts(capacity: Capacity) -> int:

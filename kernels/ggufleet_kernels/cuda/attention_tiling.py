@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.backend import Capacity, KvType
+from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.cache_shape import head_page_bytes
 from ggufleet_kernels.cuda.attention_tasks import TaskLimits
 from ggufleet_kernels.cuda.layout import ceil_div
@@ -14,7 +14,7 @@ from ggufleet_kernels.weights import Attention
 
 _SLICE = 256  # the most of a head that src/heads.cuh caches in one piece
 _TILE_PAGES = 4
-_ALWAYS_SPLIT = 1 << 20
+_SMALL_STEP = 128  # rows
 _WARPGROUPS = {64: 3, 128: 2, 256: 2, 512: 2}  # of src/attention_prompts.cu, by head size
 
 
@@ -31,7 +31,7 @@ class AttentionTiling:
 def tile_attention(
     attention: Attention, kv_type: KvType, rows: int, decoding: bool, target: Target
 ) -> AttentionTiling:
-    """For a step of up to `rows` rows. `limits` is the same for any number."""
+    """For a step of up to `rows` rows."""
     size, group = attention.head_size, attention.heads // attention.kv_heads
     if size not in (*range(16, _SLICE + 1, 16), 2 * _SLICE) or group > _block_rows(size):
         raise DeviceError(
@@ -39,7 +39,9 @@ def tile_attention(
             "up to 64 heads of a multiple of 16 up to 256, or up to 16 of 512; use --device cpu"
         )
     decoding = decoding and group <= 16
-    if target.hopper and not decoding and kv_type == "f16" and size in _WARPGROUPS:
+    # A small step is mostly short runs, which prefer more and smaller blocks, unless those spill.
+    large = not decoding and (rows > _SMALL_STEP or size > 128)
+    if large and target.hopper and kv_type == "f16" and size in _WARPGROUPS:
         return _warp_specialized(attention, target)
 
     # As many as registers allow. A few decoding rows would rather have a deeper ring.
@@ -57,25 +59,25 @@ def tile_attention(
         "SLOTS": slots,
         "RESIDENT": resident,
     }
-    limits = TaskLimits(1 if decoding else _block_rows(size) // group, _ALWAYS_SPLIT)
+    fill = ceil_div(resident * target.multiprocessors, attention.kv_heads)
+    limits = TaskLimits(1 if decoding else _block_rows(size) // group, fill)
     return AttentionTiling("attention", limits, 128, resident, fixed + slots * slot, defines)
 
 
 def task_limits(
     windows: Sequence[int | None],
     layers: Sequence[Attention],
-    capacity: Capacity,
+    kv_type: KvType,
+    rows: int,
     decoding: bool,
     target: Target,
 ) -> dict[int | None, TaskLimits]:
     """For each cache group, by its window. Its layers share their tasks."""
-    limits = dict.fromkeys(windows, TaskLimits(capacity.batch_tokens, 1))
+    limits = dict.fromkeys(windows, TaskLimits(rows, 1))
     for layer in layers:
-        own = tile_attention(
-            layer, capacity.kv_type, capacity.batch_tokens, decoding, target
-        ).limits
-        rows, fill = limits[layer.window]
-        limits[layer.window] = TaskLimits(min(rows, own.rows), max(fill, own.fill))
+        own = tile_attention(layer, kv_type, rows, decoding, target).limits
+        others = limits[layer.window]
+        limits[layer.window] = TaskLimits(min(others.rows, own.rows), max(others.fill, own.fill))
     return limits
 
 
@@ -99,6 +101,5 @@ def _warp_specialized(attention: Attention, target: Target) -> AttentionTiling:
         "STAGES": stages,
     }
     threads, shared_bytes = 128 * (warpgroups + 1), fixed + stages * stage
-    # A block here loads several times its share of the bandwidth, so one wave is enough.
     limits = TaskLimits(rows // group, ceil_div(target.multiprocessors, attention.kv_heads))
     return AttentionTiling("attention_prompts", limits, threads, 1, shared_bytes, defines)

@@ -84,7 +84,7 @@ class CudaBackend:
         size = Size.of(step)
         words = pack_step(
             step,
-            self.plan.task_limits[size.decoding],
+            self.plan.task_limits[size],
             most_parts(capacity),
             half * capacity.sequences,
             inputs,

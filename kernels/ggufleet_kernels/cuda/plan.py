@@ -58,8 +58,8 @@ class Plan:
             recorder.select(self.logits)
             self.launches[size] = recorder.graph.launches
         self.task_limits = {
-            decoding: task_limits(shape.windows, inventory.attentions, capacity, decoding, target)
-            for decoding in most_rows
+            size: task_limits(shape.windows, inventory.attentions, capacity.kv_type, *size, target)
+            for size in sizes
         }
 
     def kernels(self) -> set[Kernel]:
