@@ -80,6 +80,9 @@ class Metrics:
         self.grammar_misses = counter(
             "ggufleet_grammar_misses", "Tokens that ran ahead of a grammar and were drawn again."
         )
+        self.preemptions = counter(
+            "ggufleet_preemptions", "Replies taken off a worker for others, by reason.", "reason"
+        )
         self.failovers = counter("ggufleet_failovers", "Requests that moved from a lost worker.")
         self.sessions = Counter(
             "ggufleet_sessions",
@@ -128,6 +131,9 @@ class ModelMetrics:
         self.finished = {outcome: metrics.finished.labels(name, outcome) for outcome in OUTCOMES}
         self.rewinds = metrics.rewinds.labels(name)
         self.grammar_misses = metrics.grammar_misses.labels(name)
+        self.preemptions = {
+            reason: metrics.preemptions.labels(name, reason) for reason in ("share", "stalled")
+        }
         self.failovers = metrics.failovers.labels(name)
         self.prompt_length = metrics.prompt_length.labels(name)
         self.reply_length = metrics.reply_length.labels(name)

@@ -1,17 +1,19 @@
 """Tokens, API keys and TLS. Secrets come from files, and no message here ever quotes one."""
 
 import hashlib
-import hmac
 import ipaddress
 import re
 import socket
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from ggufleet.errors import GgufleetError
+from ggufleet.rpc.policy import Policy, is_option, read_option
 
 _SECRET = re.compile(r"[!-~]{1,1024}")  # what a header can carry
 _MAX_FILE_BYTES = 2**24
@@ -21,15 +23,23 @@ _DATE_FAULTS = {9: "is not valid yet", 10: "has expired"}  # by OpenSSL's codes
 class Keys:
     """Holds secrets by name. A check takes the same time however close a guess comes."""
 
-    def __init__(self, secrets: Mapping[str, str]) -> None:
-        self._digests = {name: _digest(secret) for name, secret in secrets.items()}
+    def __init__(
+        self,
+        secrets: Mapping[str, str | Sequence[str]],
+        policies: Mapping[str, Policy] | None = None,
+    ) -> None:
+        # Looking a digest up can betray only that digest, which tells nothing of a secret.
+        self._names = {
+            _digest(secret): name
+            for name, own in secrets.items()
+            for secret in ([own] if isinstance(own, str) else own)
+        }
+        self.policies = {name: (policies or {}).get(name, Policy()) for name in secrets}
 
     def identify(self, authorization: str | None) -> str | None:
         """The name of the secret in an Authorization header, "Bearer SECRET". None if unknown."""
         scheme, _, secret = (authorization or "").partition(" ")
-        digest = _digest(secret.strip())
-        names = [name for name, own in self._digests.items() if hmac.compare_digest(own, digest)]
-        return names[0] if names and scheme.lower() == "bearer" else None
+        return self._names.get(_digest(secret.strip())) if scheme.lower() == "bearer" else None
 
 
 def is_secret(text: str) -> bool:
@@ -59,23 +69,36 @@ def read_token(path: Path) -> str:
 
 
 def read_keys(path: Path) -> Keys:
-    """Read the file of --api-keys-file: `NAME KEY` lines, blank ones and # comments."""
-    secrets: dict[str, str] = {}
+    """Read the file of --api-keys-file: `NAME KEY [OPTION=VALUE ...]` lines, and # comments.
+
+    A name may have several lines, each with a key. Its options may stand on any of them.
+    """
+    secrets: dict[str, list[str]] = {}
+    options: dict[str, dict[str, Any]] = {}
+    seen: set[str] = set()
     for number, line in enumerate(_read(path, "--api-keys-file").split("\n"), 1):
         words = line.split()
         if not words or words[0].startswith("#"):
             continue
         where = f"line {number} of --api-keys-file {path}"
-        if len(words) != 2 or not all(map(_SECRET.fullmatch, words)):
+        if len(words) < 2 or not all(map(_SECRET.fullmatch, words[:2])):
             raise GgufleetError(
                 f"{where} must be a name and a key: two words in ASCII, saved as UTF-8"
             )
-        if words[0] in secrets or words[1] in secrets.values():
-            raise GgufleetError(f"{where} repeats a name or a key; give each once")
-        secrets[words[0]] = words[1]
+        name, secret, *rest = words
+        if secret in seen:
+            raise GgufleetError(f"{where} repeats a key; give each once")
+        if is_option(secret):
+            raise GgufleetError(f"{where} has an option in place of its key; put the key first")
+        seen.add(secret)
+        secrets.setdefault(name, []).append(secret)
+        for word in takewhile(lambda each: not each.startswith("#"), rest):
+            option, value = read_option(word, where)
+            if options.setdefault(name, {}).setdefault(option, value) != value:
+                raise GgufleetError(f"{where} gives its caller a second {option}; keep one")
     if not secrets:
         raise GgufleetError(f"--api-keys-file {path} holds no key; add a line `NAME KEY`")
-    return Keys(secrets)
+    return Keys(secrets, {name: Policy(**own) for name, own in options.items()})
 
 
 def server_credentials(

@@ -190,6 +190,7 @@ class Start(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     BRANCH_POINTS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the coordinator, and never used twice on a stream."""
     max_length: _builtins.int
@@ -233,6 +234,10 @@ class Start(_message.Message):
     """For the worker's log lines about this sequence. They keep its first 128 characters."""
     exclusive: _builtins.bool
     """Whether it is suspected of killing workers, and must run alone: see Turn."""
+    priority: _builtins.int
+    """A higher one is admitted sooner, and its prompt gets a step's rows first. It changes no token.
+    A worker that does not know this field serves in order of arrival.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The committed tokens so far, at least one."""
@@ -277,10 +282,11 @@ class Start(_message.Message):
         request_id: _builtins.str = ...,
         exclusive: _builtins.bool = ...,
         branch_points: _abc.Iterable[_builtins.int] | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "branch_points", b"branch_points", "cache_salt", b"cache_salt", "exclusive", b"exclusive", "frequency_penalty", b"frequency_penalty", "id", b"id", "logit_bias", b"logit_bias", "masked", b"masked", "max_length", b"max_length", "min_p", b"min_p", "noise_key", b"noise_key", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "reply_length", b"reply_length", "request_id", b"request_id", "run_ahead", b"run_ahead", "score_alternatives", b"score_alternatives", "score_from", b"score_from", "stop_ids", b"stop_ids", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "branch_points", b"branch_points", "cache_salt", b"cache_salt", "exclusive", b"exclusive", "frequency_penalty", b"frequency_penalty", "id", b"id", "logit_bias", b"logit_bias", "masked", b"masked", "max_length", b"max_length", "min_p", b"min_p", "noise_key", b"noise_key", "presence_penalty", b"presence_penalty", "priority", b"priority", "repetition_penalty", b"repetition_penalty", "reply_length", b"reply_length", "request_id", b"request_id", "run_ahead", b"run_ahead", "score_alternatives", b"score_alternatives", "score_from", b"score_from", "stop_ids", b"stop_ids", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

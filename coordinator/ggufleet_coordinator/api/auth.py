@@ -4,6 +4,7 @@ import contextlib
 import logging
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from grpc import StatusCode
@@ -12,6 +13,7 @@ from ggufleet.rpc.credentials import check_exposure, read_keys
 from ggufleet.rpc.status import STATUS_CODES, UnauthenticatedError, check_request_id
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.requests.context import RequestContext, current_request
+from ggufleet_coordinator.requests.rates import Rate
 from ggufleet_coordinator.settings import CoordinatorSettings
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,9 @@ class Gate:
             settings.host, guarded=bool(path), insecure=settings.insecure, cure="--api-keys-file"
         )
         self._keys = read_keys(path) if path else None
+        self._rates = defaultdict[str, tuple[Rate, Rate]](
+            lambda: (Rate("requests"), Rate("tokens"))
+        )
         statuses = {*STATUS_CODES.values(), *_ROUTINE}
         self._ended = {each: metrics.requests.labels(each.name) for each in statuses}
         self._refused = {each: metrics.refusals.labels(why) for each, why in _REFUSALS.items()}
@@ -53,6 +58,9 @@ class Gate:
             yield call
         finally:
             current_request.reset(earlier)
+            if call.token_rate:
+                used = sum(usage.computed_tokens for usage in call.usages)
+                call.token_rate.spend(used - call.prepaid_tokens)
             self._ended[call.status].inc()
             if call.status in self._refused:
                 self._refused[call.status].inc()
@@ -78,6 +86,14 @@ class Gate:
                 else "there is no API key; give one as api_key, or as `Authorization: Bearer KEY`"
             )
         call.caller = caller
+        if self._keys:
+            call.policy = policy = self._keys.policies[caller]
+            calls, call.token_rate = self._rates[caller]
+            calls.limit, call.token_rate.limit = (
+                policy.requests_per_minute,
+                policy.tokens_per_minute,
+            )
+            calls.admit(1)
 
     def identify(self, authorization: str | None) -> str | None:
         """The caller's name, or None for a stranger."""

@@ -1,27 +1,20 @@
-"""Which requests may wait for a model, and which goes to a worker next.
+"""Which requests may wait for a model. Those that may go on to its FairQueue."""
 
-A worker serves in order of arrival. So it is given only what it can run, and a little more to keep
-it busy. The rest waits here, where callers take turns.
-"""
-
-import asyncio
+import itertools
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
 from ggufleet.rpc.status import OverloadedError
+from ggufleet.step import PAGE_TOKENS
+from ggufleet_coordinator.requests.context import RequestContext
+from ggufleet_coordinator.requests.fair_queue import FairQueue
 from ggufleet_coordinator.requests.generation import Generation
+from ggufleet_coordinator.requests.usage import Usage
 from ggufleet_coordinator.workers.pools import Pool
-
-_SPARE_SHARE = 8
-_LEAST_SPARE = 2
-"""Full workers may also hold an eighth of their capacity in sequences that have yet to begin."""
-
-_RECHECK_SECONDS = 0.1
-"""How soon a queue finds out that workers have come or gone."""
+from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _LEAST_RETRY_SECONDS = 0.1
 _MOST_RETRY_SECONDS = 30.0
@@ -33,145 +26,129 @@ class Ticket:
 
     queue: "RequestQueue"
     pool: Pool
-    caller: str
-    arrival: float = field(default_factory=time.monotonic)
-    pending: list[Generation] = field(default_factory=list)
-    """The request's choices that have no token yet."""
-    placed: bool = False
+    call: RequestContext
+    number: int
+    usage: Usage
+    choices: list[Generation] = field(default_factory=list)
+    followers: range = range(0)
+    """The choices that wait until the first has put their prompt in a worker's cache."""
     refusal: OverloadedError | None = None
     """This is set if the request has lost its place to another caller."""
 
     def submit(self, choices: Sequence[Generation]) -> None:
-        self.pending = [each for each in choices if not each.ended]
-        if self.pending:
+        self.choices = [each for each in choices if not each.ended]
+        if self.choices:
+            self.usage.follow(self.choices)
+            self.call.usages.append(self.usage)
             self.queue.enqueue(self)
 
     def refuse(self, refusal: OverloadedError) -> None:
         self.refusal = refusal
         self.queue.forget(self)
-        for generation in list(self.pending):
+        for generation in self.choices:
             generation.fail(refusal)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self.pending:
+        if not self.choices:
             self.queue.forget(self)
 
 
-class _ByCaller(dict[str, dict[Ticket, None]]):
-    """Each caller's tickets, oldest first. A caller with none has no entry."""
-
-    total = 0
-
-    def add(self, ticket: Ticket) -> None:
-        self.setdefault(ticket.caller, {})[ticket] = None
-        self.total += 1
-
-    def discard(self, ticket: Ticket) -> None:
-        if ticket in (tickets := self.get(ticket.caller, {})):
-            del tickets[ticket]
-            self.total -= 1
-            if not tickets:
-                del self[ticket.caller]
-
-
 class RequestQueue:
-    """Admits one model's requests, and shares its workers fairly between callers."""
+    """Bounds the requests that wait for one pool."""
 
     def __init__(self, pool: Pool, max_waiting: int) -> None:
         self._pool = pool
         self._max_waiting = max_waiting
-        self._waiting = _ByCaller()
-        """The requests with no token yet: being tokenized, queued, or on a worker."""
-        self._queued = _ByCaller()
-        """The requests that are ready for a worker and have not been given to one."""
-        self._held = Counter[str]()
-        """How many sequences each caller has on the workers."""
-        self._held_total = 0
-        self._starting = 0
-        """How many sequences on the workers have no token yet."""
-        self._loop = asyncio.get_running_loop()
-        self._due: asyncio.Handle | None = None
+        self._waiting: dict[str, dict[Ticket, None]] = {}
+        """By caller and oldest first, the requests that have no token yet."""
+        self._waiting_total = 0
+        self._unplaced: dict[TokenSequence, Ticket] = {}
+        """The first choice of each request that has yet to be handed to a worker."""
+        self._numbers = itertools.count()
+        self._fair = FairQueue(pool, self._placed)
 
-    def join(self, pool: Pool, caller: str) -> Ticket:
+    def join(self, call: RequestContext) -> Ticket:
         """Raises OverloadedError if the queue is full, unless a greedier caller loses a place."""
-        self._pool = pool
-        idle = max(self._capacity() - (self._held_total - self._starting), 0)
-        if self._waiting.total >= self._max_waiting + idle:
-            most = max(self._waiting.values(), key=len)
-            if len(most) <= len(self._waiting.get(caller, ())) + 1:
+        if self._waiting_total >= self._max_waiting and self._is_full():
+            own = call.policy.priority == "batch", len(self._waiting.get(call.sharer, ())) + 1
+            greediest = max(self._waiting.values(), key=_greed)
+            if _greed(greediest) <= own:
                 raise self._overloaded()
-            next(reversed(most)).refuse(self._overloaded())
-        ticket = Ticket(self, pool, caller)
-        self._waiting.add(ticket)
+            next(reversed(greediest)).refuse(self._overloaded())
+        ticket = Ticket(self, self._pool, call, next(self._numbers), Usage(self._pool.name))
+        self._waiting.setdefault(call.sharer, {})[ticket] = None
+        self._waiting_total += 1
         return ticket
 
     def enqueue(self, ticket: Ticket) -> None:
-        for generation in ticket.pending:
-            generation.on_advance = partial(self._advanced, ticket, generation)
         if ticket.refusal:  # It lost its place while it was being tokenized.
             ticket.refuse(ticket.refusal)
-        else:
-            self._queued.add(ticket)
-            self._release()
+            return
+        choices = ticket.choices
+        for generation in choices:
+            generation.on_advance = partial(self._advanced, ticket, generation)
+        # A prompt of up to a page is too short for the cache to hold any of it.
+        leaders = 1 if choices[0].length > PAGE_TOKENS else len(choices)
+        ticket.followers = range(leaders, len(choices))
+        self._unplaced[choices[0]] = ticket
+        self._add(ticket, range(leaders))
+        self._fair.release()
 
     def forget(self, ticket: Ticket) -> None:
         """Stop counting a request as waiting, because it has begun, ended or been refused."""
-        self._waiting.discard(ticket)
-        self._queued.discard(ticket)
+        if ticket in (tickets := self._waiting.get(ticket.call.sharer, {})):
+            del tickets[ticket]
+            self._waiting_total -= 1
+            if not tickets:
+                del self._waiting[ticket.call.sharer]
 
-    def _capacity(self) -> int:
-        return sum(link.capacity for link in self._pool.links)
+    def _is_full(self) -> bool:
+        """Requests that are about to begin in a free slot do not count against the bound."""
+        idle = sum(link.occupancy.idle_slots for link in self._pool.links)
+        return self._waiting_total >= self._max_waiting + idle
 
     def _overloaded(self) -> OverloadedError:
         """The retry delay is the longest wait so far, in which the queue should turn over."""
-        oldest = min(next(iter(tickets)).arrival for tickets in self._waiting.values())
+        oldest = min(next(iter(tickets)).usage.arrival for tickets in self._waiting.values())
         seconds = min(max(time.monotonic() - oldest, _LEAST_RETRY_SECONDS), _MOST_RETRY_SECONDS)
         return OverloadedError(
             f"too many requests are waiting for {self._pool.name}; try again in {seconds:.1f} s",
             seconds,
         )
 
+    def _add(self, ticket: Ticket, indexes: range) -> None:
+        call, near = ticket.call, self._fair.link_of(ticket.choices[0]) if indexes.start else None
+        for index in indexes:
+            if not (choice := ticket.choices[index]).ended:
+                self._fair.add(choice, call.sharer, call.policy, (ticket.number, index), near)
+
+    def _placed(self, sequence: TokenSequence) -> None:
+        if ticket := self._unplaced.pop(sequence, None):
+            ticket.usage.placed_at = now = time.monotonic()
+            self._pool.metrics.queue_time.observe(now - ticket.usage.arrival)
+
     def _advanced(self, ticket: Ticket, generation: Generation) -> None:
-        if generation in ticket.pending:
-            ticket.pending.remove(generation)
-            self._starting -= ticket.placed
-        if ticket.placed or not ticket.pending:
-            self.forget(ticket)
-        if ticket.placed and generation.ended:
-            self._held_total -= 1
-            self._held[ticket.caller] -= 1
-            if not self._held[ticket.caller]:
-                del self._held[ticket.caller]
-        if self._queued:  # This is deferred, since a Link is in the middle of its step.
-            self._release_after(0)
+        self.forget(ticket)
+        scored = generation.length == generation.max_length and not generation.prompt_logprobs_due
+        if (scored or not generation.ended) and (usage := ticket.usage).first_token_at is None:
+            usage.first_token_at = time.monotonic()
+            usage.prompt_tokens, usage.cached_tokens = (
+                len(generation.prompt),
+                generation.cached_tokens,
+            )
+        if ticket.followers and generation is ticket.choices[0]:
+            followers, ticket.followers = ticket.followers, range(0)
+            self._add(ticket, followers)
+        if generation.ended:
+            self._unplaced.pop(generation, None)
+            self._fair.remove(generation)
+        else:
+            self._fair.begin(generation, generation.cached_tokens)
 
-    def _release(self) -> None:
-        """Place what there is room for, each time from the caller that holds the least."""
-        capacity = self._capacity()
-        spare = max(capacity // _SPARE_SHARE, _LEAST_SPARE)
-        # With no worker there is nothing to share, and the pool limits the wait for one.
-        while self._queued and (
-            self._held_total < capacity or self._starting < spare or not capacity
-        ):
-            caller = min(self._queued, key=self._held.__getitem__)
-            self._queued[caller] = self._queued.pop(caller)  # It goes last among its equals.
-            self._place(next(iter(self._queued[caller])))
-        if self._queued:
-            self._release_after(_RECHECK_SECONDS)
 
-    def _release_after(self, seconds: float) -> None:
-        if self._due:
-            self._due.cancel()
-        self._due = self._loop.call_later(seconds, self._release)
-
-    def _place(self, ticket: Ticket) -> None:
-        self._queued.discard(ticket)
-        ticket.placed, count = True, len(ticket.pending)
-        self._held[ticket.caller] += count
-        self._held_total += count
-        self._starting += count
-        ticket.pool.metrics.queue_time.observe(time.monotonic() - ticket.arrival)
-        ticket.pool.place_siblings(list(ticket.pending))
+def _greed(tickets: dict[Ticket, None]) -> tuple[bool, int]:
+    """A full queue drops from the caller for which this is highest."""
+    return next(reversed(tickets)).call.policy.priority == "batch", len(tickets)

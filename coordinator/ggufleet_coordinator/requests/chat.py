@@ -84,7 +84,7 @@ async def compile_grammars(
 ) -> Grammars:
     """Returns the grammars of a reply. A raw prompt has no `rules`."""
     calls = format = None
-    caller = current_request.get().caller
+    caller = current_request.get().sharer
     if rules and rules.call_grammar:
         # A short schema whose unions multiply can take seconds to spell out.
         lark = await asyncio.to_thread(rules.call_grammar)

@@ -51,7 +51,7 @@ class Generation(TokenSequence):
         if self._logprobs and output.choice == 0 and not received:
             self.prompt_logprobs_due = self._logprobs.begin_prompt()
         self._mask_pending = False
-        self._cached_tokens = 0
+        self.cached_tokens = 0
         self._finish: api.Finish | None = None
 
         self._loop = asyncio.get_running_loop()
@@ -77,14 +77,11 @@ class Generation(TokenSequence):
     def begin(self, cached_tokens: int) -> None:
         self._recorder.set_running(True)
         if len(self.reply) == self._resumed_count:
-            self._cached_tokens = min(cached_tokens, len(self.prompt))
+            self.cached_tokens = min(cached_tokens, len(self.prompt))
             self._recorder.record_prompt()
             self._recorder.record_first_token()
             if self.on_advance:
                 self.on_advance()
-            if self.on_begin:
-                self.on_begin()
-                self.on_begin = None
 
     def accept(self, token: int, logprob: float, top_logprobs: bytes | None, now: float) -> None:
         self._recorder.record_token(now)
@@ -176,7 +173,7 @@ class Generation(TokenSequence):
         if self._read_count == 0:
             opening = piece.opening
             opening.seed, opening.origin = self._request.seed, self._request.origin
-            opening.prompt_tokens, opening.cached_tokens = len(self.prompt), self._cached_tokens
+            opening.prompt_tokens, opening.cached_tokens = len(self.prompt), self.cached_tokens
         if self._finish:
             piece.finish.CopyFrom(self._finish)
         self._read_count, self._reader = len(self.reply), None
@@ -220,7 +217,7 @@ class Generation(TokenSequence):
             stop_id=self.reply[-1] if reason == api.FINISH_REASON_STOP and stop is None else None,
             seed=self._request.seed,
             prompt_tokens=len(self.prompt),
-            cached_tokens=self._cached_tokens,
+            cached_tokens=self.cached_tokens,
             completion_tokens=len(self.reply),
             reasoning_tokens=len(self.reply) if answer_start is None else answer_start,
             first_token_seconds=self._recorder.first_token_seconds,
@@ -240,7 +237,7 @@ class Generation(TokenSequence):
         self._recorder.record_end(outcome, len(self.reply))
         if self.on_advance:
             self.on_advance()
-        self.on_advance = self.on_begin = None
+        self.on_advance = None
         if self.on_change:
             self.on_change()
             self.on_change = None

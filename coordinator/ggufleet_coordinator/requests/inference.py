@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
@@ -69,7 +70,8 @@ class Inference:
         self._pools = pools
         self._texts = texts
         self._settings = settings
-        self._queues: dict[str, RequestQueue] = {}
+        self._queues = WeakValueDictionary[int, RequestQueue]()
+        """By the id of its pool. A queue keeps its pool alive, and its requests keep it alive."""
         self._pacer = Pacer()
         self._long_threads = ThreadPoolExecutor(_LONG_AT_ONCE, "encode")
 
@@ -161,10 +163,9 @@ class Inference:
                     setattr(options, field.name, value)
 
     def _admit(self, pool: Pool) -> Ticket:
-        if pool.name not in self._queues:
-            self._queues[pool.name] = RequestQueue(pool, self._settings.max_waiting)
-        context = current_request.get()
-        return self._queues[pool.name].join(pool, context.caller or context.peer)
+        if (queue := self._queues.get(id(pool))) is None:
+            queue = self._queues[id(pool)] = RequestQueue(pool, self._settings.max_waiting)
+        return queue.join(current_request.get())
 
     async def _run(self, work: Callable[[], _Result], characters: int) -> _Result:
         """Run `work`, which costs as much as tokenizing `characters`, without stalling the loop."""
@@ -185,13 +186,14 @@ class Inference:
         pool, options, context = ticket.pool, request.options, current_request.get()
         text, context_length = self._texts[pool], pool.context
         check_fit(len(prompt), context_length, options, whole=whole)
+        context.prepay(len(prompt))
         prepared = PreparedRequest(
             prompt=prompt,
             options=options,
             seed=options.seed if options.HasField("seed") else secrets.randbits(_SEED_BITS),
             text=text,
             context=context_length,
-            arrival=ticket.arrival,
+            arrival=ticket.usage.arrival,
             grammars=await compile_grammars(options, rules, text),
             rules=rules,
             branch_points=branch_points,

@@ -17,6 +17,7 @@ from ggufleet.sampling import NO_TOKEN, SAMPLING, SHORTLIST, choose, pack_sampli
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.workers.masking import Masking
+from ggufleet_coordinator.workers.occupancy import Occupancy
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class _Seat:
     overruled: bool = False
     """Whether its last token replaces a guess, and the worker has yet to be told."""
     vacated: bool = False
+    withdrawn: bool = False
+    """Whether it was vacated by a preemption, so that its sequence goes on elsewhere."""
 
 
 class Link:
@@ -80,6 +83,7 @@ class Link:
         self.capacity = max(hello.max_sequences, 1)
         self.status = status
         """The last heartbeat."""
+        self.occupancy = Occupancy(self.capacity, status)
         self.on_leave: Callable[[Link, TokenSequence, bool], None] = lambda *_: None
         """Is called when a sequence ends or must restart, with True for a cleared suspect."""
         self._others = status.running + status.waiting
@@ -138,13 +142,22 @@ class Link:
         if exclusive:
             self._suspects[seat.id] = seat
         self._seats[seat.id] = self._unstarted[seat.id] = seat
+        self.occupancy.add(sequence)
         sequence.on_change = partial(self._changed, seat)
         self._commands_due.set()
         if masking:
             sequence.prepare_mask()
 
     def runs(self, sequence: TokenSequence) -> bool:
-        return any(seat.sequence is sequence for seat in self._seats.values())
+        return sequence in self.occupancy
+
+    def withdraw(self, sequence: TokenSequence) -> bool:
+        """Free a sequence that has not ended. False for a crash suspect, which stays."""
+        seat = next(each for each in reversed(self._seats.values()) if each.sequence is sequence)
+        if not seat.exclusive_until:
+            seat.withdrawn = True
+            self._vacate(seat)
+        return seat.withdrawn
 
     def abandon(self) -> tuple[list[TokenSequence], list[TokenSequence], TokenSequence | None]:
         """Returns a lost worker's sequences: all, those in its batch, and any that ran alone."""
@@ -174,6 +187,7 @@ class Link:
                 seat.sequence.fail(kind(event.failure.message))
         elif event.HasField("status"):
             self.status = status = event.status
+            self.occupancy.report(status)
             # A sequence that was just released may still be among those that it counts.
             own = len(self._seats) + self._vacated
             self._others, self._vacated = max(status.running + status.waiting - own, 0), 0
@@ -236,6 +250,7 @@ class Link:
                 continue
             if not seat.begun:
                 seat.begun = True
+                self.occupancy.begin(sequence)
                 sequence.begin(proposals.cached_tokens.get(seat.id, 0))
             masking = seat.masking
             try:
@@ -272,6 +287,7 @@ class Link:
     def _vacate(self, seat: _Seat, *, cleared: bool = False) -> None:
         seat.vacated = True
         del self._seats[seat.id]
+        self.occupancy.remove(seat.sequence)
         self._suspects.pop(seat.id, None)
         if seat is self._exclusive_run:
             self._exclusive_run = None
@@ -279,7 +295,8 @@ class Link:
             self._vacated += 1
             self._unsettled[seat.id] = seat
             asyncio.get_running_loop().call_later(_RELEASE_SECONDS, self._commands_due.set)
-            self.on_leave(self, seat.sequence, cleared)
+            if not seat.withdrawn:
+                self.on_leave(self, seat.sequence, cleared)
 
     def _add_starts(self, commands: wire.AttachRequest) -> None:
         room = _START_TOKENS_PER_MESSAGE
@@ -288,7 +305,7 @@ class Link:
                 self._commands_due.set()
                 break
             sequence = self._unstarted.pop(seat.id).sequence
-            room -= sequence.length
+            room -= sequence.length + sequence.start.ByteSize()
             start = commands.starts.add()
             start.CopyFrom(sequence.start)
             start.id, start.run_ahead = seat.id, self._run_ahead
@@ -304,7 +321,8 @@ class Link:
     def _settle(self, seat: _Seat, commands: wire.AttachRequest) -> None:
         """Tell the worker which tokens are final. It can then run on, and cache them."""
         sequence = seat.sequence
-        if seat.vacated and seat.exclusive_until:  # Its newest tokens may be another worker's.
+        if seat.withdrawn or (seat.vacated and seat.exclusive_until):
+            # Its newest tokens may be another worker's, so none is committed here.
             commands.releases.append(seat.id)
             return
         # A crash suspect is never paused, since the whole worker would wait for its reader.

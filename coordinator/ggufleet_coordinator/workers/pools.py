@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import ServerError, UnavailableError, UnknownModelError
-from ggufleet.step import PAGE_TOKENS
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet.v1.worker_pb2 import Hello
 from ggufleet_coordinator.metrics import Metrics, ModelMetrics
@@ -37,18 +36,21 @@ class Pool:
         self.metrics = metrics
         self.links: list[Link] = []
         """The workers that take new sequences."""
+        self.on_join: Callable[[Link], None] | None = None
+        """Tells the queue of a new worker, which has been given all that was waiting for one."""
         self._retired: list[Link] = []
         self._patience = settings.worker_wait_seconds
         self._router = POLICIES[settings.routing]()
         self._suspects = CrashSuspects(self._patience)
         self._unplaced: dict[TokenSequence, asyncio.TimerHandle] = {}
 
-    def place(self, sequence: TokenSequence) -> None:
-        """Start `sequence` on a worker, or keep it until there is one."""
+    def place(self, sequence: TokenSequence, among: Sequence[Link] = ()) -> None:
+        """Start `sequence` on a worker, preferably of `among`, or keep it until there is one."""
         if links := [link for link in self.links if link.context >= sequence.max_length]:
             # Suspects keep to one worker, so that the others go on serving.
             exclusive = self._suspects.is_suspect(sequence)
             links = [link for link in links if link.isolating == exclusive] or links
+            links = [link for link in among if link in links] or links
             self._router.choose(links, sequence).start(sequence, exclusive=exclusive)
             return
         error = UnavailableError(
@@ -63,25 +65,15 @@ class Pool:
 
         sequence.on_change = forget_if_ended
 
-    def place_siblings(self, siblings: Sequence[TokenSequence]) -> None:
-        """Place sequences that share a prompt, such as a request's choices.
-
-        The first starts at once, and the others on its worker when the prompt is in its cache.
-        """
-        first, *others = siblings
-        if not others or first.length <= PAGE_TOKENS:  # too short for the cache to hold any of it
-            for sequence in siblings:
-                self.place(sequence)
-            return
-
-        def follow() -> None:
-            link = next(link for link in self.links + self._retired if link.runs(first))
-            for sequence in others:
-                if not sequence.ended:
-                    link.start(sequence)
-
-        first.on_begin = follow
-        self.place(first)
+    def withdraw(self, link: Link, sequence: TokenSequence) -> bool:
+        """Preempt a sequence, which is then the caller's to place again. False if it must stay."""
+        begun = sequence not in link.occupancy.starting
+        if not link.withdraw(sequence):
+            return False
+        if begun and len(self.links) > 1:
+            self._router.remember(link, sequence)
+        sequence.lose_worker()
+        return True
 
     def add(self, link: Link) -> None:
         self._suspects.record_attach(link)
@@ -91,6 +83,8 @@ class Pool:
         for sequence in [each for each in self._unplaced if each.max_length <= link.context]:
             self._unplaced.pop(sequence).cancel()
             self.place(sequence)
+        if self.on_join:
+            self.on_join(link)
 
     def retire(self, link: Link) -> None:
         """Leave a worker the sequences that it has, and give it no more."""

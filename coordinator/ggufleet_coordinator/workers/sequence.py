@@ -31,8 +31,6 @@ class TokenSequence(ABC):
         self.ended = False
         self.on_change: Callable[[], None] | None = None
         """Tells the Link or Pool that holds the sequence that it ended, got a mask or unpaused."""
-        self.on_begin: Callable[[], None] | None = None
-        """Tells the Pool, once, that a worker has computed the prompt."""
 
     @abstractmethod
     def begin(self, cached_tokens: int) -> None:

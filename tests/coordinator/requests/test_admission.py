@@ -1,4 +1,4 @@
-"""A full fleet refuses at once, and is shared fairly between callers."""
+"""A full queue refuses at once, and from the caller that has most in it."""
 
 import json
 from contextlib import ExitStack
@@ -83,25 +83,12 @@ def test_a_full_line_refuses_before_it_reads_the_prompt(scene):
     assert len(scene.started(CAPACITY + SPARE)) == CAPACITY + SPARE
 
 
-def test_a_flood_gives_up_its_newest_place_and_its_turn(scene):
+def test_a_flood_gives_up_its_newest_place(scene):
     scene.fill(MAX_WAITING)
     scene.streams["modest"] = scene.modest.stream_generate("x", request_id="modest")
     with pytest.raises(OverloadedError):
         scene.streams[f"flood-{MAX_WAITING - 1}"].result()
-    scene.streams["flood-0"].cancel()
-    assert scene.started(CAPACITY + SPARE + 1)[-1] == "modest"
-    scene.streams["flood-1"].cancel()
-    assert scene.started(CAPACITY + SPARE + 2)[-1] == "flood-2"
-
-
-def test_choices_count_as_sequences(scene):
-    scene.mock.say()
-    scene.send(scene.flood, "many", n=CAPACITY + SPARE)
-    scene.send(scene.flood, "later")
-    scene.send(scene.modest, "modest")
-    assert set(scene.started(CAPACITY + SPARE)) == {"many"}
-    scene.streams["many"].cancel()
-    assert set(scene.started(CAPACITY + SPARE + 2)[-2:]) == {"later", "modest"}
+    assert scene.started(CAPACITY + SPARE + 1)[CAPACITY + SPARE] == "modest"
 
 
 def test_every_way_out_of_the_line_frees_a_place(scene):

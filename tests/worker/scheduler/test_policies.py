@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.worker.scheduler.toy import EMPTY_MASK, POISON, Toy, continuation
+from tests.worker.scheduler.toy import EMPTY_MASK, POISON, Toy, continuation, make_sequence
 
 PROMPT = list(range(40))
 
@@ -48,6 +48,33 @@ def test_a_small_prompt_does_not_overtake_a_large_one():
     toy.tick()
     assert toy.scheduler.running[0] is large
     assert list(toy.scheduler.waiting) == [small]
+
+
+def add_with_priority(toy, tokens, priority):
+    sequence = make_sequence(tokens, len(tokens) + 1)
+    sequence.priority = priority
+    toy.scheduler.add(sequence)
+    return sequence
+
+
+def test_a_higher_priority_overtakes_prompts_that_run_and_that_wait():
+    toy = Toy(batch_tokens=16)
+    running, waiting = toy.add(PROMPT, 41), toy.add([5] * 20, 21)
+    toy.tick()
+    urgent = add_with_priority(toy, [9] * 20, 1)
+    rows, _ = toy.settle()
+    assert [sequence for sequence, _, _ in rows] == [urgent, running, waiting]
+    assert guesses(rows)[:2] == continuation([9] * 20, 1) + continuation(PROMPT, 1)
+
+
+def test_a_prompt_is_not_passed_over_for_ever():
+    toy = Toy(batch_tokens=4)
+    low = add_with_priority(toy, PROMPT, -1)
+    toy.tick()
+    toy.add([9] * 100, 101)
+    for _ in range(18):
+        toy.tick()
+    assert low.computed == 3 * 4
 
 
 def test_the_newest_sequence_is_preempted_and_goes_back_to_the_head_of_the_queue():

@@ -98,7 +98,7 @@ def test_keys_are_known_by_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "contents", ["# none", TOKEN, f"a {TOKEN} b", f"a {TOKEN}\nb {TOKEN}", f"a b\na {TOKEN}"]
+    "contents", ["# none", TOKEN, f"a {TOKEN} b", f"a {TOKEN}\nb {TOKEN}", f"a b {TOKEN}"]
 )
 def test_a_bad_keys_file_is_refused_and_not_quoted(tmp_path, contents):
     (tmp_path / "keys").write_text(contents)

@@ -62,6 +62,7 @@ def read_start(
         prompt_top_logprobs=start.score_alternatives,
         cache_salt=start.cache_salt,
         branch_points=tuple(start.branch_points),
+        priority=start.priority,
         request_id=start.request_id,
     )
 

@@ -5,7 +5,7 @@ under one budget of rows a step, and the run that gets there proposes the next t
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS, Step
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.batch import Batch, Scoring, lay_out
 from ggufleet_worker.scheduler.sequence import Sequence
+
+_MOST_PASSED_OVER = 8
+"""After this many steps with no rows, the oldest prompt goes first whatever its priority."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,15 @@ class Scheduler:
         )
         self._holding = False
         self._steps = 0
+        self._passed_over = 0  # steps in a row that gave the oldest prompt no rows
         self._adjustment_room = 0  # in the step that is being scheduled
 
     def add(self, sequence: Sequence) -> None:
-        (self.held if self._holding else self.waiting).append(sequence)
+        queue = self.held if self._holding else self.waiting
+        place = len(queue)
+        while place and queue[place - 1].priority < sequence.priority:
+            place -= 1
+        queue.insert(place, sequence)
 
     def hold(self) -> None:
         """Preempt every sequence, and admit none but by `let_run`, until `resume`."""
@@ -136,8 +144,8 @@ class Scheduler:
         samples = self._limits.sequences - len(decoding)
 
         chunks = {}
-        ready = filter(Sequence.has_work, behind)
-        while budget and samples and (sequence := next(ready, None) or self._admit()):
+        prompts = self._prompts(behind)
+        while budget and samples and (sequence := next(prompts, None)):
             end = min(sequence.reach(), sequence.computed + budget, sequence.covered)
             if len(sequence.unscored) >= samples:
                 end = min(end, sequence.unscored.start + samples - 1)
@@ -147,6 +155,8 @@ class Scheduler:
                 budget -= count
                 samples -= len(sequence.scored_by(end)) + (end == len(sequence.tokens))
                 chunks[sequence] = count
+        oldest = next(filter(Sequence.has_work, behind), None)
+        self._passed_over = 0 if oldest is None or oldest in chunks else self._passed_over + 1
         if not (decoding or chunks):
             return None
 
@@ -213,6 +223,21 @@ class Scheduler:
             ):
                 decoding.append(sequence)
         return decoding, behind
+
+    def _prompts(self, behind: list[Sequence]) -> Iterator[Sequence]:
+        """Yields the sequences that may have the step's other rows, admitting them as it goes."""
+        ready = list(filter(Sequence.has_work, behind))
+        if self._passed_over < _MOST_PASSED_OVER:
+            ready.sort(key=lambda each: -each.priority)
+        elif ready:
+            yield ready.pop(0)
+        for sequence in ready:
+            while self.waiting and self.waiting[0].priority > sequence.priority:
+                if not (admitted := self._admit()):
+                    break
+                yield admitted
+            yield sequence
+        yield from iter(self._admit, None)
 
     def _reserve_adjustments(self, sequence: Sequence) -> bool:
         """Bring its adjustments up to its last token. False if this step has no room for them."""

@@ -26,6 +26,7 @@ class Sequence(CachedSequence):
     top_logprobs: int = 0
     unscored: range = range(0)  # positions whose prompt logprobs no step has been asked for yet
     prompt_top_logprobs: int = 0
+    priority: int = 0
     request_id: str = ""
 
     prompt_length: int = field(init=False)  # all that it started with, any of the reply included
