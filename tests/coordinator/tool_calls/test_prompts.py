@@ -216,8 +216,21 @@ def test_tools_that_a_template_never_shows_are_listed_in_the_system_prompt():
             "{% for v in p.properties.values() if 'null' in v.type %}{{ 1 / 0 }}{% endfor %}",
             {"properties": {"a": {"type": ["integer", "null"]}, "b": {"type": "null"}}},
         ),
+        (
+            "{% for v in p.properties.values() %}{{ v.keys() }}{% endfor %}",
+            {"properties": {"a": True}},
+        ),
+        (
+            "{% for v in p.properties.values() if v.type == 'object' %}"
+            "{{ v.additionalProperties.type }}{% endfor %}",
+            {"properties": {"a": {"type": "object"}}},
+        ),
+        (
+            "{% for v in p.properties.values() if v.enum %}{{ '' + v.default }}{% endfor %}",
+            {"properties": {"a": {"enum": [1, 7], "default": 7}}},
+        ),
     ],
-    ids=["properties", "descriptions", "null"],
+    ids=["properties", "descriptions", "null", "true", "open object", "default"],
 )
 def test_a_schema_is_reworded_only_for_a_template_that_would_fail_on_it(line, schema):
     m = Model(
