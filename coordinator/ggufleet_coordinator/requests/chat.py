@@ -14,9 +14,10 @@ from ggufleet_coordinator.json_text import parse_json
 from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.model_text import ModelText
 from ggufleet_coordinator.text.reuse import reuse_tokens
+from ggufleet_coordinator.text.roles import Message
 from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
 from ggufleet_coordinator.tool_calls.formats import JsonArguments, JsonEnvelope
-from ggufleet_coordinator.tool_calls.history import Message, fit_history, past_arguments
+from ggufleet_coordinator.tool_calls.history import fit_history, past_arguments
 from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Node, Parameters
 

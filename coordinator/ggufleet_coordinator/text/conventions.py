@@ -14,18 +14,12 @@ from typing import Any
 from jinja2 import nodes
 
 from ggufleet.errors import RequestError
+from ggufleet_coordinator.text.roles import Message, arrangements, usual_role
 
-Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 Render = Callable[[dict[str, Any]], str | None]
 """Renders a template with some variables. It returns None if the template refuses them."""
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "developer": "system",
-    "human": "user",
-    **dict.fromkeys(("ai", "bot", "chatbot", "gpt", "model"), "assistant"),
-    **dict.fromkeys(("function", "ipython", "observation"), "tool"),
-}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -64,10 +58,14 @@ class Words:
 
 
 class Conventions:
-    """What one template expects of its variables. Threads may share it."""
+    """What one template expects of its variables. Threads may share it.
 
-    def __init__(self, words: Words, render: Render) -> None:
+    `mark` is ControlMarks.mark, for the control tokens that this class writes into a message.
+    """
+
+    def __init__(self, words: Words, render: Render, mark: Callable[[str], str]) -> None:
         self._words, self._render = words, render
+        self._call_list_marker = mark(_call_list_marker(words))
         self._shapes: dict[bytes, tuple[int, ...] | None] = {}
         """By a digest of a chat's shape, what `_left_out` found."""
 
@@ -101,20 +99,16 @@ class Conventions:
         self._thinking_switch = "thinking" if own_switch else "enable_thinking"
 
     def arrange(self, messages: Sequence[Mapping[str, Any]], tools: Tools) -> list[Message]:
-        """Maps roles, and moves system messages where it must, so that every message is shown.
+        """Maps roles, and joins or moves messages where it must, so that every one is shown.
 
         Raises RequestError if the template would still leave one out.
         """
         given = [{**message, "role": self._role(message["role"])} for message in messages]
-        left_out = self._left_out(given, tools)
-        if left_out == ():
-            return given
-        if self._left_out(folded := _fold_system(given, keep_first=True), tools) == ():
-            return folded
-        if left_out is None:
+        for chat in arrangements(given):
+            if self._left_out(chat, tools) == ():
+                return chat
+        if not (left_out := self._left_out(given, tools)):
             return given  # the template's own refusal says best what is wrong
-        if self._left_out(folded := _fold_system(given, keep_first=False), tools) == ():
-            return folded
         index = left_out[-1]
         raise RequestError.about(
             f"messages[{index}].role",
@@ -189,12 +183,14 @@ class Conventions:
     def _with_calls(self, message: Message) -> Message:
         if "tool_calls" not in message:
             return message
+        if self._call_list_marker:
+            return _with_call_list(message, self._call_list_marker)
         return _respelled_calls(message, self._arguments_as_text, self._null_beside_calls)
 
     def _call_conventions(self) -> tuple[bool, bool]:
         """Whether a call is shown only with its arguments as JSON text, and with null content."""
         call = _CALL | {"function": {"name": "f", "arguments": {"a": _FENCE}}}
-        calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+        calling = _ANSWER | {"tool_calls": [call]}
         for as_text, null in itertools.product((False, True), repeat=2):
             chat = [_QUESTION, _respelled_calls(calling, as_text, null), _RESULT]
             text = self._probe(chat, [_TOOL]) or ""
@@ -254,15 +250,6 @@ class Conventions:
         return taken
 
 
-def usual_role(role: str) -> str:
-    """Maps a role's other names. One with no usual meaning is kept: many templates print any."""
-    return _ROLES.get(role.strip().lower(), role)
-
-
-def instructs(message: Mapping[str, Any]) -> bool:
-    return usual_role(message["role"]) == "system"
-
-
 def _number(index: int) -> str:
     return f"{index:07}"
 
@@ -274,24 +261,20 @@ def _numbered(index: int, role: str, speaks: bool, calls: int) -> Message:
     return _RESULT | message if usual_role(role) == "tool" else message
 
 
-def _fold_system(messages: list[Message], *, keep_first: bool) -> list[Message]:
-    """Joins the leading system messages into one, and has the user say any later ones.
+def _call_list_marker(words: Words) -> str:
+    """Granite 3's templates ask for a JSON list of calls, and leave past calls to their caller."""
+    asks = any("<|tool_call|> followed by a JSON list" in text for text in words.strings)
+    if not asks or "tool_calls" in words.keys:
+        return ""
+    # Whatever their prompt says, the models before 3.3 spell the marker as plain text.
+    return "<|tool_call|>" if "available_tools" in words.variables else "<tool_call>"
 
-    A later one stays in its place, so that the prompt before it is still in the prefix cache.
-    """
-    folded: list[Message] = []
-    opening, after_system = keep_first, False
-    for message in messages:
-        system = instructs(message)
-        opening = opening and system
-        role = "system" if opening else "user" if system else message["role"]
-        if (system or after_system) and folded and folded[-1]["role"] == role:
-            texts = filter(None, (folded[-1].get("content"), message.get("content")))
-            folded[-1] = folded[-1] | {"content": "\n\n".join(texts)}
-        else:
-            folded.append(message | {"role": role})
-        after_system = system
-    return folded
+
+def _with_call_list(message: Message, marker: str) -> Message:
+    functions = [call["function"] for call in message["tool_calls"]]
+    calls = [{"name": each["name"], "arguments": each["arguments"]} for each in functions]
+    written = marker + json.dumps(calls, ensure_ascii=False)
+    return message | {"content": (message.get("content") or "") + written}
 
 
 def _respelled_calls(message: Message, as_text: bool, null: bool) -> Message:

@@ -14,16 +14,10 @@ import jinja2
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.text import sandbox
 from ggufleet_coordinator.text.branching import BranchFinder
-from ggufleet_coordinator.text.conventions import (
-    Conventions,
-    Message,
-    Tools,
-    Words,
-    instructs,
-    usual_role,
-)
+from ggufleet_coordinator.text.conventions import Conventions, Tools, Words
 from ggufleet_coordinator.text.marks import ControlMarks, unmarked
 from ggufleet_coordinator.text.named_templates import NAMED_TEMPLATES
+from ggufleet_coordinator.text.roles import Message, instructs, said, usual_role
 from ggufleet_coordinator.text.tokenizer import Tokenizer, check_unicode
 
 log = logging.getLogger(__name__)
@@ -133,16 +127,16 @@ class ChatTemplate:
         # The last question is rendered too, since some templates treat it unlike earlier ones.
         last = list(messages[len(system) :][-2 if continue_final_message else -1 :])
         if not last or usual_role(last[0]["role"]) != "user":
-            last = [_said("user", "A"), *last[-1:] * continue_final_message]
+            last = [said("user", "A"), *last[-1:] * continue_final_message]
         points = set()
         if system or tools:
             with contextlib.suppress(RequestError):
-                one, other = render(_said("user", "A")), render(_said("user", "B"))
+                one, other = render(said("user", "A")), render(said("user", "B"))
                 points.add(self._branches.from_start(prompt, one, other))
         with contextlib.suppress(RequestError):
             now = render(*last, prefill=continue_final_message, opens=add_generation_prompt)
-            answer = last[-1] if continue_final_message else _said("assistant", "\ue000")
-            later = render(last[0], answer, _said("user", "B"))
+            answer = last[-1] if continue_final_message else said("assistant", "\ue000")
+            later = render(last[0], answer, said("user", "B"))
             points.add(self._branches.from_end(prompt, now, later))
         return sorted(point for point in points if 0 < point < len(prompt))
 
@@ -173,10 +167,10 @@ class _Compiled:
                 ("unk_token", vocabulary.unknown_id, vocabulary.HasField("unknown_id")),
             )
         }
-        self.conventions = Conventions(words, self._try)
+        self.conventions = Conventions(words, self._try, marks.mark)
 
         # A control token that the marks have missed would silently turn into text.
-        sample = [_said(role, "Hello") for role in ("user", "assistant", "user")]
+        sample = [said(role, "Hello") for role in ("user", "assistant", "user")]
         for text in marks.split(self._try(self.conventions.variables(sample, (), {})) or "")[::2]:
             if control := tokenizer.control_pattern.search(text):
                 raise jinja2.TemplateError(f"it builds the control token {control[0]} from pieces")
@@ -233,10 +227,6 @@ class _Compiled:
             raise RequestError(f"the chat template refuses this chat: {_brief(error)}") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template failed on this chat: {_brief(error)}") from None
-
-
-def _said(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
 
 
 def _uses_tools(messages: Messages, tools: Tools) -> bool:

@@ -7,10 +7,8 @@ from typing import Any
 
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.json_text import parse_json
-from ggufleet_coordinator.text.conventions import usual_role
+from ggufleet_coordinator.text.roles import Message, usual_role
 from ggufleet_coordinator.tool_calls.markup import Markup
-
-Message = dict[str, Any]
 
 INVALID_KEY = "invalid_json"
 """Templates need arguments as an object, so any other text is shown as the value of this key."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ggufleet_coordinator.text.roles import Message, said
 from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.tool_calls.ids import IdStyle, short_id
 
@@ -37,19 +38,19 @@ class Samples:
         self.ids = [self.id_style.id_for(short_id(name), name, i) for i, name in enumerate(NAMES)]
 
     def shows_tools(self) -> bool:
-        return UNCALLED in self._template.layout([_said("user", QUESTION)], _TOOLS)
+        return UNCALLED in self._template.layout([said("user", QUESTION)], _TOOLS)
 
     def takes_schema(self, schema: Mapping[str, Any]) -> bool:
-        return bool(self._template.layout([_said("user", QUESTION)], [_tool(UNCALLED, schema)]))
+        return bool(self._template.layout([said("user", QUESTION)], [_tool(UNCALLED, schema)]))
 
     def prompt(self) -> str:
-        return self._template.layout([_said("user", QUESTION)], _TOOLS).rpartition(QUESTION)[2]
+        return self._template.layout([said("user", QUESTION)], _TOOLS).rpartition(QUESTION)[2]
 
     def answer(self) -> str:
-        return self._turn(_said("assistant", ANSWER))
+        return self._turn(said("assistant", ANSWER))
 
     def reasoning(self) -> str:
-        return self._turn(_said("assistant", ANSWER) | {"reasoning_content": THOUGHT})
+        return self._turn(said("assistant", ANSWER) | {"reasoning_content": THOUGHT})
 
     def calls(self, *arguments: Mapping[str, Any]) -> str:
         """A turn with one call for each of `arguments`, of the tools in NAMES."""
@@ -64,13 +65,9 @@ class Samples:
             {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
             for id_, name, arguments in calls
         ]
-        return self._turn(_said("assistant", "") | {"tool_calls": made})
+        return self._turn(said("assistant", "") | {"tool_calls": made})
 
-    def _turn(self, message: dict[str, Any]) -> str:
-        chat = [_said("user", QUESTION), message]
+    def _turn(self, message: Message) -> str:
+        chat = [said("user", QUESTION), message]
         text = self._template.layout(chat, _TOOLS, add_generation_prompt=False)
         return text.rpartition(QUESTION)[2]
-
-
-def _said(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}

@@ -19,6 +19,12 @@ NO_SYSTEM = template_of("{% if m.role != 'system' %}{{ m.role }}:{{ m.content }}
 DEVELOPER = template_of(
     "{{ m.role | upper if m.role == 'developer' else m.role }}:{{ m.content }};"
 )
+# As Mistral's and Gemma's do, it insists that the user and the assistant speak in turn.
+IN_TURN = (
+    "{% for m in messages if m.role != 'tool' %}"
+    "{{ raise_exception('No') if m.role != loop.cycle('user', 'assistant') or not m.content }}"
+    "{% endfor %}" + ANY_ROLE
+)
 # As Qwen 3.5's does, it opens the reasoning in the prompt and drops it from earlier turns.
 THINKING = template_of(
     "<|im_start|>{{ m.role }}\n"
@@ -49,6 +55,12 @@ def prompt(source, messages, options=None, **keys):
         (RAISING, "user:u assistant:a system:s user:v", "user:u;assistant:a;user:s\n\nv;"),
         (RAISING, "system:s user:u developer:d", "system:s;user:u\n\nd;"),
         (NO_SYSTEM, "system:s user:u", "user:s\n\nu;"),
+        (IN_TURN, "system:s user:u", "user:s\n\nu;"),
+        (IN_TURN, "user:u user:v", "user:u\n\nv;"),
+        (IN_TURN, "assistant:a user:u", "user: ;assistant:a;user:u;"),
+        (IN_TURN, "user:u assistant: user:v", "user:u;assistant: ;user:v;"),
+        (IN_TURN, "user:u tool:t user:v", "user:u;tool:t;assistant: ;user:v;"),
+        (ANY_ROLE, "assistant:a user:u user:v", "assistant:a;user:u;user:v;"),
     ],
 )
 def test_every_message_reaches_the_prompt(source, turns, expected):
@@ -122,12 +134,14 @@ def test_a_template_that_insists_on_reasoning_is_given_an_empty_one():
         "{{ call.function.arguments | tojson }}",
         "{{ call.function.arguments }}",
         "{{ '' + call.function.arguments if m.content is none }}",
+        "{{ call.function.arguments | tojson if not m.content }}",
     ],
 )
 def test_a_call_s_arguments_are_given_in_the_form_that_shows_as_json(body):
     _, template = load(template_of("{% for call in m.tool_calls %}" + body + "{% endfor %}"))
     call = {"id": "a", "function": {"name": "f", "arguments": {"on": True}}}
-    assert template.layout([{"role": "assistant", "tool_calls": [call]}]) == '{"on": true}'
+    message = {"role": "assistant", "content": "Wait.", "tool_calls": [call]}
+    assert template.layout([message]) == '{"on": true}'
 
 
 def test_a_translator_s_languages_come_from_the_options():

@@ -18,7 +18,6 @@ NO_CHATS = re.compile("-tts|translategemma")
 CONTROL = re.compile(r"<[|\uff5c][^\s<>{}'\"]+[|\uff5c]>|\[/?[A-Z_]{4,}\]")
 BUILT_FROM_PIECES = ["<\uff5chy_User:opensource\uff5c>", "<\uff5chy_Assistant:opensource\uff5c>"]
 BUILT_FROM_PIECES += ["<ifm|think>", "</ifm|think>", "<|system|>", "<|user|>"]
-ANY_SYSTEM_REFUSAL = "the chat template refuses this chat: System role not supported"
 SYSTEM = {"role": "system", "content": "Answer in Norwegian."}
 
 
@@ -60,16 +59,16 @@ def failing(templates, check):
         CHAT,
         [said("System", "Be brief."), said("developer", "Be kind."), said("human", "First?")],
         [*CHAT[:3], said("developer", "Now be brief."), CHAT[3]],
+        [CHAT[2], CHAT[1], CHAT[3], said("assistant", ""), said("user", "Well?")],
     ],
-    ids=["plain", "system", "other roles", "late instruction"],
+    ids=["plain", "system", "other roles", "late instruction", "out of turn"],
 )
 def test_every_message_is_in_the_prompt(templates, chat):
     def check(tokenizer, template):
         text = tokenizer.decode(template.encode(chat))
         assert all(message["content"] in text for message in chat)
 
-    refusing = {} if chat[0]["role"] == "user" else {"google-gemma-2-2b-it": ANY_SYSTEM_REFUSAL}
-    assert failing(templates, check) == refusing
+    assert failing(templates, check) == {}
 
 
 def test_quoted_control_tokens_stay_text(templates):
@@ -133,4 +132,4 @@ def test_branch_points_are_never_late(templates):
         points = template.branch_points(ids, CHAT)
         assert all(any(0 <= length - point <= 2 for point in points) for length in shared)
 
-    assert failing(templates, check).keys() == {"google-gemma-2-2b-it"}
+    assert failing(templates, check) == {}

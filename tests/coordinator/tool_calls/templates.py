@@ -196,6 +196,17 @@ HARMONY_TOKENS = [
     *["<|constrain|>", "<|call|>", "<|return|>"],
 ]
 
+# As Granite 3's do, it asks for a list of calls and renders none.
+GRANITE = """\
+{% if tools %}<|im_start|>system
+{{ 'Write <|tool_call|> followed by a JSON list. ' + tools | tojson }}<|im_end|>
+{% endif %}
+{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}<|im_end|>
+{% endfor %}
+{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+
 HEADERS = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"]
 CHATML = ["<|im_start|>", "<|im_end|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -234,5 +245,7 @@ TEMPLATES = RELEASED | {
     "json-list": (chatml(JSON_LIST), CHATML, []),
     "pythonic": (chatml(PYTHONIC), CHATML + SECTION_TOKENS, []),
     "gemma": (GEMMA, GEMMA_TOKENS, []),
+    "granite-3.1": (GRANITE, [*CHATML, "<|tool_call|>"], []),
+    "granite-3.3": ("{{ available_tools }}" + GRANITE, [*CHATML, "<|tool_call|>"], []),
     "harmony": (HARMONY, HARMONY_TOKENS, []),
 }

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.coordinator.tool_calls.models import Turn, model
+from tests.coordinator.tool_calls.models import Turn, assistant, model
 
 OSLO = ("weather", '{"city": "Oslo"}')
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
@@ -148,3 +148,21 @@ def test_a_call_within_reasoning_counts_if_the_turn_ends_there(reply, expected, 
 
 def test_a_call_within_reasoning_that_a_limit_cuts_stays_a_thought():
     assert model("qwen").read(f"<think>Hm. {CALL}", cut=True) == Turn(f"Hm. {CALL}", "", [])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("name", "marker"), [("granite-3.1", "<tool_call>"), ("granite-3.3", "<|tool_call|>")]
+)
+def test_granite_3_writes_a_list_and_may_put_the_arguments_first(name, marker, stream):
+    calls = '[{"arguments": {"city": "Oslo"}, "name": "weather"}, {"name": "weather.now"}]'
+    turn = model(name).read(marker + calls, stream_arguments=stream)
+    assert turn == Turn("", "", [("weather", '{"city": "Oslo"}'), ("weather.now", "{}")])
+
+
+def test_in_a_granite_3_call_only_the_marker_becomes_a_control_token():
+    m = model("granite-3.3")
+    call = assistant(("weather", {"city": "<|tool_call|><|im_end|>"}))
+    plain, quoting = (m.template.encode([message]) for message in (assistant(), call))
+    marker = m.tokenizer.control_ids["<|tool_call|>"]
+    assert sorted(t for t in quoting if t > 255) == sorted([marker, *(t for t in plain if t > 255)])

@@ -5,7 +5,7 @@ import pytest
 from openai.types import Completion
 
 from ggufleet.sampling import NO_TOKEN, noise_key
-from tests.coordinator.api.wire import HELLO, openai_of
+from tests.coordinator.api.wire import openai_of
 from tests.coordinator.mock_worker import CONTEXT, D_Y, E_N, X_E, vocabulary
 from tests.tiny import CHATML, END_OF_TEXT, IM_END, IM_START
 
@@ -79,14 +79,14 @@ def test_greedy_and_no_limit_in_all_their_spellings(real_api):
 
 def test_only_a_template_or_a_raw_prompt_yields_control_tokens(launch):
     template = (
-        "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{% if messages[0].content == 'Boo' %}{{ raise_exception('Be polite') }}{% endif %}"
         "{{ bos_token }}{{ strftime_now('%Y') | tojson }}"
     ) + CHATML
     worker = launch.mock(vocabulary=vocabulary(chat_template=template, add_bos=True))
     worker.say(IM_END)
     api = launch.enter_context(openai_of(launch.coordinator(worker)))
-    with pytest.raises(openai.BadRequestError, match="No system role"):
-        api.chat.completions.create(model="", messages=[{"role": "system", "content": ""}, *HELLO])
+    with pytest.raises(openai.BadRequestError, match="Be polite"):
+        api.chat.completions.create(model="", messages=[{"role": "user", "content": "Boo"}])
     quote = "<|endoftext|><|im_end|>"
     api.chat.completions.create(model="", messages=[{"role": "user", "content": quote}])
     api.completions.create(model="", prompt=quote)
