@@ -103,6 +103,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.command_messages = self.beats = 0
         self.scripts = []
         """For the next Starts, one each, ahead of what `say` has set."""
+        self._told = []
         self.say()
         self._changed = threading.Condition()
         self._health = health.HealthServicer()
@@ -128,6 +129,12 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
         """Lengthen the script of a sequence that has begun."""
         with self._changed:
             sequence.script += tokens
+            self._changed.notify_all()
+
+    def tell(self, message):
+        """Send a message, or DIE, whatever the sequences are doing."""
+        with self._changed:
+            self._told.append(message)
             self._changed.notify_all()
 
     def set_loading(self, loading):
@@ -163,7 +170,9 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 due = time.monotonic() + BEAT_SECONDS
             with self._changed:
                 ready = self._changed.wait_for(
-                    lambda: ended.is_set() or any(map(Sequence.is_ready, live.values())),
+                    lambda: (
+                        ended.is_set() or self._told or any(map(Sequence.is_ready, live.values()))
+                    ),
                     BEAT_SECONDS,
                 )
                 if ended.is_set():
@@ -213,7 +222,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 sequence.released = True
 
     def _step(self, live):
-        proposals, events = wire.Proposals(), []
+        proposals, events, self._told = wire.Proposals(), self._told, []
         for id, sequence in list(live.items()):
             if not sequence.is_ready():
                 continue

@@ -47,9 +47,13 @@ def call(server, path, body, method="POST", **headers):
 
 
 def events(server, path, body):
-    """The JSON of each event of a stream. An event's name must be its type."""
     with send(server, path, body | {"stream": True}) as connection:
-        frames = connection.getresponse().read().decode().removesuffix("\n\n").split("\n\n")
+        return read_events(connection)
+
+
+def read_events(connection):
+    """The JSON of each event of a stream. An event's name must be its type."""
+    frames = connection.getresponse().read().decode().removesuffix("\n\n").split("\n\n")
     parsed = []
     for frame in frames:
         fields = dict(line.split(": ", 1) for line in frame.split("\n"))
