@@ -14,6 +14,7 @@ NULL = Raw(b"null")
 """The default of a Raw field, whose JSON text is passed on unparsed."""
 
 _SHOWN_CHARACTERS = 100
+_BYTES_BEFORE, _BYTES_AFTER = 40, 10
 
 _MEMBERS = msgspec.json.Decoder(dict[str, Raw])
 _ITEMS = msgspec.json.Decoder(list[Raw])
@@ -42,7 +43,9 @@ def parse(kind: type[_Body], payload: bytes) -> _Body:
         _check_unknown_fields(body, payload, "")
     except msgspec.ValidationError as error:
         raise refusal_of(error) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except msgspec.DecodeError as error:
+        raise _malformed(error, payload) from None
+    except UnicodeDecodeError as error:
         raise RequestError(f"the body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
         raise RequestError("the body is nested too deeply") from None
@@ -72,6 +75,20 @@ def refusal_of(error: msgspec.ValidationError, within: str = "") -> RequestError
     if not field:
         return RequestError(f"the body {reason}")
     return RequestError.about(field.removeprefix("."), reason)
+
+
+def _malformed(error: msgspec.DecodeError, payload: bytes) -> RequestError:
+    """Quotes the text at fault, since nobody can count to a byte in what their SDK sent."""
+    problem = str(error).removeprefix("JSON is malformed: ").lower()
+    place = re.search(r"\(byte (\d+)\)$", problem)
+    at = int(place[1]) if place else len(payload)
+    excerpt = payload[max(at - _BYTES_BEFORE, 0) : at + _BYTES_AFTER].decode(errors="ignore")
+    cure = ""
+    if payload.startswith((b"NaN", b"Infinity"), at):
+        cure = "; JSON has no NaN or Infinity, so send a finite number or null"
+    elif "surrogate" in problem:
+        cure = "; a string was cut within a character"
+    return RequestError(f"the body is not valid JSON: {problem}, in {excerpt!r}{cure}")
 
 
 def _check_unknown_fields(parsed: object, text: bytes | Raw, path: str) -> None:

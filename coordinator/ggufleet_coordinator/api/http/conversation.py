@@ -53,5 +53,5 @@ class Conversation:
 
     def field_names(self) -> FieldNames:
         """Of a message's fields only the role is sure to be called the same in its source."""
-        pattern = r"messages\[{}\](?:(?=\.role)|.*)"
-        return {pattern.format(index): source for index, source in enumerate(self._sources)}
+        sources = dict(enumerate(self._sources))
+        return {r"messages\[(\d+)](?:(?=\.role)|.*)": lambda x: sources.get(int(x[1]), x[0])}

@@ -34,8 +34,8 @@ _HTTP_STATUSES = {
 
 _MAX_MESSAGE_CHARACTERS = 500
 
-FieldNames = Mapping[str, str]
-"""Maps patterns for the start of a gRPC field's path to what a route calls that field."""
+FieldNames = Mapping[str, str | Callable[[re.Match[str]], str]]
+"""Renames a gRPC field for a route: each pattern in turn replaces the start of its path."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,7 @@ def report(failure: BaseException, names: FieldNames | None = None) -> HttpError
 
 def _rename(field: str, names: FieldNames) -> str:
     for ours, theirs in names.items():
-        if found := re.match(ours, field):
-            return found.expand(theirs) + field[found.end() :]
+        field = re.sub(f"^{ours}", theirs, field)
     return field
 
 

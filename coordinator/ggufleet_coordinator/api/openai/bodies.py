@@ -34,7 +34,7 @@ class ToolCall(Struct, gc=False):
 
 class Message(Struct, gc=False):
     role: str
-    content: str | list[TextPart | RefusalPart | ThinkingPart] | None = None
+    content: str | list[str | TextPart | RefusalPart | ThinkingPart] | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
@@ -60,6 +60,17 @@ class Tool(Strict, kw_only=True):
 
     type: Literal["function"]
     function: Function
+
+
+class AllowedTools(Strict, kw_only=True):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(Strict, kw_only=True):
+    type: Literal["function", "allowed_tools"]
+    function: Function | None = None
+    allowed_tools: AllowedTools | None = None
 
 
 class JsonSchema(Strict, kw_only=True):
@@ -135,7 +146,7 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Int32 | None = None
     tools: list[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required", "any"] | Tool | None = None
+    tool_choice: Literal["auto", "none", "required", "any"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Raw = NULL
     add_generation_prompt: bool | None = None

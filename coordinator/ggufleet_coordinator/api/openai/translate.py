@@ -69,6 +69,9 @@ def chat_request(body: bodies.ChatBody) -> tuple[api.ChatRequest, FieldNames]:
         reasoning_effort=effort or "",
         max_reasoning_tokens=None if budget == -1 else budget,
     )
+    if isinstance(choice := body.tool_choice, bodies.ToolChoice) and choice.allowed_tools:
+        allowed = [each.function.name for each in choice.allowed_tools.tools]
+        names = {**names, **keep_allowed_tools(request, allowed, "tool_choice.allowed_tools.tools")}
     reasoning_names = {"reasoning_effort": effort_name, "max_reasoning_tokens": budget_name}
     return request, {**names, **reasoning_names, **_CHAT_NAMES}
 
@@ -109,6 +112,17 @@ def tool_of(function: bodies.Function) -> api.Tool:
         parameters=text_of(function.parameters),
         strict=bool(function.strict),
     )
+
+
+def keep_allowed_tools(request: api.ChatRequest, allowed: list[str], field: str) -> FieldNames:
+    """Removes the other tools. Returns what gives an error the index that a tool was sent at."""
+    wanted, given = set(allowed), list(request.tools)
+    if unknown := wanted - {tool.name for tool in given}:
+        raise RequestError.about(field, f"has {min(unknown)[:130]!r}, which is not among the tools")
+    kept = [index for index, tool in enumerate(given) if tool.name in wanted]
+    request.ClearField("tools")
+    request.tools.extend(given[index] for index in kept)
+    return {r"tools\[(\d+)]": lambda found: f"tools[{kept[int(found[1])]}]"}
 
 
 def _prompts(body: bodies.CompletionBody) -> list[str | list[int]]:
@@ -189,8 +203,10 @@ def _message(message: bodies.Message, index: int) -> api.Message:
         message.thinking,
     ]
     content = message.content or []
-    for part in [bodies.TextPart(content)] if isinstance(content, str) else content:
-        if isinstance(part, bodies.ThinkingPart):
+    for part in [content] if isinstance(content, str) else content:
+        if isinstance(part, str):
+            texts.append(part)
+        elif isinstance(part, bodies.ThinkingPart):
             thought = part.thinking
             thoughts.append(
                 thought if isinstance(thought, str) else "".join(t.text for t in thought)
@@ -214,7 +230,12 @@ def _call(call: bodies.ToolCall) -> api.ToolCall:
 
 def _tool_choice(body: bodies.ChatBody) -> api.ToolChoice:
     single = body.parallel_tool_calls is False
-    if isinstance(body.tool_choice, bodies.Tool):
-        named = "tool_choice.function.name", body.tool_choice.function.name
+    choice = body.tool_choice
+    if not isinstance(choice, bodies.ToolChoice):
+        return tool_choice(choice, single=single)
+    if choice.type == "function" and choice.function:
+        named = "tool_choice.function.name", choice.function.name
         return tool_choice("required", single=single, named=named)
-    return tool_choice(body.tool_choice, single=single)
+    if choice.type == "allowed_tools" and choice.allowed_tools:
+        return tool_choice(choice.allowed_tools.mode, single=single)
+    raise RequestError.about(f"tool_choice.{choice.type}", "is missing")

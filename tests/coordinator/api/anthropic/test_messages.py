@@ -197,6 +197,7 @@ def said(block):
             "'bash_20250124'",
         ),
         ({"tools": [{"name": "a", "input_schema": []}]}, "tools[0].input_schema", "JSON object"),
+        ({"messages": HELLO * 30_000}, "messages", "has 30000 entries"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name", "is empty"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences", "the limit is 64"),
         ({"thinking": {"type": "enabled", "budget_tokens": -2}}, "thinking.budget_tokens", "is -2"),

@@ -35,6 +35,11 @@ def tool(**changes):
     return {"tools": [{"type": "function", "function": WEATHER | changes}]}
 
 
+def allowing(name):
+    allowed = {"mode": "auto", "tools": [{"type": "function", "function": {"name": name}}]}
+    return {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+
 def schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
@@ -43,7 +48,8 @@ def schema(schema):
     ("fields", "param", "words"),
     [
         ({"temperature": -1}, "temperature", "is -1; it must be"),
-        ({"temperature": math.nan}, None, "not valid JSON"),
+        ({"temperature": math.nan}, None, '"temperature": NaN}\'; JSON has no NaN or Infinity'),
+        ({"logit_bias": {"1": -math.inf}}, None, "JSON has no NaN or Infinity"),
         ({"temperature": 1e300}, "temperature", "finite"),
         ({"temperature": 10**400}, "temperature", "out of range"),
         ({"temperature": "hot"}, "temperature", "got `str`"),
@@ -95,7 +101,8 @@ def test_what_both_routes_refuse(refused, fields, param, words):
         ({"messages": [{"content": "x"}]}, "messages[0].role", "is missing"),
         (said(None, text="x"), "messages[0].content", "is missing"),
         (said(5), "messages[0].content", "got `int`"),
-        (said("a\ud800"), None, "not valid JSON"),
+        (said("a\ud800 b c d"), None, "cut within a character"),
+        (said("a\ud800"), None, '"content": "a\\\\ud800"'),
         (said([{"type": "image_url"}]), "messages[0].content[0].type", "'image_url'"),
         ({"top_logprobs": 2}, "top_logprobs", "logprobs must then be true"),
         ({"top_logprobs": 21, "logprobs": True}, "top_logprobs", "from 0 to 20"),
@@ -107,6 +114,13 @@ def test_what_both_routes_refuse(refused, fields, param, words):
         ({"modalities": ["audio"]}, "modalities", "not supported"),
         ({"chat_template_kwargs": [1]}, "chat_template_kwargs", "JSON object"),
         ({"tool_choice": "required"}, "tools", "has 0 entries"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.function", "is missing"),
+        (tool() | allowing("clock"), "tool_choice.allowed_tools.tools", "has 'clock'"),
+        (
+            {"tools": tool()["tools"] + tool(name="a b")["tools"]} | allowing("a b"),
+            "tools[1].function.name",
+            "'a b'",
+        ),
         (tool(name="a b"), "tools[0].function.name", "'a b'"),
         (tool(colour=1), "tools[0].function.colour", "not a known parameter"),
     ],

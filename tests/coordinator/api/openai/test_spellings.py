@@ -54,6 +54,28 @@ def test_a_spelling_asks_the_worker_for_the_same(start_of, spelling, plain):
     assert start_of(**spelling) == start_of(**plain)
 
 
+def test_content_may_be_a_list_of_strings(start_of):
+    parts, joined = ([{"role": "user", "content": each}] for each in (["a", "b"], "a\nb"))
+    assert start_of(messages=parts) == start_of(messages=joined)
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_are_the_only_ones_that_the_model_has(start_of, api, worker, mode):
+    expected = start_of(tools=TOOLS, tool_choice=mode)
+    clock = {"type": "function", "function": {"name": "clock"}}
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "weather"}}]}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    assert start_of(tools=[clock, *TOOLS], tool_choice=choice) == expected
+
+    tools = [{"type": "function", "name": "clock"}, {"type": "function", **WEATHER}]
+    choice = {"type": "allowed_tools", "mode": mode}
+    choice["tools"] = [{"type": "function", "name": "weather"}]
+    response = api.responses.create(model="", input="Hello", tools=tools, tool_choice=choice)
+    start = worker.sequences[-1].start
+    assert (start.tokens, start.masked) == (expected.tokens, mode == "required")
+    assert response.tool_choice.to_dict() == choice
+
+
 def test_stop_token_ids_and_a_banned_token(start_of):
     start = start_of(stop_token_ids=[9], logit_bias=[[7, False]])
     assert (9 in start.stop_ids, start.logit_bias) == (True, {7: -math.inf})

@@ -66,9 +66,13 @@ class FunctionTool(Function, kw_only=True):
     type: Literal["function"]
 
 
-class NamedTool(Strict, kw_only=True):
-    type: Literal["function"]
+class NamedTool(Strict, kw_only=True, tag="function"):
     name: str
+
+
+class AllowedTools(Strict, kw_only=True, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: list[NamedTool]
 
 
 class TextFormat(Strict, kw_only=True, omit_defaults=True):
@@ -104,7 +108,7 @@ class ResponsesBody(GenerationBody, kw_only=True):
     store: bool | None = None
     max_output_tokens: Int32 | None = None
     tools: list[FunctionTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: Reasoning | None = None

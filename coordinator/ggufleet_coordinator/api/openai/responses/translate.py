@@ -13,7 +13,7 @@ from ggufleet_coordinator.api.http.errors import FieldNames
 from ggufleet_coordinator.api.http.options import ANY_OBJECT, generation_options, tool_choice
 from ggufleet_coordinator.api.openai.bodies import Reasoning
 from ggufleet_coordinator.api.openai.responses import bodies
-from ggufleet_coordinator.api.openai.translate import tool_of
+from ggufleet_coordinator.api.openai.translate import keep_allowed_tools, tool_of
 
 _ITEM_KINDS: dict[str, type[bodies.Item]] = {
     "message": bodies.MessageItem,
@@ -71,6 +71,9 @@ def chat_request(
         reasoning_effort=reasoning.effort or "",
         max_reasoning_tokens=None if reasoning.max_tokens == -1 else reasoning.max_tokens,
     )
+    if isinstance(body.tool_choice, bodies.AllowedTools):
+        allowed = [each.name for each in body.tool_choice.tools]
+        names = {**names, **keep_allowed_tools(request, allowed, "tool_choice.tools")}
     return request, {**names, **conversation.field_names(), **_NAMES}
 
 
@@ -117,4 +120,6 @@ def _tool_choice(body: bodies.ResponsesBody) -> api.ToolChoice:
     if isinstance(body.tool_choice, bodies.NamedTool):
         named = "tool_choice.name", body.tool_choice.name
         return tool_choice("required", single=single, named=named)
+    if isinstance(body.tool_choice, bodies.AllowedTools):
+        return tool_choice(body.tool_choice.mode, single=single)
     return tool_choice(body.tool_choice, single=single)
