@@ -59,11 +59,10 @@ inline half2 hfma(half2 a, half2 b, half2 c) {
   asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
-// 1024 + n is exact as a half and has n as its low bits, so integers convert with no cvt.
-constexpr half2 HALVES_1024 = 0x64006400;
+// 1024 + n is exact in fp16 and has n as its low bits, so integers convert with no cvt.
+constexpr half2 FP16_1024 = 0x64006400;
 inline half2 two_bytes(u32 word, int low, int high, int zero) {
-  return hsub(__byte_perm(word, HALVES_1024, 0x5050 | low | high << 8),
-              HALVES_1024 + zero * 0x10001);
+  return hsub(__byte_perm(word, FP16_1024, 0x5050 | low | high << 8), FP16_1024 + zero * 0x10001);
 }
 // (a & mask) | b. Left to itself the compiler spends two instructions when both are constants.
 inline u32 and_or(u32 a, u32 mask, u32 b) {
@@ -91,12 +90,12 @@ inline float4 fma(float4 a, float4 b, float4 c) {
 }
 inline float sum(float4 v) { return (v.x + v.y) + (v.z + v.w); }
 
-// For what no kernel of the step writes.
+// Loads data that no kernel of the step writes, such as weights.
 template <class T>
 T load_constant(const void* p) {
   return __ldg(static_cast<const T*>(p));
 }
-// For what another block wrote: kernels overlap, so this multiprocessor's L1 may be out of date.
+// Loads data that another block wrote. Kernels overlap, so this multiprocessor's L1 may be stale.
 template <class T>
 T load_fresh(const void* p) {
   return __ldcg(static_cast<const T*>(p));
@@ -131,7 +130,7 @@ struct Max {
   }
 };
 
-// For a block of 32 warps. Every thread gets the result.
+// Reduces over a block of 32 warps. Every thread gets the result.
 template <class T, class Op>
 T block_reduce(T value, Op op) {
   __shared__ T of_warp[32];

@@ -14,7 +14,8 @@
 #include "step.cuh"
 
 constexpr int TAPS = 4, HISTORY = TAPS - 1, RING = 16;
-constexpr int LANES = 8, VECTORS = HEAD_SIZE / LANES / 4;  // to a column; of four rows, in a lane
+// LANES lanes share a column of state, and each holds VECTORS float4s of it.
+constexpr int LANES = 8, VECTORS = HEAD_SIZE / LANES / 4;
 constexpr int STATE_THREADS = COLUMNS / LANE_COLUMNS * LANES;
 
 // A row of the projections is q, k and v, then beta, alpha and the gate, each padded to a tile.
@@ -90,7 +91,7 @@ struct Convolution {
   alignas(16) half inputs[HISTORY + POSITIONS][TOKEN_SIZE + 16];  // 8 heads' betas and alphas too
   alignas(16) float weights[TAPS][TOKEN_SIZE];
 
-  // Where element i of the above lies in a row of the projections.
+  // Returns where element i of a row of `inputs` lies in a row of the projections.
   static int channel(int head, int first_column, int i) {
     if (i < 2 * HEAD_SIZE)
       return i / HEAD_SIZE * KEYS_SIZE + head % KEY_HEADS * HEAD_SIZE + i % HEAD_SIZE;
@@ -190,7 +191,7 @@ struct State {
         f(columns[c][i], reinterpret_cast<float4*>(corner + c * HEAD_SIZE + row(i)));
   }
 
-  // This lane's share of each column's product with a vector.
+  // This lane's share of each column's dot product with a vector.
   void multiply(const float* vector, float* sums) const {
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; ++c) {
@@ -213,8 +214,8 @@ struct State {
     const float* k = token->vectors + HEAD_SIZE;
     if constexpr (UPDATE) multiply(k, sums);
     if constexpr (ANSWER) multiply(token[-1].vectors, answers);
-    // Both are summed as a butterfly. An answer is needed only once, so lanes swap halves of
-    // theirs.
+    // Both are summed as a butterfly. Each answer is needed in one lane only, so at every round a
+    // lane passes on half of its answers and keeps the rest.
 #pragma unroll
     for (int apart = 16; apart >= 4; apart /= 2) {
       const int kept = LANE_COLUMNS * apart / 32;

@@ -120,7 +120,7 @@ inline void produce(Shared& shared, const Batch* batches, const half* input, Mat
 struct Biases {
   const float* of_group[2];  // [expert][output], padded to whole panels
 
-  // For the two outputs that a thread has.
+  // Returns the biases of the two outputs that this thread has.
   float2 load(const Item& item) const {
     if (!BIASED || item.shared()) return {};
     const int group = warp() / 4;
@@ -171,7 +171,7 @@ inline void consume(Shared& shared, const Batch* batches, Biases biases, void* o
         const float factor = for_sum(factors, i);
         sums[i] = fmaf(sums[i], factor, bias.x), sums[i + 2] = fmaf(sums[i + 2], factor, bias.y);
       }
-      sync_threads<CONSUMERS>();  // the last item's have been read
+      sync_threads<CONSUMERS>();  // the last item's `exchange` has been read
 #pragma unroll
       for (int i = 0; i < SUMS; i += 2)
         shared.exchange[i / 2][threadIdx.x] = group ? sums[i] : sums[i + 1];

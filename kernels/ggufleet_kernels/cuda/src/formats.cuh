@@ -196,7 +196,7 @@ struct Q2_K : Layout<256, 84, 2, 0, 0, 3> {
   }
   static half2 weights(half2 q, const u32* h, int k) {
     const u32 word = h[1 + k / 64], both = __byte_perm(word, word >> 4, k / 16 % 4 * 0x101 + 0x400);
-    return scale_and_shift(q, hmul(h[0], hsub(and_or(both, 0xf000f, HALVES_1024), HALVES_1024)));
+    return scale_and_shift(q, hmul(h[0], hsub(and_or(both, 0xf000f, FP16_1024), FP16_1024)));
   }
 };
 

@@ -49,7 +49,7 @@ struct OddScaled : Layout<256, BYTES, LOW, HIGH, ZERO, 32 / RUN> {
   // The scales of those two runs, where s is `mask` of its nibble.
   static half2 scales(const u32* h, int k, u32 mask = 15) {
     constexpr half2 MINUS_2047 = 0xe7ffe7ff;
-    const half2 odd = hfma(and_or(nibbles(h, k), mask * 0x10001, HALVES_1024), TWO, MINUS_2047);
+    const half2 odd = hfma(and_or(nibbles(h, k), mask * 0x10001, FP16_1024), TWO, MINUS_2047);
     return hmul(odd, __byte_perm(h[0], 0, 0x3131));
   }
   // Column k's own half of such a pair, twice.

@@ -1,4 +1,4 @@
-// One tensor-core product, for `ggufleet doctor`: every result is 16 * 2 * 3.
+// One tensor-core matmul, for `ggufleet doctor`: every result is 16 * 2 * 3.
 #include "mma.cuh"
 
 extern "C" __global__ void probe(float4* out) {

@@ -138,7 +138,7 @@ struct Strip {
     } else {
       // An fp16's bit 0 is worth 1 from 1024 up, and its bit 4 from 64 up.
       const int at = pair % 2 * 4;
-      const half2 base = HALVES_1024 - at * 0x04000400;
+      const half2 base = FP16_1024 - at * 0x04000400;
       const half2 biased = high.insert(pair, at + Format::LOW, low.insert(pair, at, base));
       return hsub(biased, base + (Format::ZERO << at) * 0x10001);
     }
