@@ -36,10 +36,12 @@ def keyed(module_launch, tmp_path_factory):
 
 
 def cors(server, method, origin, **headers):
-    """The status, and the origin that the answer allows."""
+    """The status, and the origin that the answer allows. With none, it has no CORS header."""
     with send(server, CHAT, None, method, Origin=origin, **headers) as connection:
         response = connection.getresponse()
-        return response.status, response.getheader("access-control-allow-origin")
+    allowed = response.getheader("access-control-allow-origin")
+    assert allowed or not any(name.startswith("access-control") for name in response.headers)
+    return response.status, allowed
 
 
 def test_cors_is_for_listed_origins_only(keyed, coordinator):
@@ -49,7 +51,8 @@ def test_cors_is_for_listed_origins_only(keyed, coordinator):
     }
     assert cors(keyed, "OPTIONS", ORIGIN, **preflight) == (200, ORIGIN)
     assert cors(keyed, "POST", ORIGIN) == (401, ORIGIN)
-    assert cors(keyed, "OPTIONS", "http://localhost:3001", **preflight) == (400, None)
+    assert cors(keyed, "OPTIONS", "http://localhost:3001", **preflight) == (401, None)
+    assert cors(keyed, "POST", "http://localhost:3001") == (401, None)
     assert cors(coordinator, "OPTIONS", ORIGIN, **preflight) == (405, None)
 
 
