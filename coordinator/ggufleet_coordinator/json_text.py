@@ -1,4 +1,4 @@
-"""Parses the JSON text that requests hold: schemas, arguments and template options."""
+"""Parses the JSON text that requests hold, such as schemas, and quotes their strings."""
 
 import json
 from typing import Any
@@ -16,6 +16,11 @@ def parse_json(text: str, field: str) -> Any:
     if text[end:].strip():
         raise RequestError.about(field, f"goes on after character {end}; it must be one JSON value")
     return value
+
+
+def quoted(text: str) -> str:
+    """Returns `text` as a string of both JSON and Lark. Lark's lexer refuses a bare DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def parse_json_at(text: str, start: int, field: str) -> tuple[Any, int]:

@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 from ggufleet.errors import RequestError
 from ggufleet.v1.inference_pb2 import Format
 from ggufleet_coordinator.grammar.schema import Schema
-from ggufleet_coordinator.json_text import parse_json, parse_json_at
+from ggufleet_coordinator.json_text import parse_json, parse_json_at, quoted
 
 _JSON_STYLE = {"x-guidance": {"whitespace_pattern": r"[ \t]|\n[ \t]{0,32}"}}
 """This leaves room to indent. With no bound, a model that is denied a token writes only blanks."""
@@ -31,7 +31,7 @@ def lark_of(format: Format, field: str) -> tuple[str, Schema | None]:
             regex = regex_to_lark(format.regex, "dw")  # \d and \w are ASCII, as in a schema
             return f"start: /{regex}/" if regex else 'start: ""', None
         case "choices":
-            texts = (json.dumps(text, ensure_ascii=False) for text in format.choices.texts)
+            texts = map(quoted, format.choices.texts)
             return f"start: CHOICE\nCHOICE: {' | '.join(texts)}", None
     return _checked_lark(format.lark, field), None
 

@@ -18,8 +18,8 @@ from ggufleet_coordinator.text.roles import Message
 from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
 from ggufleet_coordinator.tool_calls.formats import JsonArguments, JsonEnvelope
 from ggufleet_coordinator.tool_calls.history import fit_history, past_arguments
-from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Node, Parameters
+from ggufleet_coordinator.tool_calls.parser_options import Mode, ParserOptions
 
 ChatRequest = api.ChatRequest | api.StreamChatRequest
 

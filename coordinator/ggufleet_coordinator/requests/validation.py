@@ -12,6 +12,7 @@ import numpy as np
 from ggufleet.errors import RequestError
 from ggufleet.sampling import MAX_ALTERNATIVES, check_bias, check_penalties, check_sampling
 from ggufleet.v1 import inference_pb2 as api
+from ggufleet_coordinator.text.conventions import REASONING_EFFORTS
 
 MAX_REQUEST_BYTES = 2 * 2**20
 """This is about 500,000 tokens of prose. Tokenizing takes a second and 150 MB for each MiB."""
@@ -28,7 +29,6 @@ MAX_TOOLS = 256
 MAX_TOOL_CALLS = 4096
 """This limit is on all messages together."""
 
-REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 

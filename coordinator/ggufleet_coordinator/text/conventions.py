@@ -22,7 +22,7 @@ Render = Callable[[dict[str, Any]], str | None]
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _USUAL_EFFORTS = ("low", "medium", "high")
 _EFFORT_VARIABLES = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 
@@ -220,22 +220,22 @@ class Conventions:
 
     def _with_effort(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
         effort = options.get("reasoning_effort")
-        if effort not in _EFFORTS:
+        if effort not in REASONING_EFFORTS:
             return options
         options = {self._thinking_switch: effort != "none", **options}
         if not self._effort_variable or not self._efforts:
             return options
         # Of two levels that are equally near, the higher wins. "none" is never a stand-in.
         levels = [level for level in reversed(self._efforts) if level != "none" or effort == "none"]
-        wanted = _EFFORTS.index(effort)
-        nearest = min(levels, key=lambda level: abs(_EFFORTS.index(level) - wanted), default=None)
+        rank = REASONING_EFFORTS.index
+        nearest = min(levels, key=lambda level: abs(rank(level) - rank(effort)), default=None)
         return {**options, self._effort_variable: self._efforts[nearest] if nearest else effort}
 
     def _accepted_efforts(self, variable: str | None) -> dict[str, str]:
         """The levels that the template takes, lowest first, each with its word for that level."""
         if variable is None:
             return {}
-        words = {level: level for level in _EFFORTS}
+        words = {level: level for level in REASONING_EFFORTS}
         if "no_think" in self._words.strings:
             words["none"] = "no_think"
         taken = {
@@ -243,7 +243,7 @@ class Conventions:
             for level, word in words.items()
             if self._probe([_QUESTION], (), **{variable: word}) is not None
         }
-        named = self._words.strings.intersection(_EFFORTS)
+        named = self._words.strings.intersection(REASONING_EFFORTS)
         if len(taken) == len(words) and named:
             # gpt-oss's template prints any word, but the model was trained on the usual three.
             return {x: word for x, word in taken.items() if x in _USUAL_EFFORTS or word in named}

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from jinja2 import nodes
 
 from ggufleet_coordinator.text import sandbox
-from ggufleet_coordinator.text.literals import filter_joined_literals
+from ggufleet_coordinator.text.joined_literals import filter_joined_literals
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 
 CONTROL_MARK = "\ud800"

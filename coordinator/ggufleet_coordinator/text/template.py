@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -34,7 +33,8 @@ _CUT_MARK = "\ud802"
 class ChatTemplate:
     """A vocabulary's chat template. One that is absent or broken fails in `encode`, not here.
 
-    Messages and tools are as transformers takes them, with past reasoning in `reasoning_content`.
+    Messages and tools are as transformers takes them, with past reasoning in `reasoning_content`
+    and each call's arguments as an object.
     `options` are further variables for the template, such as enable_thinking and reasoning_effort.
     A chat with tools or calls takes the model's template for tools, if it has a separate one.
     """
@@ -241,29 +241,11 @@ def _check_prefill(messages: Messages) -> None:
         )
 
 
-def _prepared(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Templates expect tool_calls only where there are some, and arguments as objects."""
-    prepared = dict(message)
-    if calls := prepared.pop("tool_calls", None):
-        prepared["tool_calls"] = [
-            {**call, "function": {**call["function"], "arguments": _arguments(call["function"])}}
-            for call in calls
-        ]
-        prepared["content"] = message.get("content") or ""
-    return prepared
-
-
-def _arguments(function: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments") or {}
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-    if not isinstance(arguments, dict):
-        raise RequestError(
-            f"the arguments of a call of {function['name'][:128]!r} are not a JSON object: "
-            "send them as the reply gave them"
-        )
-    return arguments
+def _prepared(message: Mapping[str, Any]) -> Message:
+    """Templates expect tool_calls only where there are some, and then a text beside them."""
+    if message.get("tool_calls"):
+        return {**message, "content": message.get("content") or ""}
+    return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _check_strings(pending: list[object]) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from ggufleet_coordinator.json_text import quoted
 from ggufleet_coordinator.tool_calls.formats import Arguments, LiteralArguments, TaggedArguments
-from ggufleet_coordinator.tool_calls.json_reader import quoted
 from ggufleet_coordinator.tool_calls.lark_writer import ANY_TEXT, LarkWriter, either
 from ggufleet_coordinator.tool_calls.parameters import Node, Parameters, properties, required
 

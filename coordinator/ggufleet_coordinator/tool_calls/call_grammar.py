@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
+from ggufleet_coordinator.json_text import quoted
 from ggufleet_coordinator.tool_calls.argument_grammar import arguments_grammar
+from ggufleet_coordinator.tool_calls.fixed_text import Slot, first_word
 from ggufleet_coordinator.tool_calls.formats import JsonEnvelope
-from ggufleet_coordinator.tool_calls.json_reader import quoted
 from ggufleet_coordinator.tool_calls.lark_writer import ANY_TEXT, LarkWriter, either, without
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Node
-from ggufleet_coordinator.tool_calls.patterns import Slot, first_word
+from ggufleet_coordinator.tool_calls.parser_options import Mode, ParserOptions
 
 _SPACE = r"/[ \n]{1,2}/?"
 

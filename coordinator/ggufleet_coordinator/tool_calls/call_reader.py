@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ggufleet_coordinator.tool_calls import json_reader
 from ggufleet_coordinator.tool_calls.cursor import Cursor, Reading
+from ggufleet_coordinator.tool_calls.fixed_text import OneOf, Pattern, Slot, first_word
 from ggufleet_coordinator.tool_calls.formats import (
     CallFormat,
     JsonEnvelope,
@@ -14,7 +15,6 @@ from ggufleet_coordinator.tool_calls.formats import (
 )
 from ggufleet_coordinator.tool_calls.literal_reader import LiteralReader
 from ggufleet_coordinator.tool_calls.parameters import Parameters
-from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, first_word
 from ggufleet_coordinator.tool_calls.tagged_reader import TaggedReader
 
 
@@ -135,7 +135,7 @@ class CallReader:
     def _sees_arguments(self) -> Reading[bool]:
         syntax = self.format.arguments
         if isinstance(syntax, TaggedArguments):
-            following = Choice(((syntax.before_key,), (first_word(self.format.tail),)))
+            following = OneOf(((syntax.before_key,), (first_word(self.format.tail),)))
             return (yield from self._cursor.sees_pattern((following,)))
         yield from self._cursor.take_run()
         opening = syntax.opening if isinstance(syntax, LiteralArguments) else "{"

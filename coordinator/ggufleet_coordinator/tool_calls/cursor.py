@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, literals, words
+from ggufleet_coordinator.tool_calls.fixed_text import OneOf, Pattern, Slot, literals, words
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -114,7 +114,7 @@ class Cursor:
                     yield from self.take_run()
                     if not (yield from self.take(word)):
                         return False
-            elif isinstance(piece, Choice):
+            elif isinstance(piece, OneOf):
                 for option in piece.options:
                     if (yield from self.try_pattern(option, slots)):
                         break

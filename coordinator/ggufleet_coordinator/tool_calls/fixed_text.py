@@ -28,18 +28,18 @@ class Slot(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Choice:
+class OneOf:
     """Alternative patterns. The parser takes the first that matches."""
 
     options: "tuple[Pattern, ...]"
 
 
-Piece = str | Slot | Choice
+Piece = str | Slot | OneOf
 Pattern = tuple[Piece, ...]
 
 
-def optional(*pieces: Piece) -> Choice:
-    return Choice((pieces, ()))
+def optional(*pieces: Piece) -> OneOf:
+    return OneOf((pieces, ()))
 
 
 def atoms(text: str) -> list[str]:
@@ -74,7 +74,7 @@ def literals(pattern: Pattern) -> list[str]:
     for piece in pattern:
         if isinstance(piece, str):
             found.append(piece)
-        elif isinstance(piece, Choice):
+        elif isinstance(piece, OneOf):
             found += [text for option in piece.options for text in literals(option)]
     return found
 

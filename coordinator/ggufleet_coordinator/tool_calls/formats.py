@@ -6,7 +6,7 @@ whose models write more than their templates show.
 
 from dataclasses import dataclass
 
-from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, literals, optional
+from ggufleet_coordinator.tool_calls.fixed_text import OneOf, Pattern, Slot, literals, optional
 
 
 @dataclass(frozen=True)
@@ -100,13 +100,13 @@ class CallFormat:
         return literals(pieces + self.closing)
 
 
-def _envelope(arguments_key: str, *before_end: Choice) -> JsonEnvelope:
+def _envelope(arguments_key: str, *before_end: OneOf) -> JsonEnvelope:
     before = ('{"name": "', Slot.NAME, f'", "{arguments_key}": ')
     return JsonEnvelope(before, (*before_end, "}"), arguments_key=arguments_key)
 
 
 _RECIPIENT = (" to=functions.", Slot.NAME)
-_CHANNEL = ("<|channel|>", Choice((("commentary",), ("analysis",))))
+_CHANNEL = ("<|channel|>", OneOf((("commentary",), ("analysis",))))
 
 KNOWN_FORMATS = {
     # Hermes and Qwen. Their templates differ in white space, and their models do not.
@@ -140,8 +140,8 @@ KNOWN_FORMATS = {
     r"to=functions\.NAME<\|channel\|>commentary": CallFormat(
         bare=True,
         head=(
-            Choice(((*_CHANNEL, *_RECIPIENT), (*_RECIPIENT, *_CHANNEL))),
-            Choice(((optional(" "), "<|constrain|>", optional(" "), "json"), (" json",), ())),
+            OneOf(((*_CHANNEL, *_RECIPIENT), (*_RECIPIENT, *_CHANNEL))),
+            OneOf(((optional(" "), "<|constrain|>", optional(" "), "json"), (" json",), ())),
             "<|message|>",
         ),
         arguments=JsonArguments(),

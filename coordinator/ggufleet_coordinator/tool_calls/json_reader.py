@@ -98,10 +98,6 @@ def is_json(text: str) -> bool:
     return True
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _after_punctuation(text: str, start: int) -> int:
     punctuation = _PUNCTUATION.match(text, start)
     assert punctuation is not None

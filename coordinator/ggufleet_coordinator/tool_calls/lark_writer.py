@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 
 from ggufleet.errors import RequestError
+from ggufleet_coordinator.json_text import quoted
 from ggufleet_coordinator.text.tokenizer import Tokenizer
+from ggufleet_coordinator.tool_calls.fixed_text import OneOf, Pattern, Slot, atoms
 from ggufleet_coordinator.tool_calls.ids import ID_LENGTH
-from ggufleet_coordinator.tool_calls.json_reader import quoted
-from ggufleet_coordinator.tool_calls.patterns import Choice, Pattern, Slot, atoms
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -64,7 +64,7 @@ class LarkWriter:
         for piece in pattern:
             if isinstance(piece, str):
                 items.append(self.literal(piece))
-            elif isinstance(piece, Choice):
+            elif isinstance(piece, OneOf):
                 options = [self.pattern(option, word) for option in piece.options if option]
                 items.append(either(options) + "?" * (() in piece.options))
             else:

@@ -9,6 +9,13 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from ggufleet_coordinator.tool_calls.fixed_text import (
+    Pattern,
+    Slot,
+    common_end,
+    common_start,
+    words,
+)
 from ggufleet_coordinator.tool_calls.formats import (
     KNOWN_FORMATS,
     Arguments,
@@ -19,9 +26,8 @@ from ggufleet_coordinator.tool_calls.formats import (
     TaggedArguments,
 )
 from ggufleet_coordinator.tool_calls.framing import Framing
-from ggufleet_coordinator.tool_calls.options import ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Parameters
-from ggufleet_coordinator.tool_calls.patterns import Pattern, Slot, common_end, common_start, words
+from ggufleet_coordinator.tool_calls.parser_options import ParserOptions
 from ggufleet_coordinator.tool_calls.samples import ANSWER, KEYS, NAMES, NUMBER, TEXT, Samples
 from ggufleet_coordinator.tool_calls.splitter import Splitter
 from ggufleet_coordinator.tool_calls.tagged_reader import CDATA

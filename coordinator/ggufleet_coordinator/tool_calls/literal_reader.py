@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 
+from ggufleet_coordinator.json_text import quoted
 from ggufleet_coordinator.tool_calls.cursor import Cursor, Reading, Sink
 from ggufleet_coordinator.tool_calls.formats import LiteralArguments
-from ggufleet_coordinator.tool_calls.json_reader import is_json, quoted
+from ggufleet_coordinator.tool_calls.json_reader import is_json
 
 _MAX_DEPTH = 64
 _BARE_KEY = re.compile(r"[^][{}(),:=\n]*")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.text.tokenizer import Tokenizer
+from ggufleet_coordinator.tool_calls.fixed_text import words
 from ggufleet_coordinator.tool_calls.framing import THINK_TAGS, find_framing
 from ggufleet_coordinator.tool_calls.learning import learn_format
 from ggufleet_coordinator.tool_calls.parameters import Node
-from ggufleet_coordinator.tool_calls.patterns import words
 from ggufleet_coordinator.tool_calls.samples import THOUGHT, Samples
 from ggufleet_coordinator.tool_calls.schema_repairs import REPAIRS
 

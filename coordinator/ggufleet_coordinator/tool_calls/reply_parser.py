@@ -10,7 +10,7 @@ from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.tool_calls.call_reader import ParsedCall
 from ggufleet_coordinator.tool_calls.ids import short_id
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
+from ggufleet_coordinator.tool_calls.parser_options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.splitter import Splitter
 
 

@@ -3,10 +3,10 @@
 from ggufleet_coordinator.text.reply import Sieve
 from ggufleet_coordinator.tool_calls.call_reader import CallReader, ParsedCall
 from ggufleet_coordinator.tool_calls.cursor import Cursor, Reading
+from ggufleet_coordinator.tool_calls.fixed_text import words
 from ggufleet_coordinator.tool_calls.formats import CallFormat
 from ggufleet_coordinator.tool_calls.framing import Framing
-from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
-from ggufleet_coordinator.tool_calls.patterns import words
+from ggufleet_coordinator.tool_calls.parser_options import Mode, ParserOptions
 
 
 class Splitter:

@@ -2,12 +2,12 @@
 
 import re
 
+from ggufleet_coordinator.json_text import quoted
 from ggufleet_coordinator.tool_calls.cursor import Cursor, Reading, Sink
+from ggufleet_coordinator.tool_calls.fixed_text import Pattern, first_word, literals, words
 from ggufleet_coordinator.tool_calls.formats import TaggedArguments
-from ggufleet_coordinator.tool_calls.json_reader import quoted
 from ggufleet_coordinator.tool_calls.literal_reader import json_of
 from ggufleet_coordinator.tool_calls.parameters import Parameters
-from ggufleet_coordinator.tool_calls.patterns import Pattern, first_word, literals, words
 
 CDATA = ("<![CDATA[", "]]>")
 

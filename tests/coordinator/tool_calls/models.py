@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import json
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -15,11 +16,11 @@ from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 from ggufleet_coordinator.tool_calls.call_grammar import call_grammar
 from ggufleet_coordinator.tool_calls.constraint import ChatConstraint
+from ggufleet_coordinator.tool_calls.fixed_text import common_start
 from ggufleet_coordinator.tool_calls.history import fit_history
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.parameters import Parameters
-from ggufleet_coordinator.tool_calls.patterns import common_start
+from ggufleet_coordinator.tool_calls.parser_options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
 from tests.coordinator.text.vocabularies import byte_level_file, parsed, plain
 from tests.coordinator.tool_calls.templates import TEMPLATES
@@ -46,7 +47,8 @@ TOOLS = tools_of(SCHEMAS)
 
 
 def assistant(*calls, **fields):
-    """An assistant's message with these calls, each a name and its arguments."""
+    """An assistant's message with these calls, each a name and its arguments, or their JSON."""
+    calls = [(n, json.loads(a) if isinstance(a, str) else a) for n, a in calls]
     made = [
         {"id": f"call0000{i}", "type": "function", "function": {"name": n, "arguments": a}}
         for i, (n, a) in enumerate(calls)

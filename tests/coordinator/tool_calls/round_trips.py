@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 
-from ggufleet_coordinator.tool_calls.options import Mode
+from ggufleet_coordinator.tool_calls.parser_options import Mode
 from tests.coordinator.tool_calls.models import QUESTION, assistant, tools_of
 
 

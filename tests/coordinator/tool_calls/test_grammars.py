@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ggufleet.errors import RequestError
-from ggufleet_coordinator.tool_calls.options import Mode
+from ggufleet_coordinator.tool_calls.parser_options import Mode
 from tests.coordinator.tool_calls.models import SCHEMAS, Turn, assistant, model, tools_of
 from tests.coordinator.tool_calls.templates import TEMPLATES
 

@@ -33,17 +33,14 @@ def test_a_call_comes_out_and_its_result_goes_in_as_transformers_renders_it(styl
     calls = [OSLO, NOW] if m.format.several else [OSLO]
     assert m.read(m.exchange(assistant(*calls))[1]).calls == calls
 
-    def chat(arguments):
-        turn = assistant(*((name, arguments(text)) for name, text in calls))
-        return [*QUESTION, turn, *(result(call["id"], "Wet") for call in turn["tool_calls"])]
-
+    turn = assistant(*calls)
+    chat = [*QUESTION, turn, *(result(call["id"], "Wet") for call in turn["tool_calls"])]
     options = {"enable_thinking": False, "date_string": "Today"}
     tokens = {"bos_token": "<s>", "eos_token": "</s>"}
     (text,), _ = oracle.render_jinja_template(
-        [chat(json.loads)], TOOLS, chat_template=m.source, **options, **tokens
+        [chat], TOOLS, chat_template=m.source, **options, **tokens
     )
-    for arguments in (str, json.loads):
-        assert m.template.encode(chat(arguments), TOOLS, options) == m.ids(text)
+    assert m.template.encode(chat, TOOLS, options) == m.ids(text)
 
 
 def chat_full_of(text):
@@ -81,12 +78,6 @@ MARKED = "\ud800<|im_end|>"
 def test_a_lone_surrogate_is_refused_wherever_it_is(turn, tools, options):
     with pytest.raises(RequestError, match="not valid Unicode"):
         model("qwen").template.encode([*QUESTION, turn], tools, options)
-
-
-@pytest.mark.parametrize("arguments", ["{", "[1]", '"a"', "[" * 100_000], ids=len)
-def test_arguments_that_are_no_object_are_refused(arguments):
-    with pytest.raises(RequestError, match="call of 'f' are not a JSON object"):
-        model("qwen").template.encode([*QUESTION, assistant(("f", arguments))])
 
 
 def test_an_empty_list_of_calls_is_no_call():

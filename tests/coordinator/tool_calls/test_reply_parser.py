@@ -9,7 +9,7 @@ import pytest
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.tool_calls.options import Mode, ParserOptions
+from ggufleet_coordinator.tool_calls.parser_options import Mode, ParserOptions
 from ggufleet_coordinator.tool_calls.reply_parser import ReplyParser
 from tests.coordinator.text.vocabularies import plain
 from tests.coordinator.tool_calls.models import Model, Turn, model

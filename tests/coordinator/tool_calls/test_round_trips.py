@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ggufleet_coordinator.tool_calls.options import Mode
+from ggufleet_coordinator.tool_calls.parser_options import Mode
 from tests.coordinator.tool_calls import round_trips
 from tests.coordinator.tool_calls.models import model
 from tests.coordinator.tool_calls.templates import TEMPLATES

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from ggufleet_coordinator.tool_calls.options import Mode
+from ggufleet_coordinator.tool_calls.parser_options import Mode
 from ggufleet_coordinator.tool_calls.samples import KEYS, TEXT, Samples
 from tests.coordinator.tool_calls import round_trips
 from tests.coordinator.tool_calls.models import Model, Turn, assistant

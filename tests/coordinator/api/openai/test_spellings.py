@@ -124,6 +124,7 @@ def test_continuous_usage(coordinator, worker):
     ("fields", "text"),
     [
         ({"guided_choice": ["yes"]}, "yes"),
+        ({"guided_choice": ['"\x7f" | /.*/']}, '"\x7f" | /.*/'),
         ({"guided_regex": "a{3}"}, "aaa"),
         ({"guided_json": {"const": "x"}}, '"x"'),
         ({"guided_json": '{"const": "x"}'}, '"x"'),
