@@ -59,7 +59,7 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     snapshots at Start.branch_points.
     """
     CAPABILITY_GRAMMAR_RUN_AHEAD: _Capability.ValueType  # 2
-    """A masked sequence can run ahead of its masks: see Mask.after, Mask.epoch and Proposals.totals."""
+    """A masked sequence can run ahead of its masks: see Mask and Proposals.totals."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that not every worker does. Releases mix during an upgrade, so a coordinator goes by
@@ -73,7 +73,7 @@ CAPABILITY_BRANCH_POINTS: Capability.ValueType  # 1
 snapshots at Start.branch_points.
 """
 CAPABILITY_GRAMMAR_RUN_AHEAD: Capability.ValueType  # 2
-"""A masked sequence can run ahead of its masks: see Mask.after, Mask.epoch and Proposals.totals."""
+"""A masked sequence can run ahead of its masks: see Mask and Proposals.totals."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final
@@ -303,23 +303,36 @@ class Mask(_message.Message):
     WORDS_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    FORCED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The sequence."""
     position: _builtins.int
-    """Where that token would go, which is the number of committed tokens. There is one Mask a
-    position, unless it has a new epoch.
+    """Where that token would go, which is the number of committed and `forced` tokens. There is one
+    Mask a position, unless it has a new epoch.
     """
     words: _builtins.bytes
     """Little-endian 32-bit words, just enough for the vocabulary. Bit t % 32 of word t / 32 allows
-    token t. No words at all allow every token.
+    token t. No words and no `tokens` allow every token.
     """
     after: Global___AfterMask.ValueType
-    """How the sequence goes on after that token. It needs CAPABILITY_GRAMMAR_RUN_AHEAD."""
-    epoch: _builtins.int
-    """If this is above the sequence's epoch, it becomes that. The guess at `position` and all that
-    followed it are dropped, and the token is drawn again. That cannot be the first token after the
-    Start's. It needs CAPABILITY_GRAMMAR_RUN_AHEAD.
+    """How the sequence goes on after that token. This field and those below need
+    CAPABILITY_GRAMMAR_RUN_AHEAD.
     """
+    epoch: _builtins.int
+    """If this is above the sequence's epoch, it becomes that, and all uncommitted guesses are
+    dropped. There must be some, and the sequence's first guess must be committed.
+    """
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The allowed tokens, in place of `words`."""
+
+    @_builtins.property
+    def forced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens that the grammar forces before `position`. They are appended and committed, with no
+        proposals. The sequence's first guess must be committed.
+        """
+
     def __init__(
         self,
         *,
@@ -328,10 +341,12 @@ class Mask(_message.Message):
         words: _builtins.bytes = ...,
         after: Global___AfterMask.ValueType = ...,
         epoch: _builtins.int = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+        forced: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "epoch", b"epoch", "id", b"id", "position", b"position", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "epoch", b"epoch", "forced", b"forced", "id", b"id", "position", b"position", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

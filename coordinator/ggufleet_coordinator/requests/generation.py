@@ -48,6 +48,7 @@ class Generation(TokenSequence):
         self._request = request
         self._recorder = MetricsRecorder(metrics, request.arrival, len(prompt))
         self._logprobs = Logprobs(request) if Logprobs.wanted(options) else None
+        self.needs_logprobs = self._logprobs is not None
         if self._logprobs and output.choice == 0 and not received:
             self.prompt_logprobs_due = self._logprobs.begin_prompt()
         self._mask_pending = False

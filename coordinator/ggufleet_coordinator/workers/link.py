@@ -137,7 +137,7 @@ class Link:
         masking = None
         if start.masked and sequence.length < sequence.max_length:
             able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
-            masking = Masking(sequence, may_run_ahead=able)
+            masking = Masking(sequence, may_run_ahead=able and not exclusive)
         seat = _Seat(next(self._ids), sequence, sampling, sequence.length, exclusive_until, masking)
         if exclusive:
             self._suspects[seat.id] = seat
@@ -257,14 +257,16 @@ class Link:
                 if masking and not masking.holds(records, totals, row, token):
                     seat.epoch += 1
                     self._metrics.grammar_misses.inc()
+                    masking.advance(now)
+                    accepted += sequence.length - position
                     continue
                 sequence.accept(token, logprob, others, now)
-                if masking and not sequence.ended:
-                    masking.advance()
+                if masking:
+                    masking.advance(now)
             except Exception:
                 log.exception("a reply failed at token id %d", token)
                 sequence.fail(ServerError(INTERNAL_ERROR))
-            accepted += 1
+            accepted += sequence.length - position
             self._unsettled[seat.id] = seat
             if token != guess:
                 seat.epoch += 1
@@ -328,9 +330,10 @@ class Link:
         # A crash suspect is never paused, since the whole worker would wait for its reader.
         if sequence.paused and not (sequence.ended or seat.exclusive_until):
             return
-        length = sequence.length
+        forced = len(seat.masking.forced) if seat.masking else 0  # These go with the next mask.
+        length = sequence.length - forced
         if seat.overruled:
-            token = sequence.reply[-1]
+            token = sequence.reply[-1 - forced]
             commands.rewinds.add(id=seat.id, epoch=seat.epoch, position=length - 1, token=token)
         elif length > seat.committed:
             commands.commit_ids.append(seat.id)
@@ -343,5 +346,5 @@ class Link:
 
 
 def _add_mask(seat: _Seat, commands: wire.AttachRequest) -> None:
-    if seat.masking:
-        seat.masking.add_mask(seat.id, seat.epoch, commands)
+    if seat.masking and seat.masking.add_mask(seat.id, seat.epoch, commands):
+        seat.committed = seat.sequence.length

@@ -1,12 +1,14 @@
-"""Lets a sequence under a grammar run ahead of its masks, with no token changed by that.
+"""Spares a sequence under a grammar the wait for its masks, with no token changed by that.
 
 A token that was drawn without its own mask counts only if that mask is sure to give the same one.
 Otherwise it is a miss, and the worker draws it again under the mask. A miss wastes the steps in
 flight, which is about three, and waiting for a mask wastes between a half and two. So a sequence
-runs ahead while misses are rare, and waits while they are frequent.
+runs ahead while misses are rare, and waits while they are frequent. A token that is the only one
+allowed needs no draw at all.
 """
 
 import math
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +22,41 @@ _MISS_WEIGHT = 0.25
 _WAIT_ABOVE = 0.4
 """The miss rate from which waiting is quicker. Two misses in a row pass it, and one does not."""
 _LIKELY = math.log(0.5)
+_MOST_LISTED = 32
+"""A mask of so few tokens travels as a list. Its words take 16 KB for a large vocabulary."""
+_MOST_FORCED = 16
+"""A long constant is taken this many tokens at a time, so that it holds up no other reply."""
+
+
+class _Mask(NamedTuple):
+    words: bytes
+    wide: bool
+    """Whether it allows most tokens."""
+    tokens: list[int]
+    """All that it allows, if they are few."""
+
+    @classmethod
+    def of(cls, words: bytes) -> Self:
+        array = np.frombuffer(words, np.uint64 if len(words) % 8 == 0 else np.uint32)
+        count, tokens = int(np.bitwise_count(array).sum()), []
+        if count <= _MOST_LISTED:
+            for index in array.nonzero()[0].tolist():
+                word = int(array[index])
+                while word:
+                    tokens.append(index * array.itemsize * 8 + (bit := word.bit_length() - 1))
+                    word ^= 1 << bit
+        return cls(words, count > 4 * len(words), tokens)
 
 
 class Masking:
-    """Decides which masks one sequence's worker gets, and judges the tokens drawn without them."""
+    """Decides which masks one sequence's worker gets, and judges the tokens drawn without them.
+
+    Without `may_run_ahead`, the worker waits for the words of every mask.
+    """
 
     def __init__(self, sequence: TokenSequence, *, may_run_ahead: bool) -> None:
+        self.forced: list[int] = []
+        """The sequence's last tokens, if the grammar forced them and the worker lacks them."""
         self._sequence = sequence
         self._may_run_ahead = may_run_ahead
         start = sequence.start
@@ -33,66 +64,92 @@ class Masking:
         self._greedy = start.temperature < GREEDY_BELOW
         self._cut = not self._greedy and (start.top_k > 0 or start.top_p < 1)
         self._miss_rate = 0.5  # A model is least likely to follow a format at its start.
-        self._sent = b""
-        """The last mask that the worker was sent, for the position `_sent_for`."""
+        self._sent = self._latest = _Mask(b"", False, [])
         self._sent_for = 0
-        self._wide = False
-        """Whether that mask allows most tokens."""
+        """The position of `_sent`, the last mask that the worker got."""
         self._quick = False
-        """Whether the last mask that the worker waited for was worked out at once."""
+        """Whether the last mask was worked out at once."""
         self._after = wire.AFTER_MASK_UNSPECIFIED
         self._owed = True
         self._redraw = False
 
     def holds(self, records: NDArray[np.void], totals: list[float], row: int, token: int) -> bool:
-        """Whether `token`, drawn from this row, is the next one. If not, a mask is on its way."""
+        """Whether `token`, drawn from this row, is the next one. Call `advance` afterwards."""
         sequence = self._sequence
-        if sequence.length == self._sent_for:
-            if self._may_run_ahead:
-                self._observe(hit=self._needed_no_mask(records, totals, row, token))
+        if not self._may_run_ahead:
             return True
-        if self._after == wire.AFTER_MASK_RUN_MASKED:
-            hit = sequence.quick_mask() == self._sent
+        if sequence.length == self._sent_for or self._after == wire.AFTER_MASK_RUN_MASKED:
+            held = sequence.length == self._sent_for or sequence.quick_mask() == self._sent.words
+            # This draw had a mask, so it can only suggest whether one without would have held.
+            likely = held and (self._sent.wide or records[row]["logprob"][0] > _LIKELY)
+            hit = likely and self._proves(records, totals, row, token)
         else:
-            hit = self._proves(records, totals, row, token)
-        self._observe(hit=hit)
-        if not hit:
-            self._owed = self._redraw = True
+            held = hit = self._proves(records, totals, row, token)
+        self._miss_rate += _MISS_WEIGHT * ((not hit) - self._miss_rate)
+        self._redraw = not held
+        return held
+
+    def advance(self, now: float) -> None:
+        """Get the mask that the worker needs next, if any. Forced tokens may end the sequence."""
+        sequence = self._sequence
+        self._owed = self._redraw or not self._after
+        while self._owed and not sequence.ended:
             sequence.prepare_mask()
-        return hit
+            self._quick = sequence.mask is not None
+            if (token := self._forced_token()) is None:
+                return
+            self.forced.append(token)
+            sequence.accept(token, 0.0, None, now)
 
-    def advance(self) -> None:
-        """Call this after the sequence has accepted a token that does not end it."""
-        if not self._after:
-            self._owed = True
-            self._sequence.prepare_mask()
-            self._quick = self._sequence.mask is not None
-
-    def add_mask(self, id: int, epoch: int, commands: wire.AttachRequest) -> None:
-        """Add the mask that the worker waits for, if it does and the mask is ready."""
+    def add_mask(self, id: int, epoch: int, commands: wire.AttachRequest) -> bool:
+        """Add the mask that the worker needs. Returns False if it needs none, or must wait."""
         words, position = self._sequence.mask, self._sequence.length
         if not self._owed or words is None:
-            return
-        if self._may_run_ahead:
-            self._plan(words, position)
+            return False
+        self._owed = False
+        if not self._may_run_ahead:
+            commands.masks.add(id=id, position=position, words=words)
+            return True
+        mask = self._read(words)
+        self._after = self._plan(mask, position)
         commands.masks.add(
-            id=id, position=position, words=words, after=self._after, epoch=epoch * self._redraw
+            id=id,
+            position=position,
+            words=b"" if mask.tokens else words,
+            tokens=mask.tokens,
+            forced=self.forced,
+            after=self._after,
+            epoch=epoch if self._redraw else 0,
         )
-        self._sent, self._sent_for = words, position
-        self._owed = self._redraw = False
+        self._sent, self._sent_for, self._redraw, self.forced = mask, position, False, []
+        return True
 
-    def _plan(self, words: bytes, position: int) -> None:
+    def _read(self, words: bytes) -> _Mask:
+        if words != self._latest.words:
+            self._latest = _Mask.of(words)
+        return self._latest
+
+    def _forced_token(self) -> int | None:
+        sequence = self._sequence
+        if sequence.mask is None or sequence.needs_logprobs or not self._may_run_ahead:
+            return None
+        tokens = self._read(sequence.mask).tokens
+        if len(tokens) != 1 or len(self.forced) == _MOST_FORCED:
+            return None
+        return None if tokens[0] in sequence.start.logit_bias else tokens[0]  # It may be banned.
+
+    def _plan(self, mask: _Mask, position: int) -> wire.AfterMask.ValueType:
         """Decide how the worker goes on after the token that this mask is for."""
-        was_wide, self._wide = self._wide, _is_wide(words)
-        repeated = position == self._sent_for + 1 and words == self._sent
-        if self._cut and self._wide and self._quick and repeated:
-            # Within reasoning or a long string the mask stays the same, and then needs no proof.
-            self._after = wire.AFTER_MASK_RUN_MASKED
-        elif self._miss_rate < _WAIT_ABOVE or (self._wide and not (was_wide or self._cut)):
-            # Misses before a string or a stretch of reasoning say nothing of those within it.
-            self._after = wire.AFTER_MASK_RUN_UNMASKED
-        else:
-            self._after = wire.AFTER_MASK_UNSPECIFIED
+        if mask.wide and not (self._sent.wide or self._cut):
+            self._miss_rate = 0  # Misses before a string say nothing of those within it.
+        if len(self.forced) == _MOST_FORCED:
+            return wire.AFTER_MASK_UNSPECIFIED
+        missing = self._miss_rate >= _WAIT_ABOVE
+        repeated = self._quick and position == self._sent_for + 1 and mask == self._sent
+        if repeated and (missing or (mask.wide and self._cut)):
+            # In reasoning, a string or a number the mask stays the same, and then needs no proof.
+            return wire.AFTER_MASK_RUN_MASKED
+        return wire.AFTER_MASK_UNSPECIFIED if missing else wire.AFTER_MASK_RUN_UNMASKED
 
     def _proves(self, records: NDArray[np.void], totals: list[float], row: int, token: int) -> bool:
         if self._greedy:
@@ -106,17 +163,3 @@ class Masking:
             and self._sequence.allows(token)
             and (token == top or self._sequence.allows(top))
         )
-
-    def _needed_no_mask(
-        self, records: NDArray[np.void], totals: list[float], row: int, token: int
-    ) -> bool:
-        """Guess, from a draw under a mask, whether one without it would have been a hit."""
-        likely = records[row]["logprob"][0] > _LIKELY or self._wide
-        return likely and self._proves(records, totals, row, token)
-
-    def _observe(self, *, hit: bool) -> None:
-        self._miss_rate += _MISS_WEIGHT * ((not hit) - self._miss_rate)
-
-
-def _is_wide(mask: bytes) -> bool:
-    return int(np.bitwise_count(np.frombuffer(mask, np.uint32)).sum()) > 4 * len(mask)

@@ -24,6 +24,8 @@ class TokenSequence(ABC):
         """The fields of a Start command that are the same on any worker, at any time."""
         self.mask: bytes | None = None
         """The tokens that a grammar allows next. It is None until that has been worked out."""
+        self.needs_logprobs = False
+        """Whether even a token that a grammar forces must be drawn, for its log-probability."""
         self.prompt_logprobs_due = range(0)
         """The positions in the prompt whose log-probabilities a worker has yet to send."""
         self.paused = False

@@ -85,19 +85,35 @@ def random_request(seed):
             {"tools": [WEATHER | {"strict": True}]},
         ]
     )
-    return shape | {
-        "seed": seed,
-        "max_tokens": 48,
-        "logprobs": True,
-        "top_logprobs": rng.choice([0, 2]),
-        "temperature": rng.choice([0, 0.3, 0.7, 1.2]),
-        "top_k": rng.choice([0, 0, 3, 20]),
-        "top_p": rng.choice([1, 0.95, 0.6]),
-        "min_p": rng.choice([0, 0, 0.1]),
-        "repetition_penalty": rng.choice([1, 1.3]),
-        "presence_penalty": rng.choice([0, 1.5]),
-        "logit_bias": rng.choice([{}, {END_THINK: 4, CALL: 4}, {IM_END: 3, ord('"'): 3}]),
-    }
+    scored = rng.choice([{}, {"logprobs": True}, {"top_logprobs": 2}])  # {} skips forced draws.
+    return (
+        shape
+        | scored
+        | {
+            "seed": seed,
+            "max_tokens": 48,
+            "temperature": rng.choice([0, 0.3, 0.7, 1.2]),
+            "top_k": rng.choice([0, 0, 3, 20]),
+            "top_p": rng.choice([1, 0.95, 0.6]),
+            "min_p": rng.choice([0, 0, 0.1]),
+            "repetition_penalty": rng.choice([1, 1.3]),
+            "presence_penalty": rng.choice([0, 1.5]),
+            "logit_bias": rng.choice([{}, {END_THINK: 4, CALL: 4}, {IM_END: 3, ord('"'): 3}]),
+        }
+    )
+
+
+def test_forced_tokens_take_no_step_unless_their_logprobs_are_asked_for(thinker_pair):
+    def ask(**options):
+        before = worker.metric("step_seconds_count")
+        options |= {"regex": "[0-9]Z{40}[0-9]", "seed": 1, "max_tokens": 42}
+        reply = coordinator.client.generate("x", **options)
+        return reply.token_ids, worker.metric("step_seconds_count") - before
+
+    worker, coordinator = thinker_pair
+    (quick, few), (scored, many) = ask(), ask(logprobs=True)
+    assert quick == scored
+    assert few < 20 < 42 <= many
 
 
 def test_formats_tools_and_reasoning_under_any_sampling(launch, thinker_pair):

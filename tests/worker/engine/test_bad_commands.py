@@ -109,6 +109,11 @@ def test_a_bad_order_for_a_running_sequence(worker, peer, orders, words):
         ([{}, {}], "each position takes one mask"),
         ([{"words": mask_of([70])[:-4]}], f"{SIZE} tokens take"),
         ([{"words": mask_of([70]) + b"1"}], f"{SIZE} tokens take"),
+        ([{"tokens": [SIZE]}], f"holds the token id {SIZE}"),
+        ([{"tokens": [80]}], "leave no token"),
+        ([{"after": 9}], "`after` is 9"),
+        ([{"epoch": 1}], "before any guess is committed"),
+        ([{"forced": [70], "position": 3}], "before any guess is committed"),
         ([{"words": mask_of([])}], "leave no token at position 2"),
         ([{"words": mask_of([0, 80, SIZE])}], "leave no token"),  # unused, banned and no token
     ],

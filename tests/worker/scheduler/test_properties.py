@@ -138,6 +138,13 @@ class World:
         waits = reply.masked and reply.later_mask is None and length == reply.committed
         if waits and length < sequence.max_length and length not in reply.masks:
             (mask,) = rng.choices([rng.randbytes(8), b"", EMPTY_MASK], [80, 20, 1])
+            if sequence.redrawable and length + 5 < sequence.max_length and rng.random() < 0.2:
+                forced = rng.choices(range(VOCABULARY), k=rng.randint(1, 5))
+                for token in forced:
+                    reply.overrule(len(reply.tokens), token)
+                self.scheduler.force(sequence, forced)
+                length = reply.committed
+                self.events["forced"] += 1
             run_ahead, keep = rng.choice([(False, False), (True, False), (True, True)])
             reply.masks[length] = mask
             reply.later_mask = (mask if keep else b"") if run_ahead else None
@@ -214,4 +221,4 @@ def test_every_proposal_is_right_and_all_memory_comes_back(model):
         assert cache.pool.free == cache.pool.size
         assert not cache.recurrent or cache.recurrent.pool.free == cache.recurrent.pool.size
     kinds = {"finished", "failures", "rewinds", "preemptions", "hits", "masks", "scores"}
-    assert events.keys() == kinds | {"redraws"}
+    assert events.keys() == kinds | {"redraws", "forced"}

@@ -79,24 +79,33 @@ def check_rewind(rewind: Rewind, sequence: Sequence, vocabulary_size: int) -> No
     _check_token("a rewind", rewind.token, vocabulary_size)
 
 
-def check_mask(mask: Mask, sequence: Sequence, vocabulary_size: int) -> None:
-    """Raise a RequestError unless the sequence waits for `mask`, or it replaces a guess."""
+def read_mask(mask: Mask, sequence: Sequence, vocabulary_size: int) -> bytes:
+    """Its words. Raises RequestError unless the sequence waits for it, or it replaces a guess."""
     if not sequence.masked:
         raise RequestError("a mask came for a sequence that was not started as masked")
     if mask.after not in AfterMask.values():
         raise RequestError(f"a mask's `after` is {mask.after}, which this worker does not know")
-    if mask.epoch > sequence.epoch:
-        due = sequence.redrawable and sequence.committed < sequence.known
-    else:
-        due = sequence.committed == sequence.open_length < sequence.max_length
-    if not (due and mask.position == sequence.committed):
+    redraws = mask.epoch > sequence.epoch
+    if (redraws or mask.forced) and not sequence.redrawable:
+        raise RequestError("a mask has a new epoch or forced tokens before any guess is committed")
+    committed = sequence.committed
+    due = committed < sequence.known if redraws else committed == sequence.open_length
+    if not (due and mask.position == committed + len(mask.forced) < sequence.max_length):
         raise RequestError(
-            f"a mask's position is {mask.position}, where none is due: {sequence.committed} of at "
+            f"a mask's position is {mask.position}, where none is due: {committed} of at "
             f"most {sequence.max_length} tokens are committed, and each position takes one mask"
         )
+    for token in (*mask.forced, *mask.tokens):
+        _check_token("a mask", token, vocabulary_size)
     size = -(-vocabulary_size // 32) * 4
-    if (found := len(mask.words)) not in (0, size):
-        raise RequestError(f"a mask has {found} bytes; {vocabulary_size} tokens take {size}")
+    if mask.tokens:
+        listed = bytearray(size)
+        for token in mask.tokens:
+            listed[token // 8] |= 1 << token % 8
+        return bytes(listed)
+    if len(words := mask.words) not in (0, size):
+        raise RequestError(f"a mask has {len(words)} bytes; {vocabulary_size} tokens take {size}")
+    return words
 
 
 def _check_lengths(start: Start, context: int) -> None:

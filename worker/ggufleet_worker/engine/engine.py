@@ -29,7 +29,7 @@ from ggufleet.v1.worker_pb2 import (
 )
 from ggufleet_kernels.backend import Backend
 from ggufleet_worker.engine import events
-from ggufleet_worker.engine.commands import check_mask, check_rewind, read_start
+from ggufleet_worker.engine.commands import check_rewind, read_mask, read_start
 from ggufleet_worker.engine.exclusive import LAPSE_SECONDS, ExclusiveRuns
 from ggufleet_worker.scheduler.batch import Batch
 from ggufleet_worker.scheduler.scheduler import Scheduler
@@ -274,15 +274,18 @@ class Engine:
         if not (sequence := stream.sequences.get(mask.id)):
             return
         try:
-            check_mask(mask, sequence, self._vocabulary_size)
+            words = read_mask(mask, sequence, self._vocabulary_size)
         except RequestError as error:
             self._refuse(stream, mask.id, str(error))
             return
         self._masks_due.discard(sequence)
         if mask.epoch > sequence.epoch:
             self.scheduler.redraw(sequence, mask.epoch)
+        if mask.forced:
+            self.generation_tokens += len(mask.forced)
+            self.scheduler.force(sequence, mask.forced)
         keep = mask.after == AFTER_MASK_RUN_MASKED
-        self.scheduler.allow(sequence, mask.words, run_ahead=bool(mask.after), keep=keep)
+        self.scheduler.allow(sequence, words, run_ahead=bool(mask.after), keep=keep)
 
     def _free(self, stream: _Stream, id: int) -> None:
         if sequence := stream.sequences.get(id):

@@ -5,7 +5,7 @@ under one budget of rows a step, and the run that gets there proposes the next t
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -109,6 +109,12 @@ class Scheduler:
         """Drop all the guesses of a `redrawable` sequence. Call `allow` next."""
         self._truncate(sequence, sequence.committed)
         sequence.epoch = epoch
+
+    def force(self, sequence: Sequence, tokens: Iterable[int]) -> None:
+        """Append and commit tokens to a masked sequence that has no guess. Call `allow` next."""
+        sequence.tokens.extend(tokens)
+        sequence.known = len(sequence.tokens)
+        self.commit(sequence, sequence.known)
 
     def allow(
         self, sequence: Sequence, mask: bytes, *, run_ahead: bool = False, keep: bool = False
