@@ -1,0 +1,110 @@
+"""When a sequence waits for its masks, and that it gets the same tokens whichever it does."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from ggufleet.sampling import choose, make_sampling, propose
+from ggufleet.v1 import worker_pb2 as wire
+from ggufleet_coordinator.workers.masking import Masking
+
+SIZE, LENGTH = 96, 60
+WAIT, UNMASKED, MASKED = wire.AfterMask.values()
+
+
+class Scripted:
+    """A sequence whose masks and logits depend on the position alone."""
+
+    def __init__(self, allowed, settings):
+        self.allowed, self.start = allowed, wire.Start(**settings)
+        self.reply, self.length, self.mask = [], 1, None
+        self.ended = self.needs_logprobs = False
+
+    def accept(self, token, *_):
+        self.reply.append(token)
+        self.length, self.mask, self.ended = self.length + 1, None, self.length + 1 == LENGTH
+
+    def quick_mask(self):
+        self.mask = np.packbits(self.allowed[self.length], bitorder="little").tobytes()
+        return self.mask
+
+    prepare_mask = quick_mask
+
+    def allows(self, token):
+        return self.allowed[self.length, token]
+
+
+def run(logits, allowed, *, may_run_ahead=True, **settings):
+    """Plays the worker. Returns the reply, and counts of its misses and of each kind of Mask."""
+    settings = {"top_p": 1} | settings
+    sequence, counts = Scripted(allowed, settings), Counter()
+    masking = Masking(sequence, may_run_ahead=may_run_ahead)
+    sequence.prepare_mask()
+    while not sequence.ended:
+        commands, position = wire.AttachRequest(), sequence.length
+        if masking.add_mask(1, 1, commands):
+            (mask,) = commands.masks
+            counts[mask.after] += 1
+            assert sorted(mask.tokens) in ([], np.flatnonzero(allowed[position]).tolist())
+        masked = position == mask.position or mask.after == MASKED
+        assert masked or mask.after == UNMASKED
+        sampling = make_sampling(position=position, mask=masked, **settings)
+        words = np.packbits(allowed[mask.position], bitorder="little").view(np.uint32)
+        records = propose(logits[position][None], sampling, masks=words[None])
+        token = int(choose(records, sampling)[0][0])
+        if masking.holds(records, records["total"].tolist(), 0, token):
+            sequence.accept(token)
+        else:
+            counts["misses"] += 1
+        masking.advance(0)
+    return sequence.reply, counts
+
+
+def random_logits(random, spread=3):
+    return random.normal(0, spread, (LENGTH, SIZE)).astype(np.float32)
+
+
+def test_every_way_to_run_gives_the_tokens_of_waiting():
+    random, counts = np.random.default_rng(0), Counter()
+    for top_k, top_p, min_p, stretch in itertools.product([0, 4], [0.7, 1], [0, 0.25], [1, 10]):
+        shares = random.choice([0, 0.1, 0.7, 0.95], (LENGTH // stretch, 1))
+        allowed = (random.random((len(shares), SIZE)) < shares).repeat(stretch, axis=0)
+        allowed[:, 77] = True
+        logits, settings = random_logits(random), {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+        reply, own = run(logits, allowed, temperature=1, **settings)
+        assert reply == run(logits, allowed, temperature=1, may_run_ahead=False, **settings)[0]
+        counts += own
+    assert min(counts[kind] for kind in (WAIT, UNMASKED, MASKED, "misses")) > 5
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 2}, {"top_p": 0.7}])
+def test_an_allowed_guess_is_drawn_again_if_the_mask_may_move_a_cut(cut):
+    random = np.random.default_rng(1)
+    for _ in range(4):
+        logits = random_logits(random, spread=4)
+        allowed = random.random(logits.shape) < 0.5
+        allowed[np.arange(LENGTH), logits.argmax(axis=1)] = True
+        waited = run(logits, allowed, temperature=1, may_run_ahead=False, **cut)[0]
+        assert run(logits, allowed, temperature=1, **cut)[0] == waited
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_model_that_follows_the_format_soon_stops_waiting(temperature):
+    random = np.random.default_rng(0)
+    logits = random_logits(random, spread=100)
+    allowed = logits >= np.sort(logits)[:, -3:-2]
+    assert run(logits, allowed, temperature=temperature)[1] == {WAIT: 1, UNMASKED: 1}
+
+
+def test_a_model_that_ignores_the_format_keeps_waiting():
+    random = np.random.default_rng(0)
+    logits = random_logits(random)
+    assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == {WAIT: LENGTH - 1}
+
+
+def test_a_mask_that_stays_the_same_is_kept_where_top_p_allows_no_proof():
+    allowed = np.tile(np.arange(SIZE) > 0, (LENGTH, 1))
+    logits = random_logits(np.random.default_rng(0), spread=0.1)
+    assert run(logits, allowed, temperature=1, top_p=0.9)[1] == {WAIT: 1, MASKED: 1}
