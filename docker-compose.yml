@@ -41,6 +41,7 @@ services:
       HF_TOKEN:
     volumes: [models:/cache/models, kernels:/cache/kernels]
     deploy: {replicas: 2}
+    stop_grace_period: 30s
 
   valkey:
     <<: *service

@@ -7,6 +7,10 @@ which are turns of sessions. They come in waves. A wave meets up to two faults, 
 after the first has moved its streams, and then the fleet is mended. A fault counts only if it moved
 a stream: one that missed is done again to the same wave. The calm run has a fleet of its own.
 
+A rollout replaces the workers one by one with those of another file under the same name, and the
+next one rolls back. Its wave is sent again as each worker stops, and every stream must be wholly
+one file's. It counts only if the last old worker had streams to finish.
+
 The exit status is 1 if a stream was lost or differs in its text, tokens, log-probabilities or end.
 """
 
@@ -34,7 +38,8 @@ from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model
 
 COORDINATOR_KILL = "coordinator kill"
-FAULTS = (*SIGNALS, CUT_LINK, COORDINATOR_KILL)
+ROLLOUT = "rollout"
+FAULTS = (*SIGNALS, CUT_LINK, COORDINATOR_KILL, ROLLOUT)
 
 _SCHEMA = {"type": "array", "items": {"enum": ["é", "€uro", "no"]}, "minItems": 25, "maxItems": 30}
 STYLES: dict[str, ChatOptions] = {
@@ -62,6 +67,14 @@ class Turn:
     message: str
     options: ChatOptions
     in_session: bool
+
+
+@dataclass(frozen=True)
+class Try:
+    turns: Sequence[Turn]
+    outcomes: Sequence[Outcome]
+    models: tuple[Path, ...]
+    """The files that may have answered."""
 
 
 class Wave:
@@ -124,6 +137,20 @@ async def kill_coordinator(fleet: Fleet, wave: Wave, victim: int, earlier: Seque
     return await turns_served(fleet, other) - earlier[other] - len(own)
 
 
+async def roll_out(
+    fleet: Fleet, turns: Sequence[Turn], model: Path
+) -> tuple[int, list[list[Outcome]]]:
+    """Returns how many streams the old workers had when they were stopped, and every outcome."""
+    await fleet.load_spares(model)
+    async with AsyncExitStack() as stack:
+        waves, held = [await stack.enter_async_context(start_wave(fleet, turns))], []
+        await waves[0].advance(0)
+        for index in sorted(fleet.workers):
+            waves.append(await stack.enter_async_context(start_wave(fleet, turns)))
+            held.append(await fleet.replace_worker(index))
+        return held[-1] and sum(held), [await wave.outcomes() for wave in waves]
+
+
 async def turns_served(fleet: Fleet, index: int) -> int:
     return await read(fleet.coordinators[index], "request_success_total")
 
@@ -146,12 +173,20 @@ def plan_turns(count: int, rng: random.Random) -> list[Turn]:
 
 
 def plan_faults(count: int, rng: random.Random) -> list[list[str]]:
-    """Choose each wave's faults, equally many of each kind. A coordinator's death comes last."""
+    """Choose each wave's faults, equally many of each kind. A coordinator's death comes last.
+
+    A rollout has a wave to itself.
+    """
     kinds = list(itertools.islice(itertools.cycle(FAULTS), count))
     rng.shuffle(kinds)
     waves: list[list[str]] = []
     for kind in kinds:
-        if waves and len(waves[-1]) == 1 and waves[-1] != [COORDINATOR_KILL]:
+        if (
+            waves
+            and len(waves[-1]) == 1
+            and waves[-1] != [COORDINATOR_KILL]
+            and ROLLOUT not in (kind, *waves[-1])
+        ):
             waves[-1].append(kind)
         else:
             waves.append([kind])
@@ -165,20 +200,33 @@ class Tally:
         self.moved = defaultdict[str, list[int]](list)
         self.missed = Counter[str]()
         self.ends = Counter[str]()
+        self.rolled = [0, 0]
+        """How many streams of rollouts the old file answered, and how many the new."""
         self.tokens = self.lost = self.different = 0
 
-    def compare(self, turn: Turn, found: Outcome, calm: Outcome) -> None:
-        if isinstance(calm, GgufleetError):
-            raise GgufleetError(f"{turn.name} failed in the calm run: {calm}")
+    def count(self, kind: str, moved: int) -> bool:
+        """Record a fault, and return whether it hit."""
+        print(f"{kind} moved {moved} streams", file=sys.stderr)
+        if moved > 0:
+            self.moved[kind].append(moved)
+        else:
+            self.missed[kind] += 1
+        return moved > 0
+
+    def compare(self, turn: Turn, found: Outcome, calm: Sequence[Reply]) -> None:
+        """`calm` has the reply of each file that may have answered, the older first."""
         if isinstance(found, GgufleetError):
             self.lost += 1
             print(f"{turn.name} was LOST: {found}", flush=True)
             return
         self.tokens += len(found.token_ids)
         self.ends[found.finish.reason] += 1
-        if _answer(found) != _answer(calm):
+        answers = [_answer(each) for each in calm]
+        if _answer(found) not in answers:
             self.different += 1
-            print(f"{turn.name} DIFFERS: {_answer(found)} for {_answer(calm)}", flush=True)
+            print(f"{turn.name} DIFFERS: {_answer(found)} for {answers}", flush=True)
+        elif len(answers) > 1:
+            self.rolled[answers.index(_answer(found))] += 1
 
     def report(self, streams: int) -> None:
         print("\n| Fault | Done | Streams moved | Fewest by one | Missed, and done again |")
@@ -188,6 +236,7 @@ class Tally:
             print(f"| {kind} | {len(moved)} | {sum(moved)} | {min(moved)} | {self.missed[kind]} |")
         ends = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self.ends.items()))
         print(f"\n{self.tokens:,} tokens; ends: {ends}")
+        print("in rollouts: {:,} streams on the old file, {:,} on the new".format(*self.rolled))
         print(f"streams: {streams:,}, and {self.ends.total() + self.lost - streams:,} run again")
         print(f"{self.lost} lost, {self.different} different")
 
@@ -197,11 +246,24 @@ def _answer(reply: Reply) -> tuple[object, ...]:
 
 
 async def storm(
-    fleet: Fleet, turns: list[Turn], faults: list[str], rng: random.Random, tally: Tally
-) -> AsyncIterator[list[Outcome]]:
-    """Run one wave until each of its faults has hit. Yields the outcomes of every try."""
+    fleet: Fleet,
+    turns: list[Turn],
+    faults: list[str],
+    models: Sequence[Path],
+    rng: random.Random,
+    tally: Tally,
+) -> AsyncIterator[Try]:
+    """Run one wave until each of its faults has hit. Yields every try."""
     for _ in range(_MOST_TRIES):
         await fleet.start(coordinators=2)
+        if faults == [ROLLOUT]:
+            old, new = models if fleet.model == models[0] else models[::-1]
+            held, waves = await roll_out(fleet, turns, new)
+            for outcomes in waves:
+                yield Try(turns, outcomes, (old, new))
+            if tally.count(ROLLOUT, held):
+                return
+            continue
         earlier = [await turns_served(fleet, index) for index in range(2)]
         missed = []
         async with start_wave(fleet, turns) as wave:
@@ -211,28 +273,42 @@ async def storm(
                     moved = await kill_coordinator(fleet, wave, rng.randrange(2), earlier)
                 else:
                     moved = await fleet.strike_worker(kind, rng)
-                print(f"{kind} moved {moved} of {len(turns)} streams", file=sys.stderr)
-                if moved > 0:
-                    tally.moved[kind].append(moved)
-                else:
-                    tally.missed[kind] += 1
+                if not tally.count(kind, moved):
                     missed.append(kind)
                 await wave.advance(rng.randrange(len(turns)))
             outcomes = await wave.outcomes()
-        yield outcomes
+        yield Try(turns, outcomes, (fleet.model,))
         if not (faults := missed):
             return
     raise GgufleetError(f"{faults[0]} moved no stream in {_MOST_TRIES} tries; raise --streams")
+
+
+async def calm_replies(fleet: Fleet, tries: Sequence[Try], model: Path) -> dict[str, Reply]:
+    """Returns `model`'s reply to each turn that it may have answered, by the turn's name."""
+    await fleet.start(coordinators=1)
+    if fleet.model != model:
+        await fleet.load_spares(model)
+        await fleet.replace_worker(0)
+    replies: dict[str, Reply] = {}
+    for each in tries:
+        if model in each.models and each.turns[0].name not in replies:
+            async with start_wave(fleet, each.turns) as wave:
+                for turn, outcome in zip(each.turns, await wave.outcomes(), strict=True):
+                    if isinstance(outcome, GgufleetError):
+                        raise GgufleetError(f"{turn.name} failed in the calm run: {outcome}")
+                    replies[turn.name] = outcome
+    return replies
 
 
 async def run(args: argparse.Namespace, folder: Path) -> Tally:
     rng = random.Random(args.seed)
     streams, faults = plan_turns(args.streams, rng), plan_faults(args.faults, rng)
     waves = [streams[first :: len(faults)] for first in range(len(faults))]
-    model = write_tiny_model(folder / "tiny.gguf", context=1024)  # type: ignore[no-untyped-call]
-    # A worker that was frozen is to wake and serve again, not take itself for hung.
+    models = [folder / "first.gguf", folder / "second.gguf"]
+    for seed, model in enumerate(models):
+        write_tiny_model(model, context=1024, seed=seed)  # type: ignore[no-untyped-call]
     worker = WorkerSettings(
-        model, "cpu", port=0, http_port=0, kv_tokens=2**16, threads=1, step_stall_seconds=600
+        models[0], "cpu", port=0, http_port=0, name="tiny", kv_tokens=2**16, threads=1
     )
     coordinator = {
         "port": 0,
@@ -241,19 +317,17 @@ async def run(args: argparse.Namespace, folder: Path) -> Tally:
         "silence_seconds": args.silence_seconds,
     }
 
-    calm = []
-    async with open_fleet(1, worker, **coordinator) as fleet:
-        await fleet.start(coordinators=1)
-        for turns in waves:
-            async with start_wave(fleet, turns) as wave:
-                calm.append(await wave.outcomes())
-
-    tally = Tally()
+    tally, tries = Tally(), []
     async with open_fleet(_WORKERS, worker, **coordinator) as fleet:
-        for turns, kinds, expected in zip(waves, faults, calm, strict=True):
-            async for outcomes in storm(fleet, turns, kinds, random.Random(rng.random()), tally):
-                for each in zip(turns, outcomes, expected, strict=True):
-                    tally.compare(*each)
+        for turns, kinds in zip(waves, faults, strict=True):
+            dice = random.Random(rng.random())
+            tries += [each async for each in storm(fleet, turns, kinds, models, dice, tally)]
+
+    async with open_fleet(1, worker, **coordinator) as fleet:
+        calm = {model: await calm_replies(fleet, tries, model) for model in models}
+    for each in tries:
+        for turn, outcome in zip(each.turns, each.outcomes, strict=True):
+            tally.compare(turn, outcome, [calm[model][turn.name] for model in each.models])
     return tally
 
 

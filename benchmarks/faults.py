@@ -7,7 +7,9 @@ import random
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.relay import Relay
@@ -22,6 +24,7 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIG
 CUT_LINK = "cut link"
 
 _PATIENCE_SECONDS = 60
+_LOGS = LogStyle("error", stamped=True)
 
 
 class Fleet:
@@ -34,6 +37,12 @@ class Fleet:
         self.workers: dict[int, Child] = {}
         self.coordinators: dict[int, Child] = {}
         self._struck: dict[int, str] = {}
+        self._spares: list[Child] = []
+
+    @property
+    def model(self) -> Path:
+        """The file that workers are started on."""
+        return self._worker.model
 
     async def start(self, coordinators: int) -> None:
         """Undo every fault, start whatever is missing, and wait until all are attached."""
@@ -47,13 +56,12 @@ class Fleet:
                 await asyncio.to_thread(self.workers.pop(index).stop)
         self._struck.clear()
 
-        logs = LogStyle("error", stamped=True)
         for index in set(range(len(self._relays))) - set(self.workers):
-            self.workers[index] = Child(f"worker {index}", self._worker, logs)
+            self.workers[index] = Child(f"worker {index}", self._worker, _LOGS)
         for index, relay in enumerate(self._relays):
             relay.targets = [(await asyncio.to_thread(ready, self.workers[index])).grpc]
         for index in set(range(coordinators)) - set(self.coordinators):
-            self.coordinators[index] = Child(f"coordinator {index}", self._coordinator, logs)
+            self.coordinators[index] = Child(f"coordinator {index}", self._coordinator, _LOGS)
         await _until("every worker is attached", partial(self._attached, operator.eq))
 
     async def strike_worker(self, kind: str, rng: random.Random) -> int:
@@ -77,11 +85,27 @@ class Fleet:
         await _until(f"the {kind} is noticed", partial(self._attached, operator.le))
         return await self._failovers() - before
 
+    async def load_spares(self, model: Path) -> None:
+        """Have a new worker ready on `model` for each old one. No coordinator reaches them yet."""
+        self._worker = replace(self._worker, model=model)
+        self._spares = [Child(f"worker {index}", self._worker, _LOGS) for index in self.workers]
+        for spare in self._spares:
+            await asyncio.to_thread(ready, spare)
+
+    async def replace_worker(self, index: int) -> int:
+        """Stop a worker with SIGTERM and put a spare in its place. Returns its streams then."""
+        old = self.workers[index]
+        streams = await read(old, "num_requests_running")
+        await asyncio.to_thread(old.stop, self._worker.grace_seconds)
+        self.workers[index] = self._spares.pop(0)
+        self._relays[index].targets = [ready(self.workers[index]).grpc]
+        return streams
+
     def kill_coordinator(self, index: int) -> None:
         _kill(self.coordinators.pop(index))
 
     def close(self) -> None:
-        for child in [*self.coordinators.values(), *self.workers.values()]:
+        for child in [*self.coordinators.values(), *self.workers.values(), *self._spares]:
             _kill(child)
         for relay in self._relays:
             relay.close()

@@ -65,6 +65,9 @@ worker:
   # true starts a new worker before it stops an old one, which takes a spare GPU. false stops one
   # first.
   surge: true
+  # How long a worker that is told to stop goes on with the streams that no other can take, as the
+  # last one of an old file must.
+  graceSeconds: 25
   # It needs an adapter that serves Prometheus's metrics as custom.metrics.k8s.io.
   autoscaling:
     enabled: false
@@ -73,6 +76,9 @@ worker:
     # The most sequences that a worker should have, on average.
     waiting: 4
     running: 128
+    # The most requests for each worker that should wait at the coordinators. 0 ignores them. With
+    # several pools it needs settings.name, by which it finds its model's queue.
+    queued: 4
   resources:
     requests: {cpu: 2, memory: 4Gi}
   nodeSelector: {}

@@ -89,6 +89,9 @@ worker_access_flags = together(
     _worker("tls_ca", Path, "Coordinators must present a certificate that this authority signed."),
     _worker("insecure", bool, "Listen beyond loopback with neither a token nor --tls-ca."),
 )
+worker_grace_flag = _worker(
+    "grace_seconds", float, "How long after SIGTERM it finishes what no other worker can take."
+)
 name_flag = _worker("name", str, "The name that requests use. Default: the file's.")
 template_flag = flag(
     "--chat-template",
@@ -133,6 +136,14 @@ access_flags = together(
 )
 routing_flag = _coordinator(
     "routing", click.Choice(get_args(Routing)), "affinity prefers the worker that has the prefix."
+)
+alias_flag = flag(
+    "--alias",
+    "aliases",
+    metavar="NAME=MODEL[@WEIGHT]",
+    multiple=True,
+    callback=split_lists,
+    help="Another name for a model. Repeat a NAME to share its requests by weight.",
 )
 dns_flag = _coordinator("dns_seconds", float, "How often --worker-dns is looked up.")
 dialling_flags = together(

@@ -78,7 +78,7 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
             await checks.set(name, statuses.SERVING if pools.attached() else statuses.NOT_SERVING)
 
     discovery = Discovery(settings, pools, metrics, report_health)
-    FleetService(discovery, pools).add_to(server, rpc)
+    FleetService(discovery, pools, inference).add_to(server, rpc)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(store.close)

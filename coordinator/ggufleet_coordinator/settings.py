@@ -11,6 +11,7 @@ Routing = Literal["affinity", "round-robin"]
 SamplingSource = Literal["neutral", "model"]
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", re.ASCII | re.IGNORECASE)
+_ALIAS = re.compile(r"([^=]+?)\s*=\s*([^=@]+?)\s*(?:@\s*(\d{1,9}(?:\.\d+)?)%?)?", re.ASCII)
 _MAX_RUN_AHEAD = 1024
 _MIN_SILENCE_SECONDS = 0.5  # a worker's heartbeats are 0.2 s apart
 
@@ -90,7 +91,29 @@ class CoordinatorSettings:
     sampling_defaults: SamplingSource = "neutral"
     """With "model", sampling options that a request leaves out are those of the model's file."""
 
+    aliases: tuple[str, ...] = ()
+    """Each as NAME=MODEL[@WEIGHT]. A name's requests are shared among its models by weight."""
+
+    def alias_weights(self) -> dict[str, dict[str, float]]:
+        """For each alias, the weight of each of its models."""
+        aliases: dict[str, dict[str, float]] = {}
+        for alias in self.aliases:
+            if not (match := _ALIAS.fullmatch(alias.strip())):
+                raise GgufleetError(
+                    f"alias is {alias!r}; it must be NAME=MODEL or NAME=MODEL@WEIGHT, "
+                    "such as chat=qwen@95"
+                )
+            name, model, weight = match.groups("1")
+            if model in aliases.setdefault(name, {}):
+                raise GgufleetError(f"alias {name} has the model {model} twice; give it once")
+            aliases[name][model] = float(weight)
+        for name, weights in aliases.items():
+            if not any(weights.values()):
+                raise GgufleetError(f"alias {name} has only weights of 0; raise one")
+        return aliases
+
     def __post_init__(self) -> None:
+        self.alias_weights()
         if not (self.workers or self.worker_dns):
             raise GgufleetError("a coordinator needs at least one worker; name it as HOST:PORT")
         for worker in (*self.workers, *self.worker_dns):

@@ -16,3 +16,6 @@ CHANNEL_OPTIONS = (
     # An http_proxy variable meant for the internet would otherwise capture internal calls.
     ("grpc.enable_http_proxy", 0),
 )
+
+FINISH_ON_DRAIN = "x-drain", "finish"
+"""The metadata of Attach by which a coordinator says that it understands Status.finishing."""

@@ -458,6 +458,7 @@ class Hello(_message.Message):
     VOCABULARY_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
     MAX_RUN_AHEAD_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The worker's ggufleet release."""
@@ -475,6 +476,10 @@ class Hello(_message.Message):
     """How many sequences it runs at once. More wait."""
     instance: _builtins.str
     """Random, and the same for as long as the process lives. It tells a cut link from a death."""
+    arithmetic: _builtins.str
+    """Workers with the same file and the same text here compute the same bits. It names the kind of
+    device, the kernel set, the KV cache's type and the release.
+    """
     max_run_ahead: _builtins.int
     """If above 0, its cache has room for no more uncommitted guesses than this, whatever
     Start.run_ahead says. Commit well before then, or its sequences stall.
@@ -500,11 +505,12 @@ class Hello(_message.Message):
         vocabulary: _vocabulary_pb2.Vocabulary | None = ...,
         instance: _builtins.str = ...,
         capabilities: _abc.Iterable[Global___Capability.ValueType] | None = ...,
+        arithmetic: _builtins.str = ...,
         max_run_ahead: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_run_ahead", b"max_run_ahead", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "arithmetic", b"arithmetic", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_run_ahead", b"max_run_ahead", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -546,6 +552,7 @@ class Status(_message.Message):
     STALLED_SECONDS_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
+    FINISHING_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Sequences that hold KV cache, of every coordinator."""
     waiting: _builtins.int
@@ -564,6 +571,10 @@ class Status(_message.Message):
     """An exclusive run is under way, so that no other sequence is computed or can be to blame.
     A Status goes to every coordinator as soon as this changes.
     """
+    finishing: _builtins.bool
+    """The worker was asked to stop, but serves this stream until its grace period is over, which
+    `draining` then says. Send it no new requests, and hang up when it has nothing left to finish.
+    """
     @_builtins.property
     def memory(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The device's bytes by purpose: weights, kv_cache, workspace, a hybrid model's recurrent_state,
@@ -581,10 +592,11 @@ class Status(_message.Message):
         stalled_seconds: _builtins.float = ...,
         draining: _builtins.bool = ...,
         exclusive: _builtins.bool = ...,
+        finishing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "exclusive", b"exclusive", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "memory", b"memory", "running", b"running", "stalled_seconds", b"stalled_seconds", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "exclusive", b"exclusive", "finishing", b"finishing", "kv_tokens", b"kv_tokens", "kv_tokens_used", b"kv_tokens_used", "memory", b"memory", "running", b"running", "stalled_seconds", b"stalled_seconds", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,7 @@ class WorkerServiceServicer:
         """One stream for each coordinator. The worker sends Hello first, or UNAVAILABLE while it loads.
         When the stream ends, the worker frees every sequence that came over it.
         A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
+        With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

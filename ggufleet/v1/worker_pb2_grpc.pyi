@@ -37,6 +37,7 @@ class WorkerServiceStub:
     """One stream for each coordinator. The worker sends Hello first, or UNAVAILABLE while it loads.
     When the stream ends, the worker frees every sequence that came over it.
     A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
+    With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
     """
 
 @_typing.type_check_only
@@ -48,6 +49,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     """One stream for each coordinator. The worker sends Hello first, or UNAVAILABLE while it loads.
     When the stream ends, the worker frees every sequence that came over it.
     A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
+    With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -62,6 +64,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         """One stream for each coordinator. The worker sends Hello first, or UNAVAILABLE while it loads.
         When the stream ends, the worker frees every sequence that came over it.
         A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
+        With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -19,6 +19,10 @@ spec:
 {{- range $pool, $own := include "ggufleet.pools" . | fromJson }}
 {{- $labels := include "ggufleet.labels" (list $ "worker" $pool) }}
 {{- $flags := dict "device" ($own.gpu | ternary "cuda" "cpu") "worker-token-file" "/secrets/worker-token" }}
+{{- /* helm upgrade --reuse-values lacks the values that a chart has gained, so they have defaults here. */}}
+{{- $grace := dig "graceSeconds" 25 $own }}
+{{- $queued := dig "queued" 4 $own.autoscaling }}
+{{- $_ := set $flags "grace-seconds" $grace }}
 {{- if $.Values.tls.workerSecret }}
 {{- $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key" "tls-ca" "/tls/ca.crt") }}
 {{- end }}
@@ -50,6 +54,7 @@ spec:
       annotations: {{ toJson $own.podAnnotations }}
     spec:
       {{- include "ggufleet.pod" (list $ $own) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $grace 5 }}
       {{- with $own.initContainers }}
       initContainers: {{ toJson . }}
       {{- end }}
@@ -132,6 +137,20 @@ spec:
       pods:
         metric: {name: ggufleet_num_requests_{{ . }}}
         target: {type: AverageValue, averageValue: {{ get $own.autoscaling . | quote }}}
+    {{- end }}
+    {{- $model := get ($own.settings | default dict) "name" | toString }}
+    {{- $selectable := regexMatch "^[A-Za-z0-9]([-\\w.]{0,61}[A-Za-z0-9])?$" $model }}
+    {{- if and $queued (or $selectable (le (len $.Values.pools) 1)) }}
+    # A worker is given little more than it can run. The rest of the queue is at the coordinators.
+    - type: Object
+      object:
+        describedObject: {apiVersion: v1, kind: Service, name: {{ $name }}}
+        metric:
+          name: ggufleet_num_requests_waiting
+          {{- if $selectable }}
+          selector: {matchLabels: {model_name: {{ quote $model }}}}
+          {{- end }}
+        target: {type: AverageValue, averageValue: {{ quote $queued }}}
     {{- end }}
   behavior:
     scaleDown:

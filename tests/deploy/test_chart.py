@@ -90,6 +90,18 @@ def test_an_upgrade_leaves_the_size_of_an_autoscaled_pool_alone(full):
     assert full["Deployment", "ggufleet-worker-small"]["spec"]["replicas"] == 2
 
 
+def test_the_autoscaler_sees_its_models_queue_and_a_worker_gets_its_grace(full):
+    *_, queue = full["HorizontalPodAutoscaler", "ggufleet-worker-qwen"]["spec"]["metrics"]
+    assert ("Service", queue["object"]["describedObject"]["name"]) in full
+    variables = container(full, "worker-qwen")["variables"]
+    assert queue["object"]["metric"] == {
+        "name": "ggufleet_num_requests_waiting",
+        "selector": {"matchLabels": {"model_name": variables["GGUFLEET_NAME"]}},
+    }
+    pod = pods(full)["ggufleet-worker-qwen"]["spec"]
+    assert pod["terminationGracePeriodSeconds"] >= int(variables["GGUFLEET_GRACE_SECONDS"]) + 5
+
+
 def test_settings_and_images_are_spelled_as_their_readers_expect(full):
     coordinator = container(full, "coordinator")
     assert coordinator["variables"]["GGUFLEET_MAX_WAITING"] == "1000000"

@@ -27,11 +27,12 @@ def test_a_stream_outlives_its_worker(tmp_path):
 
 
 def test_no_stream_is_lost_or_changed_by_any_kind_of_fault():
-    output = run("chaos", "--streams 48 --faults 5 --seed 0")
+    output = run("chaos", "--streams 40 --faults 6 --seed 0")
     moved = {kind: int(streams) for kind, _, streams, *_ in table(output)}
-    assert list(moved) == ["kill", "freeze", "drain", "cut link", "coordinator kill"]
+    assert list(moved) == ["kill", "freeze", "drain", "cut link", "coordinator kill", "rollout"]
     assert min(moved.values()) > 0
     assert re.search(r"ends: \d+ end_of_turn, \d+ length, \d+ stop\n", output)
+    assert re.search(r"in rollouts: [1-9]\d* streams on the old file", output)
     assert output.endswith("\n0 lost, 0 different\n")
 
 

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ggufleet import Client
-from tests.cli.command import running
+from tests.cli.command import ggufleet, running
 from tests.deploy.tools import http_status
 
 WORKERS = "old", "new"
@@ -83,6 +83,11 @@ def test_every_mix_of_versions_gives_the_releases_tokens(upgrade, name):
     assert upgrade.old.answers["new", name] == released
     assert upgrade.answers["old", name] == released
     assert upgrade.answers["new", name] == released
+
+
+def test_both_versions_take_one_file_for_the_same_so_streams_move_between_them(upgrade):
+    new, old = json.loads(ggufleet("status", upgrade.grpc, "--json", "--files")[0])
+    assert new["fingerprint"] == old["fingerprint"] != ""
 
 
 def test_the_releases_client_calls_todays_coordinator(upgrade, release):

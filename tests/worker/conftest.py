@@ -13,6 +13,8 @@ logging.basicConfig(level="INFO")
 sys.path.insert(0, {root!r})
 from tests.worker import faults
 faults.install({hold_upload})
+from ggufleet_worker.service import watchdog
+watchdog._CLOSING_SECONDS = {closing_seconds}
 """
 
 
@@ -23,8 +25,12 @@ class Launcher(ExitStack):
         super().__init__()
         self.model = model
 
-    def worker(self, hold_upload=False, **settings):
-        prelude = _PRELUDE.format(root=str(Path(__file__).parents[2]), hold_upload=hold_upload)
+    def worker(self, hold_upload=False, closing_seconds=5, **settings):
+        prelude = _PRELUDE.format(
+            root=str(Path(__file__).parents[2]),
+            hold_upload=hold_upload,
+            closing_seconds=closing_seconds,
+        )
         usual = {"model": self.model, "device": "cpu", "threads": 1}
         server = Server("worker", prelude, **usual | settings)
         self.callback(server.stop)

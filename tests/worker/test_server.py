@@ -158,8 +158,13 @@ def test_a_step_that_hangs_ends_the_worker_and_waiting_for_orders_does_not(launc
     assert not any(status.draining for status in peer.statuses)
 
 
-def test_a_step_that_hangs_with_the_gil_ends_the_worker_too(launch):
-    worker = launch.worker(step_stall_seconds=0.5)
+def test_a_step_that_hangs_with_the_gil_ends_the_worker_and_being_stopped_does_not(launch):
+    worker = launch.worker(step_stall_seconds=0.5, closing_seconds=0.5)
+    peer = launch.peer(worker)
+    worker.process.send_signal(signal.SIGSTOP)
+    time.sleep(1.6)
+    worker.process.send_signal(signal.SIGCONT)
+    peer.sync()
     launch.peer(worker).start([HOLD_GIL], 1)
     assert worker.process.wait(60) == 1
     assert "faulty_submit" in worker.log()

@@ -37,6 +37,8 @@ _SWITCH_SECONDS = 0.0002  # by default a gRPC thread may keep the GIL for 5 ms, 
 def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) -> None:
     """Serve until SIGTERM or SIGINT. Raises a GgufleetError if the worker cannot start or go on.
 
+    A second signal cuts the grace period short.
+
     Call it on the main thread, which becomes the engine's: a signal then cuts short a load or a
     step, and the device is freed by the thread that owns it.
     """
@@ -52,10 +54,15 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
 
     def drain() -> None:
         probes.set_ready(False)
-        service.drain()
+        service.drain(settings.grace_seconds)
+
+    def stop_grpc() -> None:
+        if draining := service.draining:
+            service.drain(0)
+        server.stop(_DRAIN_SECONDS if draining else _GRACE_SECONDS).wait()
 
     # The ports open first, so that a busy one fails at once, and they close first too.
-    with until_signalled(drain), ExitStack() as device, ExitStack() as ports:
+    with until_signalled(drain, service.finishing), ExitStack() as device, ExitStack() as ports:
         http_address = None
         if settings.http_port is not None:
             metrics = start_metrics(
@@ -70,9 +77,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
         server = _grpc_server(service, probes.servicer)
         grpc_address = bind(server, settings.host, settings.port, credentials)
         server.start()
-        ports.callback(
-            lambda: server.stop(_DRAIN_SECONDS if service.draining else _GRACE_SECONDS).wait()
-        )
+        ports.callback(stop_grpc)
         ports.callback(probes.end)
 
         engine = device.enter_context(open_engine(settings))

@@ -65,6 +65,8 @@ class WorkerSettings:
     state_slots: int | None = None
     """Copies of a hybrid model's recurrent state: one for each running sequence, and the rest for
     the prefix cache. None: two for each sequence, within half of the cache's memory."""
+    grace_seconds: float = 25.0
+    """How long it goes on after SIGTERM with the sequences that no other worker can take."""
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -83,6 +85,8 @@ class WorkerSettings:
             )
         if self.kv_type not in (types := get_args(KvType)):
             raise GgufleetError(f"--kv-type is {self.kv_type!r}; it must be {' or '.join(types)}")
+        if not self.grace_seconds >= 0:
+            raise GgufleetError(f"--grace-seconds is {self.grace_seconds:g}; it must be at least 0")
         if not 0 < self.step_stall_seconds <= _DAY:
             raise GgufleetError(
                 f"--step-stall-seconds is {self.step_stall_seconds:g}; "

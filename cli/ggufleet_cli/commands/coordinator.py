@@ -6,6 +6,7 @@ import click
 from ggufleet_cli.flags import flag, log_flag
 from ggufleet_cli.settings import (
     access_flags,
+    alias_flag,
     cors_flag,
     dialling_flags,
     dns_flag,
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 @cors_flag
 @sampling_flag
 @routing_flag
+@alias_flag
 @run_ahead_flag
 @startup_flag
 @patience_flags

@@ -12,35 +12,56 @@ from ggufleet_cli.logs import escape
 
 _TIMEOUT_SECONDS = 10
 _HEADINGS = "WORKER", "HEALTH", "MODEL", "RUNNING", "WAITING", "KV CACHE", "MEMORY", "DEVICE"
+_FILE_HEADINGS = "MODEL", "FILE", "STATE", "WORKERS", "QUEUED"
 _OWN_MEMORY = "weights", "kv_cache", "workspace", "recurrent_state"
 
 
 @click.command()
 @click.argument("address", envvar="GGUFLEET_ADDRESS", default="127.0.0.1:50051")
 @flag("--json", "as_json", is_flag=True, help="Print a JSON array, with sizes in bytes.")
+@flag("--files", "only_files", is_flag=True, help="Print only the models' files and their queues.")
 @connection_flags
 @log_flag()
-def status(address: str, as_json: bool, **access: Any) -> None:
-    """Print the workers of the coordinator at ADDRESS: their model, health, load and memory."""
+def status(address: str, as_json: bool, only_files: bool, **access: Any) -> None:
+    """Print the workers of the coordinator at ADDRESS, and each model's files and queue."""
     coordinators = Coordinators(address, grpc, **access)
     send = sender(FleetServiceStub, "ListWorkers", api.ListWorkersRequest())
-    workers = Attempts(coordinators, _TIMEOUT_SECONDS).call(send).workers
+    fleet = Attempts(coordinators, _TIMEOUT_SECONDS).call(send)
     if as_json:
-        click.echo(json.dumps([_fields(worker) for worker in workers], indent=2))
+        listed = fleet.files if only_files else fleet.workers
+        click.echo(json.dumps([_fields(each) for each in listed], indent=2))
         return
-    rows = [_HEADINGS, *map(_row, workers)]
+    files = [_FILE_HEADINGS, *map(_file_row, fleet.files)]
+    if only_files:
+        _print_table(files)
+        return
+    _print_table([_HEADINGS, *map(_row, fleet.workers)])
+    for worker in fleet.workers:
+        if worker.problem:
+            click.echo(escape(f"{worker.address} {worker.problem}"))
+    if fleet.files:
+        click.echo()
+        _print_table(files)
+
+
+def _print_table(rows: list[tuple[str, ...]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    for worker in workers:
-        if worker.problem:
-            click.echo(escape(f"{worker.address} {worker.problem}"))
 
 
-def _fields(worker: api.Worker) -> dict[str, Any]:
+def _fields(message: api.Worker | api.ModelFile) -> dict[str, Any]:
     """Make a plain dict, because protobuf's own JSON would turn the sizes into strings."""
-    fields = {field.name: getattr(worker, field.name) for field in worker.DESCRIPTOR.fields}
-    return fields | {"memory": dict(sorted(worker.memory.items()))}
+    fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    if isinstance(message, api.Worker):
+        fields["memory"] = dict(sorted(message.memory.items()))
+    return fields
+
+
+def _file_row(file: api.ModelFile) -> tuple[str, ...]:
+    state = "serving" if file.serving else "standby"
+    cells = file.model, file.fingerprint, state, str(file.workers), str(file.queued)
+    return tuple(map(escape, cells))
 
 
 def _row(worker: api.Worker) -> tuple[str, ...]:

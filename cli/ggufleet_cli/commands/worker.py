@@ -11,6 +11,7 @@ from ggufleet_cli.settings import (
     name_flag,
     template_flag,
     worker_access_flags,
+    worker_grace_flag,
 )
 from ggufleet_cli.supervisor.local_fleet import describe
 from ggufleet_worker.settings import WorkerSettings
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 @template_flag
 @device_flags
 @batch_flags
+@worker_grace_flag
 @log_flag(server=True)
 def worker(model: str, **flags: Any) -> None:
     """Run MODEL on one device, for the coordinators that connect to it."""

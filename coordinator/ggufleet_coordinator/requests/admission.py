@@ -70,6 +70,11 @@ class RequestQueue:
         self._numbers = itertools.count()
         self._fair = FairQueue(pool, self._placed)
 
+    @property
+    def queued(self) -> int:
+        """How many sequences wait for room on a worker."""
+        return self._fair.queued
+
     def join(self, call: RequestContext) -> Ticket:
         """Raises OverloadedError if the queue is full, unless a greedier caller loses a place."""
         if self._waiting_total >= self._max_waiting and self._is_full():

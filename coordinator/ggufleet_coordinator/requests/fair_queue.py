@@ -125,7 +125,7 @@ class FairQueue:
         return bool(spare) and self._place(first, spare)
 
     def _links_for(self, sequence: TokenSequence) -> list[Link]:
-        links = [link for link in self._pool.links if link.context >= sequence.max_length]
+        links = [link for link in self._pool.hosts(sequence) if link in self._pool.links]
         return [link for link in links if not link.isolating] or links
 
     def _takes_spare(self, link: Link, sequence: TokenSequence) -> bool:

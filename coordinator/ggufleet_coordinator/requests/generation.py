@@ -226,7 +226,8 @@ class Generation(TokenSequence):
             request_id=self._request.request_id,
         )
         if reason == api.FINISH_REASON_LENGTH:
-            self._finish.limit = self._request.length_limit()[1]
+            wanted, limit = self._request.length_limit()
+            self._finish.limit = limit if self.max_length == wanted else api.LENGTH_LIMIT_CONTEXT
         self._end(api.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower())
 
     def _end(self, outcome: str) -> None:

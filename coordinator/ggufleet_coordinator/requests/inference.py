@@ -5,13 +5,17 @@ PreparedRequest with a Generation for each choice, which the queue hands to the 
 """
 
 import asyncio
+import contextlib
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from google.protobuf.message import Message
+
+from ggufleet.errors import GgufleetError, RequestError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
 from ggufleet_coordinator.requests import validation
@@ -29,7 +33,7 @@ from ggufleet_coordinator.requests.output import ReplyOutput
 from ggufleet_coordinator.requests.pacing import Pacer
 from ggufleet_coordinator.requests.prepared import PreparedRequest, check_fit
 from ggufleet_coordinator.requests.replies import Replies
-from ggufleet_coordinator.requests.resume import origin_of, replay_choices
+from ggufleet_coordinator.requests.resume import OtherOriginError, origin_of, replay_choices
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.text.detokenize import detokenize
 from ggufleet_coordinator.workers.pools import Pool, Pools
@@ -55,6 +59,7 @@ _SEED_BITS = 53
 
 _Streamed = api.StreamGenerateRequest | api.StreamChatRequest
 _Request = api.GenerateRequest | api.ChatRequest | _Streamed
+_Begin = Callable[[Pool], Awaitable[Replies]]
 _Result = TypeVar("_Result")
 _Tokenized = TypeVar("_Tokenized", api.TokenizeResponse, api.TokenizeChatResponse)
 
@@ -63,7 +68,7 @@ class Inference:
     """Serves the `current_request`, whose size in bytes its protocol has checked.
 
     It raises the errors of ggufleet.rpc.status. `whole` says that the reply will be kept in one
-    piece, which limits its size.
+    piece, which limits its size. `exact` says that the model's name is no alias.
     """
 
     def __init__(self, pools: Pools, texts: ModelTexts, settings: CoordinatorSettings) -> None:
@@ -78,8 +83,50 @@ class Inference:
     async def generate(
         self, request: api.GenerateRequest | api.StreamGenerateRequest, *, whole: bool = False
     ) -> Replies:
-        pool, text = self._find(request.model)
-        self._fill_defaults(request.options, text)
+        return await self._route(request, partial(self._generate, request, whole))
+
+    async def chat(
+        self,
+        request: ChatRequest,
+        *,
+        whole: bool = False,
+        earlier: Sequence[int] = (),
+        exact: bool = False,
+    ) -> Replies:
+        """The prompt uses the ids of `earlier`, a past turn, as far as its text is the same."""
+        return await self._route(request, partial(self._chat, request, whole, earlier), exact)
+
+    async def _route(self, request: _Request, begin: _Begin, exact: bool = False) -> Replies:
+        """Begin a request on its model's file, or resume it on the file that it began on."""
+        pool = self._find(request.model, exact)[0]
+        if _resumes(request):
+            for other in self._pools.files(request.model or pool.name):
+                if other.workers and other is not pool:
+                    with contextlib.suppress(OtherOriginError, RequestError):
+                        return await self._begin(request, begin, other)
+        return await self._begin(request, begin, pool)
+
+    async def _begin(self, request: _Request, begin: _Begin, pool: Pool) -> Replies:
+        defaulted = self._fill_defaults(request.options, self._texts[pool])
+        try:
+            replies = await begin(pool)
+        except GgufleetError:
+            _clear(request.options, defaulted)
+            raise
+        if not _resumes(request):
+            replies.begin_again = partial(self._begin_again, request, begin, pool.name, defaulted)
+        return replies
+
+    async def _begin_again(
+        self, request: _Request, begin: _Begin, model: str, defaulted: list[str]
+    ) -> Replies:
+        _clear(request.options, defaulted)
+        return await self._begin(request, begin, self._pools.find(model))
+
+    async def _generate(
+        self, request: api.GenerateRequest | api.StreamGenerateRequest, whole: bool, pool: Pool
+    ) -> Replies:
+        text = self._texts[pool]
         validation.check_generate(request, text.tokenizer.size, pool.context)
         with self._admit(pool) as ticket:
             # Ids stay in their message: protobuf copies them 100 times faster than via a list.
@@ -89,12 +136,10 @@ class Inference:
                 prompt = await self._run(partial(encode, request.text), len(request.text))
             return await self._start(ticket, request, prompt, whole)
 
-    async def chat(
-        self, request: ChatRequest, *, whole: bool = False, earlier: Sequence[int] = ()
+    async def _chat(
+        self, request: ChatRequest, whole: bool, earlier: Sequence[int], pool: Pool
     ) -> Replies:
-        """The prompt uses the ids of `earlier`, a past turn, as far as its text is the same."""
-        pool, text = self._find(request.model)
-        self._fill_defaults(request.options, text)
+        text = self._texts[pool]
         validation.check_chat(request, text.tokenizer.size)
         with self._admit(pool) as ticket:
             branches = any(CAPABILITY_BRANCH_POINTS in link.capabilities for link in pool.links)
@@ -113,8 +158,10 @@ class Inference:
 
         return await self._run(encode, len(request.text))
 
-    async def tokenize_chat(self, request: api.ChatRequest) -> api.TokenizeChatResponse:
-        _, text = self._find(request.model)
+    async def tokenize_chat(
+        self, request: api.ChatRequest, *, exact: bool = False
+    ) -> api.TokenizeChatResponse:
+        _, text = self._find(request.model, exact)
         validation.check_conversation(request)
 
         def encode() -> api.TokenizeChatResponse:
@@ -133,11 +180,21 @@ class Inference:
         return await self._run(decode, len(request.token_ids))
 
     def models(self) -> list[api.Model]:
-        return [self._describe(pool) for pool in self._pools.attached()]
+        """An alias is described as its heaviest model, with the shortest context of them all."""
+        models = {pool.name: self._describe(pool) for pool in self._pools.attached()}
+        for alias, pools in self._pools.aliases().items():
+            model = models[alias] = self._describe(pools[0])
+            model.name, model.context_length = alias, min(pool.context for pool in pools)
+        return [model for _, model in sorted(models.items())]
 
-    def model(self, name: str) -> api.Model:
+    def model(self, name: str, *, exact: bool = False) -> api.Model:
         """Describes the model that a request with this name, which may be empty, would get."""
-        return self._describe(self._pools.find(name))
+        return self._describe(self._find(name, exact)[0])
+
+    def queued(self, pool: Pool) -> int:
+        """How many sequences wait here for a worker of `pool`, or for room on one."""
+        queue = self._queues.get(id(pool))
+        return pool.unplaced + (queue.queued if queue else 0)
 
     def _describe(self, pool: Pool) -> api.Model:
         tokenizer = self._texts[pool].tokenizer
@@ -150,17 +207,20 @@ class Inference:
             sampling_defaults=tokenizer.vocabulary.sampling_defaults,
         )
 
-    def _find(self, model: str) -> tuple[Pool, ModelText]:
-        pool = self._pools.find(model)
+    def _find(self, model: str, exact: bool = False) -> tuple[Pool, ModelText]:
+        pool = self._pools.find(model, None if exact else current_request.get().request_id)
         return pool, self._texts[pool]
 
-    def _fill_defaults(self, options: api.GenerationOptions, text: ModelText) -> None:
-        """Set what the request leaves out to what the model's file recommends, if so configured."""
+    def _fill_defaults(self, options: api.GenerationOptions, text: ModelText) -> list[str]:
+        """Set what the request leaves out to what the file recommends, and return those fields."""
+        defaulted = []
         if self._settings.sampling_defaults == "model":
             given = {field.name for field, _ in options.ListFields()}
             for field, value in text.tokenizer.vocabulary.sampling_defaults.ListFields():
                 if field.name not in given:
                     setattr(options, field.name, value)
+                    defaulted.append(field.name)
+        return defaulted
 
     def _admit(self, pool: Pool) -> Ticket:
         if (queue := self._queues.get(id(pool))) is None:
@@ -213,6 +273,15 @@ class Inference:
         ]
         ticket.submit(choices)
         return Replies(prepared, pool, choices)
+
+
+def _resumes(request: _Request) -> bool:
+    return isinstance(request, _Streamed) and request.HasField("resume")
+
+
+def _clear(options: Message, fields: Sequence[str]) -> None:
+    for field in fields:
+        options.ClearField(field)
 
 
 def _characters(request: ChatRequest) -> int:

@@ -15,6 +15,10 @@ from ggufleet_coordinator.requests.prepared import PreparedRequest
 from ggufleet_coordinator.requests.validation import check_token_ids
 
 
+class OtherOriginError(UnavailableError):
+    """The stream to resume has another file or prompt than the request that is to take it up."""
+
+
 def origin_of(fingerprint: str, prompt: Sequence[int]) -> bytes:
     """Hashes the model's file and the prompt's tokens, so that a resume can check both."""
     tokens = api.TokenIds(ids=prompt).SerializeToString()
@@ -30,7 +34,7 @@ def replay_choices(
     if (count := len(resume.choices)) != (wanted := request.options.n or 1):
         raise RequestError.about("resume.choices", f"has {count} entries; it must have n, {wanted}")
     if resume.origin != request.origin:  # Another coordinator may have the right workers.
-        raise UnavailableError(
+        raise OtherOriginError(
             "the stream began on a different file of this model, or with a different prompt, and "
             "cannot go on here; send the request anew"
         )

@@ -176,7 +176,9 @@ class Sessions:
             dropped_turns = await truncation.turns_to_drop(turn, self._inference) if drops else 0
             chat = turn.chat(dropped_turns)
             truncation.check_size(chat)
-            return await self._inference.chat(chat, whole=True, earlier=earlier), dropped_turns
+            return await self._inference.chat(
+                chat, whole=True, earlier=earlier, exact=True
+            ), dropped_turns
         except UnknownModelError:
             raise UnavailableError(
                 f"no worker serves the session's model, {head.model}; try again later"

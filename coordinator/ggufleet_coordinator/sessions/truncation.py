@@ -39,14 +39,14 @@ async def turns_to_drop(turn: Turn, inference: Inference) -> int:
     """Returns how many of the oldest turns the prompt must leave out for its reply to have room."""
     cuts = turn.cuts()
     chat = turn.chat(cuts[0])
-    context = inference.model(chat.model).context_length
+    context = inference.model(chat.model, exact=True).context_length
     reply = chat.options.max_tokens if chat.options.HasField("max_tokens") else context // 4
     room = context - min(max(reply, context // 8), context // 2)
 
     async def fits(chat: ChatRequest, share: float) -> bool:
         if max(chat.ByteSize() / MAX_REQUEST_BYTES, len(chat.messages) / MAX_MESSAGES) > share:
             return False
-        return len((await inference.tokenize_chat(chat)).token_ids) <= room * share
+        return len((await inference.tokenize_chat(chat, exact=True)).token_ids) <= room * share
 
     if len(cuts) == 1 or await fits(chat, 1):
         return cuts[0]

@@ -10,9 +10,9 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ggufleet.errors import GgufleetError
+from ggufleet.rpc.channel import FINISH_ON_DRAIN
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
-from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.crash_suspects import Disconnect
 from ggufleet_coordinator.workers.dialer import Dialer
@@ -42,6 +42,8 @@ class State(enum.StrEnum):
     ATTACHED = enum.auto()
 
 
+STANDBY, LEAVING = "standby", "leaving"
+
 _RETRY_SECONDS = {State.LOADING: 0.05, State.REFUSED: 5.0}
 
 
@@ -58,7 +60,6 @@ class Connection:
         dialer: Dialer,
         pools: Pools,
         settings: CoordinatorSettings,
-        metrics: Metrics,
         on_change: Callable[[], Awaitable[None]],
     ) -> None:
         self.address = address
@@ -69,13 +70,21 @@ class Connection:
         self._dialer = dialer
         self._pools = pools
         self._settings = settings
-        self._gauges = {state: metrics.workers.labels(state) for state in State}
-        self._gauges[self.state].inc()
         self._on_change = on_change
         self._quiet = True
         self._logged = ""
         self._retired = False
         self._silent_checks = 0
+
+    @property
+    def health(self) -> str:
+        """Its State, or STANDBY or LEAVING for an attached worker that gets no new requests."""
+        if not (attached := self.attached):
+            return self.state
+        pool, link = attached
+        if link not in pool.links:
+            return LEAVING
+        return State.ATTACHED if pool.serving else STANDBY
 
     async def run(self) -> None:
         """Keep dialling until this is cancelled, or is retired and has no sequences left."""
@@ -98,7 +107,6 @@ class Connection:
             await self._set_state(state, problem)
             await asyncio.sleep(_RETRY_SECONDS.get(state, retry))
             retry = min(2 * retry, _LAST_RETRY_SECONDS)
-        self._gauges[self.state].dec()
 
     def start_logging(self, logged: str = "") -> None:
         """From now on, log each lasting problem once, but for one that is already `logged`."""
@@ -119,7 +127,9 @@ class Connection:
                 reply = await check(request, timeout=_HEALTH_SECONDS)
                 if reply.status != health_pb2.HealthCheckResponse.SERVING:
                     return State.LOADING, "is still loading"
-                call = WorkerServiceStub(channel).Attach(metadata=self._dialer.metadata)
+                call = WorkerServiceStub(channel).Attach(
+                    metadata=(*self._dialer.metadata, FINISH_ON_DRAIN)
+                )
                 return State.UNREACHABLE, await self._attach(call)
             except grpc.aio.AioRpcError as error:
                 log.debug("worker %s: %s", self.address, error.details())
@@ -144,6 +154,8 @@ class Connection:
             raise ProtocolError("it did not begin with a Hello and a Status")
         if unfit := self._unfit(second.status):
             return unfit[1]
+        if second.status.finishing:
+            return _DRAINING
         await self._set_state(State.LOADING, "is still loading")
         pool = await self._pools.pool_for(first.hello)
         if self._retired:
@@ -154,14 +166,17 @@ class Connection:
         self.attached = pool, link
         self._pools.join(pool, link)
         disconnect = Disconnect.AGREED  # if this is cancelled
-        reader = asyncio.create_task(self._read(link, call))
+        reader = asyncio.create_task(self._read(pool, link, call))
         watcher = asyncio.create_task(self._watch(link))
         sender = asyncio.create_task(_send_commands(link, call))
         try:
             log.info("worker %s serves %s on %s", self.address, pool.name, link.device)
             await self._set_state(State.ATTACHED, "")
-            await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
-            disconnect = Disconnect.FAULTY  # if the reader raised
+            await asyncio.wait([reader, watcher, sender], return_when=asyncio.FIRST_COMPLETED)
+            disconnect = Disconnect.FAULTY  # if the reader or the sender raised
+            if sender.done():
+                sender.result()
+                await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
             disconnect, problem = (reader if reader.done() else watcher).result()
             return problem
         finally:
@@ -170,17 +185,31 @@ class Connection:
             self.attached = None
             self._pools.leave(pool, link, disconnect)
 
-    async def _read(self, link: Link, call: _AttachCall) -> tuple[Disconnect, str]:
+    async def _read(self, pool: Pool, link: Link, call: _AttachCall) -> tuple[Disconnect, str]:
         try:
             while isinstance(event := await call.read(), wire.AttachResponse):
                 self._silent_checks = 0
                 link.handle_event(event)
-                if event.HasField("status") and (unfit := self._unfit(event.status)):
+                if not event.HasField("status"):
+                    continue
+                if unfit := self._unfit(event.status):
                     return unfit
+                if event.status.finishing and not await self._let_finish(pool, link):
+                    return Disconnect.AGREED, _DRAINING
         except grpc.aio.AioRpcError as error:
             log.debug("worker %s: %s", self.address, error.details())
             return Disconnect.BROKEN, "does not answer"
         return Disconnect.BROKEN, "closed its stream"
+
+    async def _let_finish(self, pool: Pool, link: Link) -> bool:
+        """Whether a worker that is stopping has sequences that no other could go on with alike."""
+        if not link.load or pool.has_heir(link):
+            return False
+        if link in pool.links:
+            log.info("worker %s is stopping, and first finishes its streams", self.address)
+            self._pools.retire(pool, link)
+            await self._on_change()
+        return True
 
     async def _watch(self, link: Link) -> tuple[Disconnect, str]:
         """Returns when the worker has been silent for too long, or is retired and idle.
@@ -205,8 +234,6 @@ class Connection:
         return None
 
     async def _set_state(self, state: State, problem: str) -> None:
-        self._gauges[self.state].dec()
-        self._gauges[state].inc()
         self.state, self.problem = state, problem
         await self._on_change()
 

@@ -10,7 +10,7 @@ from functools import partial
 from ggufleet.errors import GgufleetError
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.settings import CoordinatorSettings
-from ggufleet_coordinator.workers.connection import Connection, State
+from ggufleet_coordinator.workers.connection import LEAVING, STANDBY, Connection, State
 from ggufleet_coordinator.workers.dialer import Dialer
 from ggufleet_coordinator.workers.pools import Pools
 
@@ -29,15 +29,15 @@ class Discovery:
     ) -> None:
         self._settings = settings
         self._on_change = on_change
-        for state in State:  # An alert on a count of 0 needs the series to be there.
-            metrics.workers.labels(state)
+        self._ever_attached = False
+        for health in (*State, STANDBY, LEAVING):
+            metrics.workers.labels(health).set_function(partial(self._count, health))
         self._connect = partial(
             Connection,
             dialer=Dialer(settings),
             pools=pools,
             settings=settings,
-            metrics=metrics,
-            on_change=on_change,
+            on_change=self._changed,
         )
         self._tasks = asyncio.TaskGroup()
         self._listed: dict[str, Connection] = {
@@ -65,22 +65,22 @@ class Discovery:
     async def await_workers(self) -> None:
         """Wait until all are attached, or for `startup_seconds`.
 
-        With only a list, it is a GgufleetError if none is by then, and the time starts again for as
-        long as one is loading and none is attached.
+        With only a list, it is a GgufleetError if none has been by then, and the time starts again
+        for as long as one is loading and none has been attached.
         """
         seconds, names = self._settings.startup_seconds, set(self._settings.worker_dns)
         deadline = time.monotonic() + seconds
         while True:
             states = {connection.state for connection in self.connections}
             settled = states <= {State.ATTACHED, State.REFUSED} and names == self._answers.keys()
-            if State.LOADING in states and State.ATTACHED not in states and not names:
+            if State.LOADING in states and not self._ever_attached and not names:
                 deadline = time.monotonic() + seconds
             elif settled or time.monotonic() >= deadline:
                 break
             await asyncio.sleep(0.01)
         absent = [each for each in self.connections if each.state is not State.ATTACHED]
         problems = "; ".join(f"{each.address} {each.problem}" for each in absent)
-        if State.ATTACHED not in states and not names:
+        if not self._ever_attached and not names:
             cure = "" if states == {State.REFUSED} else "; start one, or check its address"
             raise GgufleetError(f"no worker came up: {problems}{cure}")
         if problems:
@@ -88,6 +88,14 @@ class Discovery:
         for connection in self.connections:
             connection.start_logging(connection.problem)
         self._started = True
+
+    def _count(self, health: str) -> int:
+        return sum(connection.health == health for connection in self.connections)
+
+    async def _changed(self) -> None:
+        # From its first worker on, probes call the coordinator ready, so it must not give up.
+        self._ever_attached = self._ever_attached or any(each.attached for each in self.connections)
+        await self._on_change()
 
     async def _follow(self, name: str) -> None:
         """Poll DNS. gRPC itself would look a name up again only once every address had failed."""

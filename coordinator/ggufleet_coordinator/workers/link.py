@@ -78,6 +78,7 @@ class Link:
         self.instance = hello.instance
         self.device = hello.device
         self.version = hello.version
+        self.arithmetic = hello.arithmetic or hello.device
         self.capabilities = frozenset(hello.capabilities)
         self.context = hello.context_length
         self.capacity = max(hello.max_sequences, 1)
@@ -130,6 +131,8 @@ class Link:
         An `exclusive` run lasts until the sequence is past all that a lost worker can have guessed.
         """
         start = sequence.start
+        sequence.max_length = start.max_length = min(sequence.wanted_length, self.context)
+        sequence.arithmetic = self.arithmetic
         sampling = pack_sampling(
             start.noise_key, start.temperature, start.top_k, start.top_p, start.min_p
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -38,15 +39,45 @@ class Pool:
         """The workers that take new sequences."""
         self.on_join: Callable[[Link], None] | None = None
         """Tells the queue of a new worker, which has been given all that was waiting for one."""
+        self.serving = False
+        """Whether its name's new requests come here. If not, its workers stand by."""
+        self.on_replace: dict[Callable[[], None], None] = {}
+        """These are called, oldest first, at each change of workers while it is `replaced`."""
         self._retired: list[Link] = []
         self._patience = settings.worker_wait_seconds
         self._router = POLICIES[settings.routing]()
         self._suspects = CrashSuspects(self._patience)
         self._unplaced: dict[TokenSequence, asyncio.TimerHandle] = {}
 
+    @property
+    def replaced(self) -> bool:
+        """Whether no worker takes its sequences, and another file answers under its name."""
+        return not (self.links or self.serving)
+
+    @property
+    def workers(self) -> int:
+        """Counts those that are leaving too."""
+        return len(self.links) + len(self._retired)
+
+    @property
+    def unplaced(self) -> int:
+        """How many sequences wait for a worker to come."""
+        return len(self._unplaced)
+
+    def is_finishing(self, sequence: TokenSequence) -> bool:
+        """Whether `sequence` is on a worker that is leaving."""
+        return any(link.runs(sequence) for link in self._retired)
+
+    def has_heir(self, link: Link) -> bool:
+        """Whether another worker could give all of `link`'s sequences the same tokens."""
+        return any(
+            each is not link and each.arithmetic == link.arithmetic and each.context >= link.context
+            for each in self.links
+        )
+
     def place(self, sequence: TokenSequence, among: Sequence[Link] = ()) -> None:
         """Start `sequence` on a worker, preferably of `among`, or keep it until there is one."""
-        if links := [link for link in self.links if link.context >= sequence.max_length]:
+        if links := self.hosts(sequence):
             # Suspects keep to one worker, so that the others go on serving.
             exclusive = self._suspects.is_suspect(sequence)
             links = [link for link in links if link.isolating == exclusive] or links
@@ -80,7 +111,7 @@ class Pool:
         link.on_leave = self._left
         self.links.append(link)
         self._fit_context()
-        for sequence in [each for each in self._unplaced if each.max_length <= link.context]:
+        for sequence in [each for each in self._unplaced if self.hosts(each)]:
             self._unplaced.pop(sequence).cancel()
             self.place(sequence)
         if self.on_join:
@@ -88,9 +119,10 @@ class Pool:
 
     def retire(self, link: Link) -> None:
         """Leave a worker the sequences that it has, and give it no more."""
-        self.links.remove(link)
-        self._retired.append(link)
-        self._fit_context()
+        if link in self.links:
+            self.links.remove(link)
+            self._retired.append(link)
+            self._fit_context()
 
     def remove(self, link: Link, disconnect: Disconnect) -> None:
         """Move a lost worker's sequences to the others."""
@@ -116,6 +148,20 @@ class Pool:
             if sequence is not ran_alone:
                 self.place(sequence)
 
+    def hosts(self, sequence: TokenSequence) -> list[Link]:
+        """The best workers for `sequence`, of those with room for its next token."""
+        wanted = sequence.wanted_length
+        least = min(wanted, sequence.length + 1)
+        links = [link for link in self.links if link.context >= least]
+        if not links and (sequence.reply or not self.serving):
+            # A worker that is leaving may be the last with this file.
+            links = [link for link in self._retired if link.context >= least]
+        reach = min(wanted, max((link.context for link in links), default=0))
+        links = [link for link in links if link.context >= reach]
+        if sequence.reply:
+            return [link for link in links if link.arithmetic == sequence.arithmetic] or links
+        return links
+
     def _left(self, link: Link, sequence: TokenSequence, cleared: bool) -> None:
         if len(self.links) > 1:  # a lone worker's requests should not pay for routing
             self._router.remember(link, sequence)
@@ -132,8 +178,9 @@ class Pool:
 class Pools:
     """The pools, by name.
 
-    Of different files with one name, the first to come gets every request for as long as it has a
-    worker. A name whose workers are all lost stays known, so that requests wait for their return.
+    Of different files with one name, that with the most ready workers gets every new request. A
+    tie goes by the fingerprints, so that all coordinators agree. A name whose workers are all lost
+    stays known, so that requests wait for their return.
 
     `load_vocabulary` is awaited before a worker joins its pool, and may refuse it with ModelError.
     """
@@ -147,6 +194,7 @@ class Pools:
         self._load_vocabulary = load_vocabulary
         self._settings = settings
         self._metrics = metrics
+        self._aliases = settings.alias_weights()
         self._serving: dict[str, Pool] = {}
         # A pool lives for as long as a worker, a waiting sequence or _serving refers to it.
         self._pools = weakref.WeakValueDictionary[tuple[str, str], Pool]()
@@ -161,10 +209,10 @@ class Pools:
     def join(self, pool: Pool, link: Link) -> None:
         pool.add(link)
         self._choose_serving(pool.name)
-        if self._serving[pool.name] is not pool:
+        if len(pool.links) == 1 and any(p.links for p in self.files(pool.name) if p is not pool):
             log.warning(
-                "workers serve different files as %s; those with the later file stand by "
-                "until the others are gone, unless it gets a name of its own",
+                "workers serve different files as %s; the file with the most workers gets new "
+                "requests and the others stand by, unless each gets a name of its own",
                 pool.name,
             )
 
@@ -180,8 +228,28 @@ class Pools:
         """The pools that take requests and have a worker, by name."""
         return [pool for _, pool in sorted(self._serving.items()) if pool.links]
 
-    def find(self, name: str) -> Pool:
-        """The pool for a request's model. An empty name will do while there is only one."""
+    def files(self, name: str | None = None) -> list[Pool]:
+        """Every pool, or those that a model's name or an alias may lead to, in order."""
+        names = {name, *self._aliases.get(name or "", ())}
+        return [
+            pool for (each, _), pool in sorted(self._pools.items()) if not name or each in names
+        ]
+
+    def aliases(self) -> dict[str, list[Pool]]:
+        """The aliases that have a worker, each with its models' pools, the heaviest first."""
+        pools = {alias: list(self._weights(alias)) for alias in self._aliases}
+        return {alias: each for alias, each in pools.items() if each and each[0].links}
+
+    def find(self, name: str, request_id: str | None = None) -> Pool:
+        """The pool for a request's model. An empty name will do while there is only one.
+
+        With a `request_id`, the name may be an alias. The id picks among its models, so every
+        attempt at a request gets the same one from any coordinator.
+        """
+        if request_id is not None and name in self._aliases:
+            if weights := self._weights(name):
+                return random.Random(request_id).choices(list(weights), list(weights.values()))[0]
+            raise UnavailableError(f"no worker serves a model of the alias {name}; try again later")
         if pool := self._serving.get(name):
             return pool
         pools = self.attached() or list(self._serving.values())
@@ -195,9 +263,20 @@ class Pools:
         return pools[0]
 
     def _choose_serving(self, name: str) -> None:
-        if name in self._serving and self._serving[name].links:
-            return
-        for pool in self._pools.values():
-            if pool.name == name and pool.links:
-                self._serving[name] = pool
-                return
+        pools = [pool for pool in self.files(name) if pool.name == name]
+        best = max(pools, key=lambda pool: len(pool.links))  # the first of equals
+        if best.links and not best.serving:
+            if former := self._serving.get(name):
+                former.serving = False
+                log.info("new requests for %s go to the file %s", name, best.fingerprint)
+            self._serving[name], best.serving = best, True
+        for pool in pools:
+            if pool.replaced:
+                for callback in list(pool.on_replace):
+                    callback()
+
+    def _weights(self, alias: str) -> dict[Pool, float]:
+        """An alias's pools, heaviest first. Those with no worker count only if all have none."""
+        shares = sorted(self._aliases[alias].items(), key=lambda share: (-share[1], share[0]))
+        known = {self._serving[name]: w for name, w in shares if w and name in self._serving}
+        return {pool: weight for pool, weight in known.items() if pool.links} or known

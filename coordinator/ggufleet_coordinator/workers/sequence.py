@@ -19,7 +19,10 @@ class TokenSequence(ABC):
         self.reply = list(reply)
         self.length = len(prompt) + len(reply)
         """The number of tokens in the prompt and the reply together."""
-        self.max_length = start.max_length
+        self.wanted_length = self.max_length = start.max_length
+        """A worker with a shorter context than is wanted lowers `max_length` while it has it."""
+        self.arithmetic = ""
+        """That of the worker which last had the sequence."""
         self.start = start
         """The fields of a Start command that are the same on any worker, at any time."""
         self.mask: bytes | None = None

@@ -30,9 +30,9 @@ REQUESTS = [
 SLOW_WORKER = """
 import time
 from ggufleet_worker.scheduler.scheduler import Scheduler
-def schedule(self, quick=Scheduler.schedule):
+def schedule(self, *arguments, quick=Scheduler.schedule):
     time.sleep(0.02)
-    return quick(self)
+    return quick(self, *arguments)
 Scheduler.schedule = schedule
 """
 

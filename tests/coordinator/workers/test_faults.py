@@ -39,8 +39,8 @@ def poisoned(action):
 import os, time
 from ggufleet.errors import DeviceError
 from ggufleet_worker.scheduler.scheduler import Scheduler
-def schedule(self, sound=Scheduler.schedule):
-    batch = sound(self)
+def schedule(self, *arguments, sound=Scheduler.schedule):
+    batch = sound(self, *arguments)
     for each in batch.sampled if batch else ():
         if list(each.tokens[:3]) == {POISON} and len(each.tokens) > 6:
             {action}
@@ -107,7 +107,7 @@ def lead_to(relay, coordinator, calm, heir):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
 def test_a_signal_changes_no_reply(launch, tiny_model, relay, coordinator, calm, lead_to, fault):
-    victim = launch.worker(tiny_model, max_sequences=8, prelude=HOLD)
+    victim = launch.worker(tiny_model, max_sequences=8, prelude=HOLD, grace_seconds=0.5)
     lead_to(victim)
     streams, logged = start_and_hold(coordinator), len(coordinator.log())
     del relay.targets[0]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ggufleet import RequestError, UnavailableError
+from ggufleet import RequestError
 from ggufleet.v1.worker_pb2 import AttachResponse, Proposals
 from tests.coordinator.mock_worker import VOCABULARY_SIZE, vocabulary
 from tests.coordinator.processes import eventually
@@ -29,25 +29,6 @@ def test_requests_go_by_name_to_the_least_loaded(launch):
     streams = [client.stream_generate("x", model="mock") for _ in range(8)]
     eventually(lambda: len(small.sequences) + len(large.sequences) == len(streams))
     assert (len(small.sequences), len(other.sequences)) == (2, 0)
-
-
-def test_different_files_of_one_name_are_never_mixed(launch):
-    old, new = launch.mock(), launch.mock(fingerprint="another file", loading=True)
-    coordinator = launch.coordinator(old, new, startup_seconds=0.2, worker_wait_seconds=0.3)
-    client = coordinator.client
-    new.set_loading(False)
-    await_attached(coordinator, 2)
-    assert "different files as mock" in coordinator.log()
-
-    streams = [client.stream_generate("x") for _ in range(3)]
-    eventually(lambda: len(old.sequences) == 3)
-    old.stop()
-    for stream in streams:
-        with pytest.raises(UnavailableError, match=r"no worker has served mock for 0\.3 s"):
-            stream.result()
-    assert new.sequences == []
-    new.say(b"new", IM_END)
-    assert client.generate("x").text == "new"
 
 
 def test_a_stream_goes_on_elsewhere_from_inside_a_character_or_a_stop_string(launch):

@@ -1,6 +1,8 @@
 """Takes a worker from a model file to an engine that is ready to run."""
 
 import logging
+import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -82,6 +84,7 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             max_sequences=min(limits.sequences, layout.state_slots or limits.sequences),
             vocabulary=vocabulary,
             instance=secrets.token_hex(16),
+            arithmetic=_arithmetic(backend.description, settings),
             capabilities=_capabilities(layout, settings),
             max_run_ahead=recurrent.RUN_AHEAD if layout.state_slots else 0,
         )
@@ -106,6 +109,13 @@ def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
     if settings.chat_template is None:
         return file.fingerprint
     return sha256(ascii((file.fingerprint, settings.chat_template)).encode()).hexdigest()[:16]
+
+
+def _arithmetic(device: str, settings: WorkerSettings) -> str:
+    """A GPU's index and a CPU's number of threads change no bit, so they are left out."""
+    kind = re.sub(r"(?<=^cuda):\d+|, \d+ threads?", "", device)
+    kernels = os.environ.get("GGUFLEET_CUDA_KERNELS") or "auto"
+    return f"{kind}, {kernels} kernels, {settings.kv_type} KV cache, {version('ggufleet')}"
 
 
 def _capabilities(layout: CacheLayout, settings: WorkerSettings) -> list[Capability.ValueType]:

@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 
 import grpc
 
+from ggufleet.rpc.channel import FINISH_ON_DRAIN
 from ggufleet.rpc.credentials import Keys, authorization
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceServicer
@@ -17,6 +18,8 @@ from ggufleet_worker.engine.engine import Engine
 log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.2
+_HANG_UP_SECONDS = 1.0
+"""An idle worker that drains waits this long for a frozen coordinator, or a Start on its way."""
 
 _Outbox = SimpleQueue[AttachResponse | None]
 
@@ -27,15 +30,30 @@ class WorkerService(WorkerServiceServicer):
     def __init__(self, token: str | None) -> None:
         self.engine: Engine | None = None
         self.draining = False
-        """Once this is set, every stream ends at its next heartbeat, and no more begin."""
+        """Once this is set, no more streams begin."""
+        self._grace_ends = self._busy_at = 0.0
         self._keys = Keys({"coordinator": token}) if token else None
-        self._outboxes: set[_Outbox] = set()
+        self._outboxes: dict[_Outbox, bool] = {}
+        """For each stream, whether its coordinator can let a draining worker finish."""
 
-    def drain(self) -> None:
-        """Tell every coordinator at once."""
-        self.draining = True
-        for outbox in self._outboxes.copy():
-            outbox.put(None)
+    def drain(self, grace_seconds: float) -> None:
+        """Tell every coordinator at once. The streams that may not finish end now."""
+        self._busy_at = time.monotonic()
+        self._grace_ends, self.draining = self._busy_at + grace_seconds, True
+        for outbox, may_finish in self._outboxes.copy().items():
+            if self.engine and may_finish and grace_seconds:
+                outbox.put(self._heartbeat(self.engine))
+            else:
+                outbox.put(None)
+
+    def finishing(self) -> bool:
+        """Whether a coordinator still needs this draining worker, within its grace period."""
+        if not (self.engine and any(self._outboxes.copy().values())):
+            return False
+        status, now = self.engine.status(), time.monotonic()
+        if status.running or status.waiting:
+            self._busy_at = now
+        return now < min(self._grace_ends, self._busy_at + _HANG_UP_SECONDS)
 
     def Attach(
         self, requests: Iterator[AttachRequest], context: grpc.ServicerContext
@@ -53,7 +71,8 @@ class WorkerService(WorkerServiceServicer):
         peer = context.peer()
         # Run-ahead bounds this queue: a coordinator that reads nothing can commit nothing.
         outbox: _Outbox = SimpleQueue()
-        self._outboxes.add(outbox)
+        may_finish = FINISH_ON_DRAIN in map(tuple, context.invocation_metadata())
+        self._outboxes[outbox] = may_finish
         stream = engine.attach(outbox.put)
 
         # The reader cleans up, since it sees every kind of end and the writer may be stuck.
@@ -65,22 +84,27 @@ class WorkerService(WorkerServiceServicer):
                         engine.command(stream, request)
             finally:
                 engine.detach(stream)
-                self._outboxes.remove(outbox)
+                del self._outboxes[outbox]
                 outbox.put(None)
                 log.info("the coordinator at %s left", peer)
 
         threading.Thread(target=read, name=f"commands-{stream}", daemon=True).start()
-        return self._write(engine, outbox)
+        return self._write(engine, outbox, may_finish)
 
-    def _write(self, engine: Engine, outbox: _Outbox) -> Iterator[AttachResponse]:
+    def _heartbeat(self, engine: Engine) -> AttachResponse:
+        status = engine.status()
+        status.finishing = self.draining
+        return AttachResponse(status=status)
+
+    def _write(self, engine: Engine, outbox: _Outbox, may_finish: bool) -> Iterator[AttachResponse]:
         """The Hello and the heartbeat come from this thread, so no step can hold them up."""
         yield AttachResponse(hello=engine.hello)
         due = 0.0
         while True:
             if (left := due - time.monotonic()) <= 0:
-                if self.draining:
+                if self.draining and not (may_finish and time.monotonic() < self._grace_ends):
                     break
-                yield AttachResponse(status=engine.status())
+                yield self._heartbeat(engine)
                 due = time.monotonic() + _BEAT_SECONDS
                 continue
             try:

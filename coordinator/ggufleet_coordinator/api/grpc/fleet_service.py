@@ -6,7 +6,8 @@ import grpc
 
 from ggufleet.v1 import fleet_pb2 as api
 from ggufleet_coordinator.api.grpc.handling import RpcHandlers
-from ggufleet_coordinator.workers.connection import Connection
+from ggufleet_coordinator.requests.inference import Inference
+from ggufleet_coordinator.workers.connection import Connection, State
 from ggufleet_coordinator.workers.discovery import Discovery
 from ggufleet_coordinator.workers.pools import Pools
 
@@ -14,7 +15,8 @@ SERVICE_NAME: str = api.DESCRIPTOR.services_by_name["FleetService"].full_name
 
 
 class FleetService:
-    def __init__(self, discovery: Discovery, pools: Pools) -> None:
+    def __init__(self, discovery: Discovery, pools: Pools, inference: Inference) -> None:
+        self._inference = inference
         self._discovery = discovery
         self._pools = pools
 
@@ -26,7 +28,18 @@ class FleetService:
 
     async def _list_workers(self, *_: object) -> api.ListWorkersResponse:
         connections = sorted(self._discovery.connections, key=attrgetter("address"))
-        return api.ListWorkersResponse(workers=map(self._describe, connections))
+        response = api.ListWorkersResponse(workers=map(self._describe, connections))
+        for pool in self._pools.files():
+            queued = self._inference.queued(pool)
+            if pool.serving or pool.workers or queued:
+                response.files.add(
+                    model=pool.name,
+                    fingerprint=pool.fingerprint,
+                    serving=pool.serving,
+                    workers=len(pool.links),
+                    queued=queued,
+                )
+        return response
 
     def _describe(self, connection: Connection) -> api.Worker:
         if not connection.attached:
@@ -34,10 +47,9 @@ class FleetService:
                 address=connection.address, health=connection.state, problem=connection.problem
             )
         pool, link = connection.attached
-        health = "serving" if pool in self._pools.attached() else "standby"
         return api.Worker(
             address=connection.address,
-            health=health if link in pool.links else "leaving",
+            health="serving" if connection.health == State.ATTACHED else connection.health,
             model=pool.name,
             fingerprint=pool.fingerprint,
             device=link.device,
