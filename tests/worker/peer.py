@@ -47,9 +47,9 @@ class Peer:
             self.channel = grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
         else:
             self.channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._orders = SimpleQueue()
+        self._commands = SimpleQueue()
         stub = WorkerServiceStub(self.channel)
-        self.call = stub.Attach(iter(self._orders.get, None), timeout=280, metadata=bearer(token))
+        self.call = stub.Attach(iter(self._commands.get, None), timeout=280, metadata=bearer(token))
         try:
             self.hello = next(self.call).hello
         except grpc.RpcError:
@@ -63,8 +63,8 @@ class Peer:
         self.scores = defaultdict(list)  # of (position, logprob, alternatives), by id
         self._ids = itertools.count(1)
 
-    def send(self, **orders):
-        self._orders.put(AttachRequest(**orders))
+    def send(self, **commands):
+        self._commands.put(AttachRequest(**commands))
 
     def start(self, tokens, count, **options):
         """Begin a sequence of `count` more tokens, and return its id."""
@@ -74,14 +74,14 @@ class Peer:
         return start.id
 
     def listen(self):
-        news = next(self.call)
-        if news.HasField("status"):
-            self.statuses.append(news.status)
-        if news.HasField("turn"):
-            self.turns.append(news.turn.id)
-        if news.HasField("failure"):
-            self.failures[news.failure.id] = news.failure
-        scores, rows = news.scores, news.proposals
+        event = next(self.call)
+        if event.HasField("status"):
+            self.statuses.append(event.status)
+        if event.HasField("turn"):
+            self.turns.append(event.turn.id)
+        if event.HasField("failure"):
+            self.failures[event.failure.id] = event.failure
+        scores, rows = event.scores, event.proposals
         scored = itertools.zip_longest(scores.logprobs, scores.alternatives, fillvalue=b"")
         for position, score in enumerate(scored, scores.position):
             self.scores[scores.id].append((position, *score))
@@ -153,7 +153,7 @@ class Peer:
         return list(records.values())
 
     def finish_writing(self):
-        self._orders.put(None)
+        self._commands.put(None)
 
     def close(self):
         self.channel.close()

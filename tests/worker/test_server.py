@@ -140,7 +140,7 @@ def test_an_engine_error_turns_health_bad_and_ends_the_worker(launch, token, las
     assert ("Traceback" in worker.log()) == (token == BUG)
 
 
-def test_a_step_that_hangs_ends_the_worker_and_waiting_for_orders_does_not(launch):
+def test_a_step_that_hangs_ends_the_worker_and_waiting_for_commands_does_not(launch):
     worker = launch.worker(step_stall_seconds=1)
     peer = launch.peer(worker)
     watch = watch_health(peer.channel)

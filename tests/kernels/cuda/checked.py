@@ -112,12 +112,12 @@ class CheckedOps:
         return value
 
     def _poison(self, value, operation):
-        """NaNs, but for the padding of tiled halves, which is never written and must stay zero."""
+        """NaNs, but for the padding of tiled fp16, which is never written and must stay zero."""
         if operation not in ("attend", "gate_up", "delta_net", "gate_embedding"):
             return np.full(value.buffer.nbytes, 0xFF, np.uint8)
-        halves = np.zeros(value.buffer.nbytes // 2, np.float16)
-        halves[self._tiled(value.columns)] = np.nan
-        return halves
+        stored = np.zeros(value.buffer.nbytes // 2, np.float16)
+        stored[self._tiled(value.columns)] = np.nan
+        return stored
 
     def _check_residual(self, x, expected, what):
         buffer = self._storage.activations("residual", x.columns, 4)
@@ -136,8 +136,8 @@ class CheckedOps:
         return column // 128 * self._storage.rows * 128 + within
 
     def _read_tiled(self, value):
-        (halves,) = self._read(value.buffer, np.float16, value.buffer.nbytes // 2, 1)
-        return halves[self._tiled(value.columns)].astype(np.float32) * value.scale
+        (stored,) = self._read(value.buffer, np.float16, value.buffer.nbytes // 2, 1)
+        return stored[self._tiled(value.columns)].astype(np.float32) * value.scale
 
     def _read_cache(self, attention):
         """A layer's cache, as the reference keeps one."""

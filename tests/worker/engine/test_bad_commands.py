@@ -77,7 +77,7 @@ def rewind(**changes):
 
 @pytest.mark.usefixtures("neighbour")
 @pytest.mark.parametrize(
-    ("orders", "words"),
+    ("commands", "words"),
     [
         (rewind(token=-1), "token id -1"),
         (rewind(token=SIZE), f"token id {SIZE}"),
@@ -91,10 +91,10 @@ def rewind(**changes):
         ({"masks": [{"id": 99, "position": 2}]}, "not started as masked"),
     ],
 )
-def test_a_bad_order_for_a_running_sequence(worker, peer, orders, words):
+def test_a_bad_command_for_a_running_sequence(worker, peer, commands, words):
     peer.start([70, 71], 4, id=99, run_ahead=0)
     peer.row()
-    peer.send(**orders)
+    peer.send(**commands)
     assert peer.failure(99).invalid
     assert words in peer.failure(99).message
     assert worker.in_flight() == 1
@@ -132,7 +132,7 @@ def test_a_prompt_whose_scores_are_not_finite_fails(peer):
 
 
 @pytest.mark.usefixtures("neighbour")
-def test_orders_for_a_sequence_that_is_gone_are_ignored(peer):
+def test_commands_for_a_sequence_that_is_gone_are_ignored(peer):
     peer.send(**rewind(), commit_ids=[99], commit_lengths=[3], masks=[{"id": 99}], releases=[99])
     peer.sync()
     assert 99 not in peer.failures

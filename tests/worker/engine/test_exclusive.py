@@ -45,7 +45,7 @@ def test_others_are_held_for_a_turn_and_then_go_on_unchanged(worker, peer, launc
     other.close()
 
 
-def test_turns_come_in_order_however_each_ends(peer):
+def test_exclusive_runs_come_in_order_however_each_ends(peer):
     failing, cancelled, idle, last = (
         peer.start([token], 1, exclusive=True) for token in (POISON, 70, 70, 70)
     )

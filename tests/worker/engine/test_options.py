@@ -56,15 +56,15 @@ def test_a_reply_is_the_plain_samplers(peer, logits_of, penalties, masked):
 
 
 @pytest.mark.parametrize("allow", [None, allow])
-def test_the_same_bits_in_a_crowd_that_runs_ahead_is_overruled_and_is_paused(
+def test_the_same_bits_in_a_crowd_that_runs_ahead_is_overruled_and_is_preempted(
     worker, peer, oracle, allow
 ):
     prompts = [prompt(40, seed=610 + seed) for seed in range(9)]
     overrule = {41: 100, 47: 256, 48: 101, 60: 100}
-    pauses = worker.metric("num_preemptions_total")
+    preemptions = worker.metric("num_preemptions_total")
     bystander = peer.start([70], 8)
     found = peer.generate(prompts, 42, overrule, allow, **EVERYTHING)
-    assert worker.metric("num_preemptions_total") > pauses
+    assert worker.metric("num_preemptions_total") > preemptions
     peer.send(releases=[bystander])
     assert found == oracle(prompts, 42, overrule, allow=allow, **EVERYTHING)
 

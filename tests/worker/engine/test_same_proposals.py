@@ -37,11 +37,11 @@ def test_the_next_turn_reuses_a_reply_as_it_was_committed(peer, oracle):
     assert peer.last_cached == [32]
 
 
-def test_a_full_cache_pauses_sequences_and_fails_none(worker, peer, oracle):
+def test_a_full_cache_preempts_sequences_and_fails_none(worker, peer, oracle):
     prompts = [prompt(40, seed=200 + seed) for seed in range(10)]
-    pauses = worker.metric("num_preemptions_total")
+    preemptions = worker.metric("num_preemptions_total")
     assert peer.generate(prompts, 45) == oracle(prompts, 45)
-    assert worker.metric("num_preemptions_total") > pauses
+    assert worker.metric("num_preemptions_total") > preemptions
 
 
 def test_a_sequence_may_fill_the_context_and_the_whole_cache(peer, oracle):

@@ -10,7 +10,7 @@ from tests.kernels.cpu.oracle import ReferenceBackend
 from tests.worker.model.checkpoints import transformers_model
 from tests.worker.model.oracles import llama_cpp_logits, transformers_logits
 
-# Logits have a standard deviation of 2, and rounding K and V to halves moves them by up to 0.006.
+# Logits have a standard deviation of 2, and rounding K and V to fp16 moves them by up to 0.006.
 TOLERANCE = 0.02
 
 # Characters that no merge joins, so each is a token whose id is its code.
