@@ -63,6 +63,13 @@ def test_windowed_layers_hold_four_times_as_many_long_sequences(hollow):
         assert count >= gain * table(out)["KV cache"] / (every_position * length)
 
 
+def test_a_smaller_step_is_offered_where_it_makes_windows_fit(hollow):
+    arguments = "plan", hollow("gemma3-12b"), "--memory", "10.9GiB", "--context", 8192
+    _, err = ggufleet(*arguments, status=1)
+    cure = re.search(r"--max-batch-tokens \d+", err)[0]
+    assert " x 8,192 tokens" in ggufleet(*arguments, *cure.split())[0]
+
+
 def test_a_hybrids_state_is_counted(hollow):
     path = hollow("qwen35-27b")
     out, _ = ggufleet("plan", path, "--memory", "80GiB")
@@ -73,6 +80,11 @@ def test_a_hybrids_state_is_counted(hollow):
     each = 48 * (48 * 128 * 128 * 4 + 16 * (10240 + 2 * 128) * 2)
     assert table(out)["state"] == pytest.approx(slots * each, rel=0.005)
     assert f"{slots} x 2,048" in out
+
+
+def test_a_cache_too_small_for_the_context_is_refused_as_a_worker_would(tiny_model):
+    _, err = ggufleet("plan", tiny_model, "--context", 65, "--kv-tokens", 64, status=1)
+    assert "a context of 65 tokens does not fit a KV cache of 64" in err
 
 
 def test_a_size_needs_its_unit(tiny_model):

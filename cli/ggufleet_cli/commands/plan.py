@@ -12,7 +12,7 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.memory import CONTEXT_BYTES, Budget, size
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
-from ggufleet_worker.engine.startup import read_for_serving
+from ggufleet_worker.engine.startup import fit_context, read_for_serving
 from ggufleet_worker.settings import WorkerSettings
 
 _USUAL_GIB = 8, 16, 24, 48, 80
@@ -41,8 +41,11 @@ def plan(model: str, memory: int | None, **flags: Any) -> None:
 
     If it does not fit --memory, what would fit follows and the exit status is 1.
     """
-    *_, loaded, capacity = read_for_serving(WorkerSettings(find_model(model), **flags))
+    chosen = WorkerSettings(find_model(model), **flags)
+    *_, loaded, capacity = read_for_serving(chosen)
     budget = Budget.of(Plan(loaded.forward, capacity, H100))
+    if chosen.context and chosen.kv_tokens:  # a worker refuses these if they disagree, on any GPU
+        fit_context(chosen.context, budget.shape.least(), chosen)
     _row("weights", budget.weights)
     _row("workspace", budget.workspace)
     _row("graphs", budget.graphs)

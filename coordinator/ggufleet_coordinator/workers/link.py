@@ -93,7 +93,7 @@ class Link:
         # Each message takes time from the worker's engine, so commits are batched. Three
         # quarters of the run-ahead are left to cover the time that a batch takes to arrive.
         # A worker with little room is a hybrid, whose steps are slow enough for half to do.
-        self._commit_after = max(min(run_ahead // 4, hello.max_run_ahead // 2 or run_ahead), 1)
+        self._commit_after = max(min(run_ahead // 4, (hello.max_run_ahead or run_ahead) // 2), 1)
         self._metrics = metrics
         self._ids = itertools.count(1)
         self._seats: dict[int, _Seat] = {}

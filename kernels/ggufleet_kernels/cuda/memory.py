@@ -17,7 +17,9 @@ CONTEXT_BYTES = 526 << 20
 _BYTES_PER_LAUNCH = 4096  # in a graph
 _GRAIN = 2 << 20  # to which it rounds up a large allocation
 
-PURPOSE_NAMES = {"kv_cache": "KV cache", "recurrent_state": "state"}
+_SMALL_BATCH = 256  # tokens
+
+_PURPOSE_NAMES = {"kv_cache": "KV cache", "recurrent_state": "state"}
 
 # Bits that a weight takes on the device, in llama.cpp's usual mixes.
 _QUANTIZATIONS = {
@@ -74,7 +76,7 @@ class Budget:
         caches = self.shape.nbytes(least)
         needed = self.fixed + sum(caches.values())
         parts = {"weights": self.weights, "workspace": self.workspace}
-        parts |= {PURPOSE_NAMES[purpose]: nbytes for purpose, nbytes in caches.items()}
+        parts |= {_PURPOSE_NAMES[purpose]: nbytes for purpose, nbytes in caches.items()}
         listed = ", ".join(f"{name} {size(n)}" for name, n in Counter(parts).most_common())
         cures = ", or ".join(self._cures(free, caches, fitting, needed - allowed)) or "a larger GPU"
         raise DeviceError(
@@ -89,6 +91,9 @@ class Budget:
         lookahead = capacity.kv_tokens or capacity.batch_tokens  # --kv-tokens counts every page
         if tokens := fitting.longest(capacity.kv_tokens or capacity.context, lookahead):
             yield f"{'--kv-tokens' if capacity.kv_tokens else '--context'} {tokens}"
+        wanted = capacity.least_kv_tokens
+        if not capacity.kv_tokens and fitting.longest(wanted, _SMALL_BATCH) == wanted:
+            yield f"--max-batch-tokens {_SMALL_BATCH}"  # windowed layers also hold a whole step
         if capacity.kv_type == "f16" and caches["kv_cache"] * (1 - 34 / 64) >= excess:
             yield "--kv-type q8_0"
         if capacity.state_slots and caches.get("recurrent_state", 0) > excess:

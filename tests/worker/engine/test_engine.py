@@ -10,6 +10,7 @@ from ggufleet.errors import DeviceError, GgufleetError
 from ggufleet.v1.worker_pb2 import AttachRequest, Mask, Start
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
+from tests.families import write_variant
 from tests.tiny import write_tiny_model
 
 
@@ -52,8 +53,8 @@ def test_a_mask_that_comes_during_a_step_makes_the_next_one(tiny_model, on_gpu):
             if rows.get(free) == 16:
                 engine.stop()
 
-        def answer(orders):
-            threading.Timer(0.002, engine.command, [stream, orders]).start()
+        def answer(commands):
+            threading.Timer(0.002, engine.command, [stream, commands]).start()
 
         usual = {"tokens": [70], "max_length": 50, "top_p": 1, "run_ahead": 50}
         starts = [Start(id=free, **usual), Start(id=masked, masked=True, **usual)]
@@ -95,6 +96,13 @@ def test_the_context_shrinks_to_the_cache_unless_it_was_asked_for(tiny_model, ca
         open_engine(WorkerSettings(tiny_model, "cpu", context=65, kv_tokens=64)),
     ):
         pass
+
+
+@pytest.mark.parametrize(("variant", "most"), [("qwen3", 0), ("gemma-3", 3), ("qwen3.5", 8)])
+def test_the_hello_says_how_far_the_cache_lets_a_sequence_run_ahead(tmp_path, variant, most):
+    path = write_variant(tmp_path / "model.gguf", variant)
+    with open_engine(WorkerSettings(path, "cpu", max_batch_tokens=3)) as engine:
+        assert engine.hello.max_run_ahead == most
 
 
 def test_no_more_sequences_run_than_a_step_has_rows(tiny_model):

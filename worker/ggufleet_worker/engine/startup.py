@@ -24,7 +24,6 @@ from ggufleet.v1.worker_pb2 import (
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_backend
 from ggufleet_worker.engine.engine import Engine
-from ggufleet_worker.kv_cache import recurrent
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.model import Model, load_model
 from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
@@ -74,19 +73,20 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             backend.upload()
         with _timed(seconds, "warm_up"):
             layout = backend.warm_up()
+        cache = KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache)
         hello = Hello(
             version=version("ggufleet"),
             device=backend.description,
             model=settings.name or file.name,
             fingerprint=fingerprint,
             architecture=file.architecture,
-            context_length=_fit_context(model.context, layout, settings),
+            context_length=fit_context(model.context, layout, settings),
             max_sequences=min(limits.sequences, layout.state_slots or limits.sequences),
             vocabulary=vocabulary,
             instance=secrets.token_hex(16),
             arithmetic=_arithmetic(backend.description, settings),
             capabilities=_capabilities(layout, settings),
-            max_run_ahead=recurrent.RUN_AHEAD if layout.state_slots else 0,
+            max_run_ahead=cache.max_run_ahead,
         )
         log.info(
             "loaded %s on %s, with a context of %d and a KV cache of %d tokens: %s",
@@ -96,9 +96,7 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             layout.tokens,
             ", ".join(f"{stage.replace('_', '-')} {took:.2f} s" for stage, took in seconds.items()),
         )
-        scheduler = Scheduler(
-            KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache), limits
-        )
+        scheduler = Scheduler(cache, limits)
         meter = StepMeter(hello.model, model.forward, settings.kv_type)
         with closing(Sensors(backend)) as sensors:
             yield Engine(backend, scheduler, hello, meter, sensors, seconds)
@@ -123,8 +121,11 @@ def _capabilities(layout: CacheLayout, settings: WorkerSettings) -> list[Capabil
     return [*snapshots, CAPABILITY_GRAMMAR_RUN_AHEAD]
 
 
-def _fit_context(context: int, layout: CacheLayout, settings: WorkerSettings) -> int:
-    """The scheduler can promise progress only if the cache holds any one sequence."""
+def fit_context(context: int, layout: CacheLayout, settings: WorkerSettings) -> int:
+    """Returns `context`, lowered to what the cache holds unless `settings` asked for it.
+
+    The scheduler can promise progress only if the cache holds any one sequence.
+    """
     kv_tokens = layout.longest(context, settings.max_batch_tokens)
     if context == kv_tokens:
         return context

@@ -58,6 +58,8 @@ class CacheGroup(Protocol):
     """
 
     pool: BlockPool
+    max_run_ahead: int | None
+    """How many uncommitted tokens of a sequence it has room to compute. None is any number."""
 
     def longest_hit(self, sequence: CachedSequence, limit: int) -> int:
         """The longest hit that this group can serve, up to `limit` tokens."""

@@ -43,6 +43,11 @@ class KvCacheManager:
             self._groups.append(self.recurrent)
         self._prefix_cache = prefix_cache
 
+    @property
+    def max_run_ahead(self) -> int | None:
+        """The lowest of the groups' limits on a sequence's uncommitted tokens, if any has one."""
+        return min(filter(None, (group.max_run_ahead for group in self._groups)), default=None)
+
     def admit(self, sequence: CachedSequence, reusable: int, running: int) -> bool:
         """Start it after its longest hit, up to `reusable` tokens. False if there is no room."""
         if not self._prefix_cache:

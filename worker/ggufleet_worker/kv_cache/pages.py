@@ -22,6 +22,7 @@ class FullPages:
     def __init__(self, pool: BlockPool, shape: PageGroup, lookahead: int) -> None:
         self.pool = pool
         self.shape = shape
+        self.max_run_ahead = lookahead if shape.window else None
         self.tables: dict[CachedSequence, PageTable] = {}
         self._lookahead = lookahead
         self._size = shape.block_tokens

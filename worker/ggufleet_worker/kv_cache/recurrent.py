@@ -9,7 +9,7 @@ from ggufleet_worker.kv_cache.group import CachedSequence
 # Writing a state costs as much as reading it, and replaying a token far less. So a decoding
 # sequence writes its state only when that moves it on by this many tokens.
 _SETTLE_EVERY = 4
-RUN_AHEAD = STATE_RING - CONV_TAPS - _SETTLE_EVERY  # uncommitted tokens that the ring has room for
+_RUN_AHEAD = STATE_RING - CONV_TAPS - _SETTLE_EVERY  # uncommitted tokens that the ring has room for
 _LEAST_GAIN = 64  # tokens that make a branch worth a snapshot, when nobody announced it
 
 
@@ -33,6 +33,7 @@ class RecurrentState:
 
     def __init__(self, slots: int, prefix_cache: bool) -> None:
         self.pool = BlockPool(slots)
+        self.max_run_ahead: int | None = _RUN_AHEAD
         self._prefix_cache = prefix_cache
         self._states: dict[CachedSequence, _State] = {}
 
@@ -49,7 +50,7 @@ class RecurrentState:
         self._states[sequence] = _State(self.pool.take(), source, hit, branches, borrowed=source)
 
     def extend(self, sequence: CachedSequence) -> int:
-        return sequence.stable + RUN_AHEAD
+        return sequence.stable + _RUN_AHEAD
 
     def plan_run(self, sequence: CachedSequence) -> list[int]:
         """The words of a STATE record, for the run that has just brought it to `computed`."""

@@ -81,6 +81,8 @@ def _load_feed_forward(layer: Source, spec: FeedForwardSpec, norm: Norm, update:
         case DenseSpec():
             return load_dense(layer, spec, norm, update)
         case ExpertsSpec():
+            assert not update.post_norm, "`experts` applies no norm to its result"
+            assert update.output_scale == 1, "`experts` does not scale the residual stream"
             return ExpertsBlock(norm, load_experts(layer, spec), update)
         case ParallelExpertsSpec():
             return load_parallel_experts(layer, spec, norm, update)
