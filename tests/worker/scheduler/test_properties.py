@@ -70,7 +70,7 @@ class Reply:
 class World:
     def __init__(self, seed, groups, recurrent):
         self.rng = rng = random.Random(seed)
-        sequences = rng.randint(2, 8)
+        sequences = rng.randint(1, 8)
         batch_tokens = rng.choice([sequences, 20, 200])
         least = CacheLayout(0, groups).blocks_for(CONTEXT, batch_tokens)
         self.toy = Toy(
@@ -109,6 +109,7 @@ class World:
             penalty=rng.choice([None, None, "repetition", "frequency"]),
             bias={t: t - 9.5 for t in rng.sample(range(VOCABULARY), rng.choice([0, 0, 8]))},
             key=key,
+            priority=rng.choice([0, 0, 1, -1]),
             branch_points=tuple(rng.choices(range(len(tokens) + 1), k=rng.choice([0, 1, 4]))),
             stop_ids=rng.sample(range(VOCABULARY), rng.choice([0, 1, 10])),
             run_ahead=rng.choice([0, 1, 3, 40]),
@@ -167,7 +168,10 @@ class World:
         # The cache may have held all that a newcomer can read before its first mask.
         blocked |= any(each.masked and each.covered and not each.has_work() for each in waited)
         # A window or a ring of state lets a sequence run only so far beyond its commits.
-        blocked |= any(each.committed < each.covered <= each.computed for each in running + waited)
+        blocked |= any(
+            each.committed < each.known and 0 < each.covered <= each.computed
+            for each in running + waited
+        )
         assert self.toy.batch or blocked or not could_run, "it idles with nothing to wait for"
         for sequence, *score in self.toy.scores:
             self.replies[sequence].hear_score(*score)
