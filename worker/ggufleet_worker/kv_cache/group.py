@@ -29,7 +29,7 @@ class CachedSequence:
     @property
     def final(self) -> int:
         """How many of its tokens are computed for good."""
-        return min(self.stable, self.computed)
+        return min(self.committed - self.redrawable, self.computed)
 
     def extend_keys(self, length: int) -> None:
         """Make `keys` name each full page of the first `length` tokens, which are committed.

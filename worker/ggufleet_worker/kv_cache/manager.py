@@ -42,6 +42,7 @@ class KvCacheManager:
             self.recurrent = RecurrentState(layout.state_slots, prefix_cache)
             self._groups.append(self.recurrent)
         self._prefix_cache = prefix_cache
+        self._windowed = any(group.window for group in layout.groups)
 
     @property
     def max_run_ahead(self) -> int | None:
@@ -71,7 +72,8 @@ class KvCacheManager:
 
     def extend(self, sequence: CachedSequence) -> bool:
         """Move `covered` on as far as it can go for now. False if another must give up memory."""
-        self.publish(sequence)  # before a window lets go of its pages
+        if self._windowed or self.recurrent:
+            self.publish(sequence)  # before a window lets go of its pages, and to free snapshots
         lengths = [group.extend(sequence) for group in self._groups]
         if None in lengths:
             return False
@@ -97,22 +99,22 @@ class KvCacheManager:
 
     def place(self, sequences: Sequence[CachedSequence]) -> StepMemory:
         """For a step that brings each of them to its `computed`."""
-        tables = [group.tables[each] for group in self.paged for each in sequences]
-        pages = [table.pages for table in tables]
-        begins = np.array([0, *accumulate(map(len, pages[:-1]))], np.int32)
-        offsets = (begins - np.array([t.first for t in tables], np.int32)).reshape(
-            -1, len(sequences)
-        )
-        windows = [group.shape.window for group in self.paged]
+        pages: list[array[int]] = []
+        offsets, begin = {}, 0
+        for group in self.paged:
+            tables = [group.tables[each] for each in sequences]
+            own = [table.pages for table in tables]
+            *begins, begin = accumulate(map(len, own), initial=begin)
+            if group.shape.window:
+                begins = [at - table.first for at, table in zip(begins, tables, strict=True)]
+            offsets[group.shape.window or 0] = np.array(begins, np.int32)
+            pages += own
+        page_offsets = offsets.pop(0) if 0 in offsets else next(iter(offsets.values()))
         states = NO_STATES
         if self.recurrent:
             words = array("i")
             for sequence in sequences:
                 words.extend(self.recurrent.plan_run(sequence))
             states = np.frombuffer(words, STATE)
-        return StepMemory(
-            np.frombuffer(bytearray().join(pages), np.int32),
-            offsets[0],
-            {window: own for window, own in zip(windows, offsets, strict=True) if window},
-            states,
-        )
+        joined = np.frombuffer(bytearray().join(pages), np.int32)
+        return StepMemory(joined, page_offsets, offsets, states)

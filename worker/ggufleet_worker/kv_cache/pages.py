@@ -73,17 +73,18 @@ class FullPages:
 
     def _cover(self, table: PageTable, length: int) -> int | None:
         held = (table.first + len(table.pages)) // self.shape.pages
-        wanted = max(-(-length // self._size) - held, 0)
-        blocks = [self.pool.take() for _ in range(min(wanted, self.pool.free))]
-        if self.shape.pages == 1:
-            table.pages.extend(blocks)
-        else:
-            for block in blocks:
-                self._append(table, block)
-        return (held + wanted) * self._size if len(blocks) == wanted else None
+        wanted = -(-length // self._size)
+        if wanted - held > self.pool.free:
+            return None
+        for _ in range(held, wanted):
+            self._append(table, self.pool.take())
+        return max(held, wanted) * self._size
 
     def _append(self, table: PageTable, block: int) -> None:
-        table.pages.extend(range(block * self.shape.pages, (block + 1) * self.shape.pages))
+        if (pages := self.shape.pages) == 1:
+            table.pages.append(block)
+        else:
+            table.pages.extend(range(block * pages, (block + 1) * pages))
 
     def _release(self, pages: "array[int]") -> None:
         self.pool.release(page // self.shape.pages for page in pages[:: self.shape.pages])

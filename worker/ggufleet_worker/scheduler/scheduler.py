@@ -90,9 +90,9 @@ class Scheduler:
 
     def commit(self, sequence: Sequence, length: int) -> None:
         """Make the first `length` tokens final, where `committed < length <= known`."""
-        pages = sequence.stable // PAGE_TOKENS
+        pages = (sequence.committed - sequence.redrawable) // PAGE_TOKENS
         sequence.committed, sequence.redrawable = length, sequence.masked
-        if sequence.stable // PAGE_TOKENS > pages and sequence.covered:
+        if (length - sequence.masked) // PAGE_TOKENS > pages and sequence.covered:
             self.cache.publish(sequence)
 
     def rewind(self, sequence: Sequence, epoch: int, position: int, token: int) -> None:
@@ -186,10 +186,11 @@ class Scheduler:
             else:
                 scorings.append(scoring)
 
-        for index, (sequence, guess) in enumerate(zip(batch.sampled, guesses, strict=False)):
-            if batch.number <= sequence.void_through:
+        number = batch.number
+        for index, sequence in enumerate(batch.sampled):
+            if number <= sequence.void_through:
                 continue
-            position = sequence.known
+            position, guess = sequence.known, guesses[index]
             if guess >= 0:
                 sequence.tokens[position] = guess
                 sequence.known = position + 1
