@@ -90,7 +90,7 @@ def _help(main: Callable[..., None], *arguments: object) -> None:
     main(*arguments)
 
 
-def _worker(pipe: Connection, settings: WorkerSettings) -> None:
+def serve_simulated(pipe: Connection, settings: WorkerSettings) -> None:
     run_simulated_worker(settings, lambda addresses: pipe.send(addresses.grpc))
 
 
@@ -247,7 +247,7 @@ def run(args: argparse.Namespace, folder: Path) -> None:
             stack.callback(os.kill, child.pid, signal.SIGKILL)
             return child
 
-        workers = [Helper(stack, _worker, settings) for _ in range(max(args.workers))]
+        workers = [Helper(stack, serve_simulated, settings) for _ in range(max(args.workers))]
         clients = [Helper(stack, _client) for _ in range(args.clients)]
         addresses = [worker.receive() for worker in workers]
         # All start at once, which saves a second a row.

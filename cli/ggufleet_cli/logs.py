@@ -1,7 +1,8 @@
 """Formats the logs, which go to standard error.
 
-A line about one request is logged with `extra={"request_id": ...}`. Whatever a user wrote, there or
-in a message, is escaped, so it can neither begin a line nor command a terminal.
+A line about one request is logged with `extra={"request_id": ...}`, and a line of data with a dict
+as `extra={"fields": ...}`. Whatever a user wrote, there or in a message, is escaped,
+so it can neither begin a line nor command a terminal.
 """
 
 import json
@@ -54,6 +55,8 @@ class _Text(logging.Formatter):
         line = escape(record.getMessage())
         if self._process:
             line = f"{self.formatTime(record)} {record.levelname} {self._process}: {line}"
+        for name, value in vars(record).get("fields", {}).items():
+            line += f" {name}={json.dumps(value)}"
         if request_id := vars(record).get("request_id"):
             line += f" request_id={json.dumps(request_id)}"
         if record.exc_info:
@@ -74,6 +77,7 @@ class _Json(logging.Formatter):
             "process": self._process,
             "logger": record.name,
             "message": record.getMessage(),
+            **vars(record).get("fields", {}),
         }
         if request_id := vars(record).get("request_id"):
             entry["request_id"] = request_id

@@ -106,6 +106,8 @@ run_ahead_flag = _coordinator(
 )
 patience_flags = together(
     _coordinator("max_waiting", int, "How many requests may wait for a model. More are refused."),
+    _coordinator("max_waiting_mib", int, "The size that waiting requests may have together."),
+    _coordinator("max_calls", int, "How many calls of any kind may be under way."),
     _coordinator("worker_wait_seconds", float, "How long a request waits with no worker."),
     _coordinator("silence_seconds", float, "How long a worker may be silent or stuck."),
     _coordinator("stall_seconds", float, "How long a stream waits for a client to read."),
@@ -133,6 +135,8 @@ access_flags = together(
     _coordinator("tls_key", Path, "Its private key."),
     _coordinator("share_prefixes", bool, "Let different keys reuse each other's cached prompts."),
     _coordinator("insecure", bool, "Listen beyond loopback with no API keys."),
+    _coordinator("access_log", bool, "Log a line for each call, with no prompt in it."),
+    _coordinator("otlp_traces_endpoint", str, "Send OpenTelemetry traces to this OTLP/HTTP URL."),
 )
 routing_flag = _coordinator(
     "routing", click.Choice(get_args(Routing)), "affinity prefers the worker that has the prefix."

@@ -1,4 +1,4 @@
-"""The coordinator's metrics. Label values come from workers or from this file, never a request."""
+"""The coordinator's metrics. Label values come from workers, key names or this file."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -100,6 +100,15 @@ class Metrics:
         )
         self.refusals = Counter(
             "ggufleet_refusals", "Calls refused, by reason.", ["reason"], registry=self.registry
+        )
+        self.caller_requests = Counter(
+            "ggufleet_caller_requests",
+            "Calls that ended, by caller and status.",
+            ["caller", "status"],
+            registry=self.registry,
+        )
+        self.caller_tokens = counter(
+            "ggufleet_caller_tokens", "Tokens of calls that ended, by caller.", "caller", "kind"
         )
         self.prompt_length = histogram(
             "ggufleet_request_prompt_tokens", "The lengths of prompts.", _LENGTH_BUCKETS

@@ -21,6 +21,7 @@ from ggufleet_coordinator.api.grpc.handling import RpcHandlers
 from ggufleet_coordinator.api.grpc.inference_service import SERVICE_NAME, InferenceService
 from ggufleet_coordinator.api.grpc.session_service import SERVICE_NAME as SESSION_SERVICE_NAME
 from ggufleet_coordinator.api.grpc.session_service import SessionService
+from ggufleet_coordinator.api.limits import grpc_options, raise_file_limit
 from ggufleet_coordinator.metrics import Metrics
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.requests.model_text import ModelTexts
@@ -47,6 +48,7 @@ def run_coordinator(settings: CoordinatorSettings, on_ready: Callable[[Addresses
     Call it on the main thread. Raises GgufleetError if a port is busy or no worker comes up.
     """
     sys.setswitchinterval(_SWITCH_SECONDS)
+    raise_file_limit()
     uvloop.run(_serve(settings, on_ready))
 
 
@@ -65,7 +67,7 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     sessions = Sessions(inference, store, settings, metrics)
     rpc = RpcHandlers(gate)
     checks = health.aio.HealthServicer()
-    server = grpc.aio.server(interceptors=[rpc], options=SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[rpc], options=(*SERVER_OPTIONS, *grpc_options()))
     InferenceService(inference).add_to(server, rpc)
     SessionService(sessions).add_to(server, rpc)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -81,6 +83,7 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     FleetService(discovery, pools, inference).add_to(server, rpc)
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.callback(gate.accounting.close)
         stack.push_async_callback(store.close)
         stack.push_async_callback(sessions.close)
         http = None

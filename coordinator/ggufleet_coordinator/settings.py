@@ -12,6 +12,7 @@ SamplingSource = Literal["neutral", "model"]
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", re.ASCII | re.IGNORECASE)
 _ALIAS = re.compile(r"([^=]+?)\s*=\s*([^=@]+?)\s*(?:@\s*(\d{1,9}(?:\.\d+)?)%?)?", re.ASCII)
+_ROUTE = re.compile(r"https?://[^/\s]+/\S+", re.IGNORECASE)
 _MAX_RUN_AHEAD = 1024
 _MIN_SILENCE_SECONDS = 0.5  # a worker's heartbeats are 0.2 s apart
 
@@ -51,7 +52,7 @@ class CoordinatorSettings:
     """How many requests may wait for a model whose workers are full. More are refused."""
 
     api_keys_file: Path | None = None
-    """A file whose lines are `NAME KEY`. Without it, callers need no key."""
+    """A file whose lines are `NAME KEY [OPTION=VALUE ...]`. Without it, callers need no key."""
 
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -93,6 +94,18 @@ class CoordinatorSettings:
 
     aliases: tuple[str, ...] = ()
     """Each as NAME=MODEL[@WEIGHT]. A name's requests are shared among its models by weight."""
+
+    max_calls: int = 16384
+    """How many calls of any kind may be under way. More are refused."""
+
+    max_waiting_mib: int = 64
+    """The size that the requests with no token or answer yet may have together."""
+
+    access_log: bool = False
+    """Whether to log a line for each call."""
+
+    otlp_traces_endpoint: str | None = field(default=None, repr=False)
+    """The URL of an OTLP/HTTP collector's route for traces. None sends no traces."""
 
     def alias_weights(self) -> dict[str, dict[str, float]]:
         """For each alias, the weight of each of its models."""
@@ -139,8 +152,14 @@ class CoordinatorSettings:
             raise GgufleetError(
                 f"sampling_defaults is {self.sampling_defaults!r}; it must be neutral or model"
             )
-        if self.max_waiting < 1:
-            raise GgufleetError(f"max_waiting is {self.max_waiting}; it must be at least 1")
+        for name in ("max_waiting", "max_calls", "max_waiting_mib"):
+            if (count := getattr(self, name)) < 1:
+                raise GgufleetError(f"{name} is {count}; it must be at least 1")
+        if self.otlp_traces_endpoint and not _ROUTE.fullmatch(self.otlp_traces_endpoint):
+            raise GgufleetError(
+                "otlp_traces_endpoint must be the whole URL of a collector's HTTP route, "
+                "such as http://localhost:4318/v1/traces"
+            )
         if not 0 <= self.run_ahead <= _MAX_RUN_AHEAD:
             raise GgufleetError(
                 f"run_ahead is {self.run_ahead}; it must be from 0 to {_MAX_RUN_AHEAD}"

@@ -14,6 +14,7 @@ import grpc
 
 from ggufleet.errors import GgufleetError
 from ggufleet.rpc.policy import Policy, is_option, read_option
+from ggufleet.rpc.reloading import Reloading
 
 _SECRET = re.compile(r"[!-~]{1,1024}")  # what a header can carry
 _MAX_FILE_BYTES = 2**24
@@ -104,14 +105,42 @@ def read_keys(path: Path) -> Keys:
 def server_credentials(
     cert: Path | None, key: Path | None, ca: Path | None = None
 ) -> grpc.ServerCredentials | None:
-    """Read --tls-cert and --tls-key, if given. With --tls-ca, clients need a certificate too."""
-    identity = _read_identity(cert, key, "--tls")
-    if identity is None:
+    """Read --tls-cert and --tls-key, if given. With --tls-ca, clients need a certificate too.
+
+    A new connection gets the files as they are then.
+    """
+    if not (cert or key):
         if ca:
             raise GgufleetError("--tls-ca needs --tls-cert and --tls-key; give all three")
         return None
-    roots = _read_certificates(ca, "--tls-ca") if ca else None
-    return grpc.ssl_server_credentials([identity], roots, require_client_auth=bool(ca))
+
+    def load() -> grpc.ServerCertificateConfiguration:
+        identity = _read_identity(cert, key, "--tls")
+        assert identity
+        roots = _read_certificates(ca, "--tls-ca") if ca else None
+        return grpc.ssl_server_certificate_configuration([identity], roots)
+
+    files = Reloading(load, cert, key, ca)
+    in_use = files.get()
+
+    def fetch() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC calls this before each handshake, and takes None for no change."""
+        nonlocal in_use
+        earlier, in_use = in_use, files.get()
+        return None if in_use is earlier else in_use
+
+    return grpc.dynamic_ssl_server_credentials(in_use, fetch, bool(ca))  # type: ignore[arg-type]
+
+
+def server_context(cert: Path, key: Path) -> ssl.SSLContext:
+    """Read --tls-cert and --tls-key for an HTTP server."""
+    _read_identity(cert, key, "--tls")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key)
+    except OSError:
+        raise GgufleetError(f"--tls-cert {cert} or its key changed while it was read") from None
+    return context
 
 
 def channel_credentials(
@@ -161,7 +190,7 @@ def _read_certificates(path: Path, flag: str) -> bytes:
     pem = _read(path, flag).encode()
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
-    except ssl.SSLError:
+    except OSError:
         raise GgufleetError(f"{flag} {path} must hold certificates in PEM form") from None
     return pem
 
@@ -180,7 +209,7 @@ def _read_identity(cert: Path | None, key: Path | None, flags: str) -> tuple[byt
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(cert, key, refuse_password)
-    except ssl.SSLError:
+    except OSError:
         raise GgufleetError(
             f"{flags}-key {key} must hold the private key of {cert}, in PEM form"
         ) from None

@@ -177,6 +177,7 @@ def test_the_documented_metrics_are_those_exported(fleet, role):
     page = (ROOT / "docs/metrics.md").read_text()
     table = re.search(rf"^## {role.title()}\n(.*?)(?=^## |\Z)", page, re.MULTILINE | re.DOTALL)[1]
     rows = re.findall(r"^\| `(\w+)` \| (\w+) \|([^|]*)\|(.*)", table, re.MULTILINE)
+    fleet["coordinator"][0].client.generate("x", max_tokens=1)  # for the series of a caller
     server = fleet[role][0]
     types = dict(re.findall(r"^# TYPE ggufleet_(\w+)(?<!_created) (\w+)", scrape(server), re.M))
     assert {name: kind for name, kind, _, _ in rows} == types
@@ -185,5 +186,5 @@ def test_the_documented_metrics_are_those_exported(fleet, role):
         full = f"ggufleet_{name}_count" if kind == "histogram" else f"ggufleet_{name}"
         own = [sample.labels for sample in samples if sample.name == full]
         assert set(re.findall(r"`(\w+)`", labels)) == own[0].keys(), name
-        for label in own[0].keys() - {"model_name", "device", "version"}:
+        for label in own[0].keys() - {"caller", "model_name", "device", "version"}:
             assert {each[label] for each in own} == set(re.findall(r"`(\w+)`", meaning)), name

@@ -1,35 +1,26 @@
 """Who makes a call and whether they may, over gRPC and HTTP alike."""
 
 import contextlib
-import logging
 import secrets
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-
-from grpc import StatusCode
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from ggufleet.rpc.credentials import check_exposure, read_keys
-from ggufleet.rpc.status import STATUS_CODES, UnauthenticatedError, check_request_id
+from ggufleet.rpc.reloading import Reloading
+from ggufleet.rpc.status import REQUEST_ID, UnauthenticatedError, check_request_id
+from ggufleet_coordinator.api.accounting import Accounting
 from ggufleet_coordinator.metrics import Metrics
+from ggufleet_coordinator.requests.bounds import Bound, Hold
 from ggufleet_coordinator.requests.context import RequestContext, current_request
 from ggufleet_coordinator.requests.rates import Rate
 from ggufleet_coordinator.settings import CoordinatorSettings
 
-log = logging.getLogger(__name__)
-
-_REFUSALS = {
-    StatusCode.UNAUTHENTICATED: "unauthenticated",
-    StatusCode.RESOURCE_EXHAUSTED: "overloaded",
-    StatusCode.INVALID_ARGUMENT: "invalid",
-    StatusCode.NOT_FOUND: "not_found",
-}
-_ROUTINE = {StatusCode.OK, StatusCode.CANCELLED, *_REFUSALS}
-"""Any caller can bring these about by the thousand, so they are logged only for debugging."""
+_TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 class Gate:
-    """Authenticates, counts and logs requests.
+    """Authenticates calls, holds them to their bounds, and has each one recorded.
 
     Making one raises GgufleetError if the keys cannot be read, or if the settings would open the
     coordinator to the network with no keys.
@@ -40,61 +31,51 @@ class Gate:
         check_exposure(
             settings.host, guarded=bool(path), insecure=settings.insecure, cure="--api-keys-file"
         )
-        self._keys = read_keys(path) if path else None
-        self._rates = defaultdict[str, tuple[Rate, Rate]](
-            lambda: (Rate("requests"), Rate("tokens"))
-        )
-        statuses = {*STATUS_CODES.values(), *_ROUTINE}
-        self._ended = {each: metrics.requests.labels(each.name) for each in statuses}
-        self._refused = {each: metrics.refusals.labels(why) for each, why in _REFUSALS.items()}
+        self._keys = Reloading(partial(read_keys, path), path) if path else None
+        self._call_rates = defaultdict[str, Rate](partial(Rate, "requests"))
+        self._token_rates = defaultdict[str, Rate](partial(Rate, "tokens"))
+        self._calls = Bound(settings.max_calls, "too many calls are under way")
+        self._bytes = Bound(settings.max_waiting_mib << 20, "too many large requests are waiting")
+        self.accounting = Accounting(settings, metrics)
 
     @contextlib.contextmanager
     def receive(self, method: str, peer: str) -> Iterator[RequestContext]:
-        """Make a call the current one, and count and log its end. `check` it before any work."""
-        began = time.monotonic()
-        call = RequestContext(peer, secrets.token_hex(16))
+        """Make a call the current one, and record its end. `check` it before any work."""
+        call = RequestContext(peer, secrets.token_hex(16), method=method)
         earlier = current_request.set(call)
         try:
             yield call
         finally:
             current_request.reset(earlier)
-            if call.token_rate:
-                used = sum(usage.computed_tokens for usage in call.usages)
-                call.token_rate.spend(used - call.prepaid_tokens)
-            self._ended[call.status].inc()
-            if call.status in self._refused:
-                self._refused[call.status].inc()
-            # An error's message may quote the request, so it stays out of the log.
-            log.log(
-                logging.DEBUG if call.status in _ROUTINE else logging.INFO,
-                "%s from %s ended with %s after %.3f s",
-                *(method, call.caller or peer, call.status.name, time.monotonic() - began),
-                extra={"request_id": call.request_id},
-            )
+            call.close()
+            self.accounting.record(call)
 
     def check(
-        self, call: RequestContext, authorization: str | None, request_id: str | None
+        self, call: RequestContext, authorization: str | None, headers: Mapping[str, str]
     ) -> None:
         """Fill in the call from its headers, or raise its refusal."""
-        if request_id:
+        if request_id := headers.get(REQUEST_ID):
             check_request_id(request_id)
             call.request_id = request_id
-        if (caller := self.identify(authorization)) is None:
-            raise UnauthenticatedError(
-                "the API key is not one of this coordinator's; check it"
-                if authorization
-                else "there is no API key; give one as api_key, or as `Authorization: Bearer KEY`"
-            )
-        call.caller = caller
         if self._keys:
-            call.policy = policy = self._keys.policies[caller]
-            calls, call.token_rate = self._rates[caller]
-            calls.limit, call.token_rate.limit = (
-                policy.requests_per_minute,
-                policy.tokens_per_minute,
-            )
-            calls.admit(1)
+            keys = self._keys.get()
+            if (caller := keys.identify(authorization)) is None:
+                raise UnauthenticatedError(
+                    "the API key is not one of this coordinator's; check it"
+                    if authorization
+                    else "there is no API key; give one as api_key, or as "
+                    "`Authorization: Bearer KEY`"
+                )
+            call.caller, call.policy = caller, keys.policies[caller]
+        call.identified = True
+        call.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+        call.draw(self._calls)
+        call.memory = Hold(self._bytes, call.sharer)
+        call_rate, call.token_rate = self._call_rates[call.caller], self._token_rates[call.caller]
+        call_rate.limit = call.policy.requests_per_minute
+        call.token_rate.limit = call.policy.tokens_per_minute
+        call_rate.admit(1)
 
     def identify(self, authorization: str | None) -> str | None:
         """The caller's name, or None for a stranger."""
-        return self._keys.identify(authorization) if self._keys else ""
+        return self._keys.get().identify(authorization) if self._keys else ""

@@ -137,6 +137,7 @@ class RequestQueue:
 
     def _advanced(self, ticket: Ticket, generation: Generation) -> None:
         self.forget(ticket)
+        ticket.call.release_memory()
         scored = generation.length == generation.max_length and not generation.prompt_logprobs_due
         if (scored or not generation.ended) and (usage := ticket.usage).first_token_at is None:
             usage.first_token_at = time.monotonic()

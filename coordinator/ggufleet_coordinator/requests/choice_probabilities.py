@@ -12,6 +12,7 @@ from ggufleet.errors import CONTEXT_LENGTH_EXCEEDED, GgufleetError, RequestError
 from ggufleet.rpc.status import INTERNAL_ERROR, ServerError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Scores, Start
+from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.prepared import PreparedRequest
 from ggufleet_coordinator.workers.pools import Pool
 from ggufleet_coordinator.workers.sequence import TokenSequence
@@ -80,6 +81,8 @@ async def choice_probabilities(
             f"needs {length} tokens to be scored; the model's context holds {request.context}",
             code=CONTEXT_LENGTH_EXCEEDED,
         )
+    # The texts count as prompt in the caller's usage. Their context is in the prefix cache.
+    current_request.get().usages[-1].prompt_tokens += sum(map(len, endings))
     logprobs: list[float] = []
     for start in range(0, len(endings), _AT_ONCE):
         batch = [_Scoring(request, context, each) for each in endings[start : start + _AT_ONCE]]

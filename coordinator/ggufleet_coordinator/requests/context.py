@@ -1,13 +1,17 @@
-"""Who sent the request that a task is serving, over gRPC and HTTP alike."""
+"""Who sent the request that a task is serving, and what it holds, over gRPC and HTTP alike."""
 
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
 from ggufleet.rpc.policy import Policy
+from ggufleet_coordinator.requests.bounds import Bound, Hold
 from ggufleet_coordinator.requests.rates import Rate
 from ggufleet_coordinator.requests.usage import Usage
+
+_NO_POLICY = Policy()
 
 
 @dataclass(slots=True)
@@ -17,25 +21,57 @@ class RequestContext:
     request_id: str
     caller: str = ""
     """The name of the request's API key. With no keys, all callers are one."""
-    policy: Policy = field(default_factory=Policy)
+    method: str = ""
+    """The gRPC method's name, or the HTTP method and route."""
+    arrival: float = field(default_factory=time.monotonic)
+    identified: bool = False
+    """Whether it had a valid key, or needed none."""
+    trace_headers: dict[str, str] = field(default_factory=dict)
+    policy: Policy = _NO_POLICY
     token_rate: Rate | None = None
-    prepaid_tokens: int = 0
-    """How much of `token_rate` its prompts have spent. The rest is settled when the call ends."""
+    memory: Hold | None = None
+    """The bytes that count against --max-waiting-mib, until its first token or its end."""
     usages: list[Usage] = field(default_factory=list)
     """One for each prompt that it has sent to a model's queue."""
     status: StatusCode = StatusCode.CANCELLED
     """How the request ended. It stays CANCELLED unless an answer is given."""
+    _places: list[Hold] = field(default_factory=list)
+    _prepaid_tokens: int = 0
 
     @property
     def sharer(self) -> str:
         """Whose share of the fleet it uses. With no keys, each host has one."""
         return self.caller or self.peer
 
+    def draw(self, bound: Bound) -> None:
+        """Take one of a bound's places until the call ends, or raise OverloadedError."""
+        self._places.append(place := Hold(bound, self.sharer))
+        place.add(1)
+
+    def hold_memory(self, size: int) -> None:
+        """Raises OverloadedError if waiting requests hold too many bytes."""
+        if self.memory:
+            self.memory.add(size)
+
+    def release_memory(self) -> None:
+        if self.memory:
+            self.memory.release()
+
     def prepay(self, prompt_tokens: int) -> None:
-        """Raises OverloadedError if the caller has used up its tokens for now."""
+        """Raises OverloadedError if the caller had used up its tokens before this call."""
         if self.token_rate:
-            self.token_rate.admit(prompt_tokens)
-            self.prepaid_tokens += prompt_tokens
+            charge = self.token_rate.spend if self._prepaid_tokens else self.token_rate.admit
+            charge(prompt_tokens)
+            self._prepaid_tokens += prompt_tokens
+
+    def close(self) -> None:
+        """Give back what the call holds, and charge the tokens that it really used."""
+        self.release_memory()
+        for place in self._places:
+            place.release()
+        if self.token_rate:
+            used = sum(usage.computed_tokens for usage in self.usages)
+            self.token_rate.spend(used - self._prepaid_tokens)
 
 
 current_request = ContextVar[RequestContext]("request")

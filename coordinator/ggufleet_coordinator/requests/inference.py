@@ -6,7 +6,9 @@ PreparedRequest with a Generation for each choice, which the queue hands to the 
 
 import asyncio
 import contextlib
+import os
 import secrets
+from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -20,6 +22,7 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.admission import RequestQueue, Ticket
+from ggufleet_coordinator.requests.bounds import Turns
 from ggufleet_coordinator.requests.chat import (
     ChatRequest,
     ReplyRules,
@@ -44,6 +47,12 @@ _INLINE_CHARACTERS = 2000
 _LONG_CHARACTERS = 2**16
 _LONG_AT_ONCE = 2
 """Longer texts take turns, which bounds their memory and leaves threads for the shorter."""
+
+_SHORT_AT_ONCE = min(os.cpu_count() or 1, 16)
+"""One caller's shorter texts may have this many of the loop's threads, which leaves some free."""
+
+_CHOICE_BYTES = 1024
+"""About what a waiting choice holds, beside its own copy of the options."""
 
 _CHARACTERS_PER_MESSAGE = 50
 """A template adds about this much to each message."""
@@ -79,6 +88,8 @@ class Inference:
         """By the id of its pool. A queue keeps its pool alive, and its requests keep it alive."""
         self._pacer = Pacer()
         self._long_threads = ThreadPoolExecutor(_LONG_AT_ONCE, "encode")
+        self._long_turns = Turns(_LONG_AT_ONCE)
+        self._turns = Turns(_SHORT_AT_ONCE)
 
     async def generate(
         self, request: api.GenerateRequest | api.StreamGenerateRequest, *, whole: bool = False
@@ -231,8 +242,10 @@ class Inference:
         """Run `work`, which costs as much as tokenizing `characters`, without stalling the loop."""
         if characters <= _INLINE_CHARACTERS:
             return work()
-        threads = self._long_threads if characters > _LONG_CHARACTERS else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        long = characters > _LONG_CHARACTERS
+        threads, turns = (self._long_threads, self._long_turns) if long else (None, self._turns)
+        async with turns.of(current_request.get().sharer):
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def _start(
         self,
@@ -246,7 +259,10 @@ class Inference:
         pool, options, context = ticket.pool, request.options, current_request.get()
         text, context_length = self._texts[pool], pool.context
         check_fit(len(prompt), context_length, options, whole=whole)
+        context.hold_memory(max(options.n - 1, 0) * (_CHOICE_BYTES + options.ByteSize()))
         context.prepay(len(prompt))
+        if isinstance(prompt, list):  # A list of ids takes ten times the memory while it waits.
+            prompt = array("i", prompt)
         prepared = PreparedRequest(
             prompt=prompt,
             options=options,

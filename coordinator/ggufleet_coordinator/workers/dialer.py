@@ -6,6 +6,7 @@ import grpc
 
 from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.rpc.credentials import bearer, channel_credentials, read_token
+from ggufleet.rpc.reloading import Reloading
 from ggufleet_coordinator.settings import CoordinatorSettings
 
 _HANG_UP = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream")
@@ -17,18 +18,14 @@ class Dialer:
     def __init__(self, settings: CoordinatorSettings) -> None:
         token_file = settings.worker_token_file
         self.metadata = bearer(read_token(token_file) if token_file else None)
-        self._tls = channel_credentials(
-            settings.worker_tls_ca,
-            settings.worker_tls_cert,
-            settings.worker_tls_key,
-            flags="--worker-tls",
-        )
+        files = settings.worker_tls_ca, settings.worker_tls_cert, settings.worker_tls_key
+        self._tls = Reloading(lambda: channel_credentials(*files, flags="--worker-tls"), *files)
 
     def open(self, address: str, name: str | None) -> grpc.aio.Channel:
         """`name` is what resolved to `address`, and so what the worker's certificate is for."""
         options = [*CHANNEL_OPTIONS, *([("grpc.default_authority", name)] if name else [])]
-        if self._tls:
-            return grpc.aio.secure_channel(address, self._tls, options)
+        if tls := self._tls.get():
+            return grpc.aio.secure_channel(address, tls, options)
         return grpc.aio.insecure_channel(address, options)
 
     def refusal(self, error: grpc.aio.AioRpcError) -> str | None:
@@ -55,6 +52,6 @@ class Dialer:
         """
         if not _HANG_UP.search(error.details() or ""):
             return "does not answer"
-        if self._tls:
+        if self._tls.get():
             return "hangs up at once; if it has --tls-ca, check --worker-tls-cert"
         return "hangs up at once; if it has --tls-cert, pass --worker-tls-ca"

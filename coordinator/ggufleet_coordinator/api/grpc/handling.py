@@ -21,16 +21,29 @@ from ggufleet.rpc.status import (
 )
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.requests import validation
+from ggufleet_coordinator.requests.bounds import Turns
+from ggufleet_coordinator.requests.context import current_request
 
 log = logging.getLogger(__name__)
 
 _MAX_DETAIL_CHARACTERS = 500
 """Clients drop a status of over 8 KiB, and a character can take 12 bytes in one."""
 
+_READS_AT_ONCE = 64
+"""gRPC tells a request's size only once it has it all, so a caller's are read few at a time."""
+
 _HEALTH = "/grpc.health.v1.Health/"
 
 Context = grpc.aio.ServicerContext[Any, Any]
 _Request = TypeVar("_Request", bound=Message)
+
+
+class _UnansweredError(Exception):
+    """A call that never became a request."""
+
+    def __init__(self, status: grpc.StatusCode, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class RpcHandlers(grpc.aio.ServerInterceptor):
@@ -42,6 +55,7 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
+        self._reads = Turns(_READS_AT_ONCE)
         self._calls = 0
         self.idle = asyncio.Event()
         """This is set while no call is under way."""
@@ -50,31 +64,46 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
+        method = handler_call_details.method
         caller = self._gate.identify(authorization(handler_call_details.invocation_metadata))
-        if caller is not None or handler_call_details.method.startswith(_HEALTH):
-            return await continuation(handler_call_details)
+        allowed = caller is not None or method.startswith(_HEALTH)
+        if allowed and (handler := await continuation(handler_call_details)):
+            return handler
 
         async def refuse(_: object, context: Context) -> None:
-            await self._serve("a call", context, _deny)
+            await self._serve("a call", context, _unknown if allowed else _deny)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
     def unary(self, kind: type[_Request], method: Callable[..., Any]) -> Any:
-        return grpc.unary_unary_rpc_method_handler(self._guard(kind, method), None, _serialize)
+        return grpc.stream_unary_rpc_method_handler(self._guard(kind, method), None, _serialize)
 
     def stream(self, kind: type[_Request], method: Callable[..., Any]) -> Any:
-        return grpc.unary_stream_rpc_method_handler(self._guard(kind, method), None, _serialize)
+        return grpc.stream_stream_rpc_method_handler(self._guard(kind, method), None, _serialize)
 
     def _guard(
         self, kind: type[_Request], method: Callable[[_Request, Context], Awaitable[Any]]
-    ) -> Callable[[bytes, Context], Any]:
-        async def handle(payload: bytes, context: Context) -> Any:
-            async def work() -> Any:
-                return await method(_parse(kind, payload), context)
+    ) -> Callable[[object, Context], Any]:
+        """The handler reads the request itself, so a call is admitted and counted before that."""
+        name = kind.__name__.removesuffix("Request")
 
-            return await self._serve(f"a {kind.__name__}", context, work)
+        async def handle(_: object, context: Context) -> Any:
+            async def work() -> Any:
+                return await method(_parse(kind, await self._read(context)), context)
+
+            return await self._serve(name, context, work)
 
         return handle
+
+    async def _read(self, context: Context) -> bytes:
+        call = current_request.get()
+        async with self._reads.of(call.sharer):
+            payload = await context.read()
+        if not isinstance(payload, bytes):
+            raise _UnansweredError(grpc.StatusCode.CANCELLED, "the call ended before its request")
+        validation.check_request_size(len(payload))
+        call.hold_memory(len(payload))
+        return payload
 
     async def _serve(self, what: str, context: Context, work: Callable[[], Awaitable[Any]]) -> Any:
         """Whatever goes wrong in `work`, its caller gets a status with no internal text."""
@@ -84,13 +113,15 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
         self.idle.clear()
         with self._gate.receive(what, _host(context.peer())) as call:
             try:
-                self._gate.check(call, headers.get("authorization"), headers.get(REQUEST_ID))
+                self._gate.check(call, headers.get("authorization"), headers)
                 context.set_trailing_metadata(((REQUEST_ID, call.request_id),))
                 response = await work()
                 call.status = grpc.StatusCode.OK
                 return response
             except grpc.aio.InternalError:  # A write found the caller gone.
                 return None
+            except _UnansweredError as error:
+                call.status, details = error.status, str(error)
             except GgufleetError as error:
                 call.status = status_of(error)
                 details = str(error)[:_MAX_DETAIL_CHARACTERS]
@@ -110,6 +141,10 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
         await context.abort(call.status, details, tuple(trailers.items()))
 
 
+async def _unknown() -> None:
+    raise _UnansweredError(grpc.StatusCode.UNIMPLEMENTED, "this coordinator has no such method")
+
+
 async def _deny() -> None:
     raise UnauthenticatedError("the API key is not valid")
 
@@ -120,7 +155,6 @@ def _host(peer: str) -> str:
 
 
 def _parse(kind: type[_Request], payload: bytes) -> _Request:
-    validation.check_request_size(len(payload))
     try:
         return kind.FromString(payload)
     except DecodeError:

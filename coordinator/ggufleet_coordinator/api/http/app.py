@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Scope
 
-from ggufleet.rpc.status import UnknownModelError
+from ggufleet.rpc.status import OverloadedError, UnknownModelError
 from ggufleet_coordinator.api.anthropic import messages
 from ggufleet_coordinator.api.anthropic import models as anthropic_models
 from ggufleet_coordinator.api.anthropic.errors import anthropic_error
@@ -92,7 +92,9 @@ def make_app(
             Route("/healthz", show_liveness),
             Route("/readyz", show_readiness),
         ],
-        exception_handlers={HTTPException: _refuse, UnknownModelError: _refuse},
+        exception_handlers=dict.fromkeys(
+            (HTTPException, UnknownModelError, OverloadedError), _refuse
+        ),
     )
 
 

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import UnavailableError, task_is_cancelled
 from ggufleet_coordinator.api.http.errors import ErrorShape, FieldNames, HttpError, report
+from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.validation import check_request_size
 
 Json = dict[str, Any]
@@ -145,12 +146,15 @@ def _frame(event: Json | bytes) -> bytes:
 
 
 async def _receive_body(request: Request) -> bytes:
-    payload = bytearray()
+    payload, call = bytearray(), current_request.get()
     try:
-        check_request_size(int(request.headers.get("content-length", 0)))
+        check_request_size(held := int(request.headers.get("content-length", 0)))
+        call.hold_memory(held)
         async for chunk in request.stream():
             payload += chunk
             check_request_size(len(payload))
+            if not held:  # A chunked body does not announce its size.
+                call.hold_memory(len(chunk))
     except RequestError as error:
         raise HTTPException(413, str(error)) from None
     return bytes(payload)

@@ -8,6 +8,7 @@ from ggufleet.errors import GgufleetError
 from ggufleet.rpc.status import REQUEST_ID
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.api.http.app import OPEN_PATHS, refusal
+from ggufleet_coordinator.requests.bounds import Bound
 
 _REQUEST_ID_HEADERS = (REQUEST_ID.encode(), b"request-id")
 """OpenAI's client reads the first, and Anthropic's the second."""
@@ -16,9 +17,12 @@ _REQUEST_ID_HEADERS = (REQUEST_ID.encode(), b"request-id")
 class Gated:
     """ASGI middleware that passes to `app` only the requests that `gate` lets in."""
 
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, connections: int) -> None:
         self._app = app
         self._gate = gate
+        # A Bound stretches to twice its limit. Some connections must stay free even then, so that
+        # probes are answered and the excess is refused.
+        self._requests = Bound(connections * 7 // 16, "too many HTTP requests are under way")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["path"] in OPEN_PATHS and scope["method"] in ("GET", "HEAD")
@@ -38,10 +42,15 @@ class Gated:
         peer = scope["client"][0] if scope["client"] else ""
         with self._gate.receive("an HTTP request", peer) as call:
             try:
-                self._gate.check(call, self._authorization(headers), headers.get(REQUEST_ID))
+                self._gate.check(call, self._authorization(headers), headers)
+                call.draw(self._requests)
             except GgufleetError as error:
                 app = refusal(scope, error)
-            await app(scope, receive, answer)
+            try:
+                await app(scope, receive, answer)
+            finally:
+                if route := scope.get("route"):  # The path itself is the caller's text.
+                    call.method = f"{scope['method']} {route.path}"
 
     def _authorization(self, headers: Headers) -> str | None:
         """Anthropic's clients send x-api-key, and some a placeholder in the other header too."""
