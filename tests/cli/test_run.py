@@ -146,7 +146,7 @@ def test_a_closed_pipe_is_quiet(endless_model):
 
 def test_ctrl_c_while_starting_is_quiet(endless_model):
     with running("run", endless_model, "-p", "Q") as run:
-        eventually(lambda: len(run.children()) == 2)
+        eventually(lambda: len(run.children()) >= 2)
         children = run.children()
         press_ctrl_c(run)
         assert run.process.wait() == 130

@@ -82,7 +82,7 @@ def test_serve_offers_each_process_and_leaves_none_behind_when_killed(tiny_model
             assert metric(worker_http, "device_memory_bytes") > 0
 
         children = serve.children()
-        assert len(children) == 3
+        assert len(children) == 5  # the coordinator, and each worker with its watchdog
         serve.process.kill()
         eventually(lambda: gone(children))
 
