@@ -15,11 +15,11 @@
 
 constexpr int THREADS = 128;
 constexpr bool NARROW = DECODING || SLICES > 1;
-constexpr int HALVES = DECODING && GROUP <= 8 ? 1 : 2;
+constexpr int LANE_ROWS = DECODING && GROUP <= 8 ? 1 : 2;
 constexpr int COLUMNS = NARROW ? round_up(SLICE, 64) / 4 : SLICE;  // of a slice, for a warp
 static_assert(!NARROW || GROUP <= 16);
 
-using Result = Mixture<HALVES, SLICES * COLUMNS>;
+using Result = WeightedValues<LANE_ROWS, SLICES * COLUMNS>;
 
 inline int first_index() { return NARROW ? 0 : warp() * 16; }  // of a warp's rows
 inline int lane_index(int r) { return first_index() + lane() / 4 + 8 * r; }
@@ -34,7 +34,7 @@ struct Queries {
   Queries(const half* queries, const Work& work, u8*) {
     auto pair = [&](int r, int at) {
       const half* query = Row(work, lane_index(r)).query(queries, work);
-      return r < HALVES ? load_fresh<half2>(query + at + column_of(0)) : 0;
+      return r < LANE_ROWS ? load_fresh<half2>(query + at + column_of(0)) : 0;
     };
 #pragma unroll
     for (int at = 0; at < HEAD_SIZE; at += 16)
@@ -147,7 +147,7 @@ inline Result attend(const Work& work, const Attended& attended, Ring& ring) {
 
   Result total;
 #pragma unroll
-  for (int r = 0; r < HALVES; ++r) total.softmax[r] = attended.opening(work, lane_index(r));
+  for (int r = 0; r < LANE_ROWS; ++r) total.softmax[r] = attended.opening(work, lane_index(r));
   for (int key = work.first_tile(); key < work.key_end;) {
     Result segment;
 #pragma unroll 1

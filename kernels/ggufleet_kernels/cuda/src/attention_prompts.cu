@@ -1,9 +1,9 @@
 // Causal flash attention on Hopper, for steps with prompts. It gives the bits of attention.cu.
 //
-// The tensor cores bound it, so nothing else may make them wait. Producer warps stream queries,
-// keys and values through a ring each, and run ahead from one task into the next. Each consumer
-// warpgroup has 64 rows. It works out one tile's softmax while the tile before is multiplied by its
-// values, and the warpgroups take turns to start their wgmmas.
+// The latency of each warp's softmax bounds it, and leaves the tensor cores 60% busy. Producer
+// warps stream queries, keys and values through a ring each, and run ahead from one task into the
+// next. Each consumer warpgroup has 64 rows. It starts a tile's scores together with the values of
+// the tile before, and works out the softmax while another warpgroup has the tensor cores.
 //
 // A thread has registers for 128 columns of a result, as it keeps both a segment's and the total.
 // So with wider heads two warpgroups share their rows, and divide a slice of the values.
@@ -20,7 +20,7 @@ constexpr int CONSUMERS = WARPGROUPS * 128, THREADS = CONSUMERS + 128;
 constexpr int TILE_PAGES = KEYS / PAGE_TOKENS, TILE_BYTES = TILE_PAGES * sizeof(Page);
 static_assert(!KV_Q8 && (!SHARE_ROWS || WARPGROUPS * COLUMNS == SLICE));
 
-using Result = Mixture<2, COLUMNS>;
+using Result = WeightedValues<2, COLUMNS>;
 
 template <int LENGTH, int BYTES>
 struct alignas(128) Ring {
@@ -155,6 +155,7 @@ struct Consumer {
   int first_column() const { return SHARE_ROWS ? warpgroup * COLUMNS : 0; }  // in a slice
 
   // The warpgroups start their wgmmas in turn, so that one's softmax falls under another's wgmmas.
+  // Those that share rows are faster without.
   void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(2 + warpgroup) : "memory"); }
   void pass_turn() const {
     asm volatile("bar.arrive %0, 256;" ::"r"(2 + (warpgroup + 1) % WARPGROUPS) : "memory");
@@ -204,30 +205,31 @@ struct Consumer {
   }
 
   Result attend(const Work& work, const Attended& attended) {
-    const bool in_turns = work.rows * GROUP > ROWS - 64;
+    const bool in_turns = !SHARE_ROWS && work.rows * GROUP > ROWS - 64;
     auto position = [&](int r) { return work.position + Row(work, lane_index(r)).token; };
     const int positions[] = {position(0), position(1)};
     Result total, segment;
 #pragma unroll
     for (int r = 0; r < 2; ++r) total.softmax[r] = attended.opening(work, lane_index(r));
 
-    // The softmax is a tile ahead of the values, so `segment` gets it only when the segment ends.
-    Softmax running[2];
-    float rescale[2];
     bool opens_segment = true;  // the tile whose weights are ready
     Scores scores;
     Weights weights;
-    auto weigh = [&](int key) {
+    float peaks[2];
+    auto end_scores = [&](int key) {
+      pin(scores), release_keys();
       if (work.needs_mask(key)) mask(scores, key, positions);
+      peaks[0] = row_peak(scores, 0), peaks[1] = row_peak(scores, 1);
+    };
+    auto open_segment = [&] {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) rescale[r] = running[r].weigh(scores, r);
+      for (int r = 0; r < 2; ++r) (segment.softmax[r] = {}).weigh(scores, r, peaks[r]);
+      to_weights<2>(scores, weights);
     };
     auto start_values = [&] {
-      if (opens_segment) total.fold(segment);
-      else segment.scale(0, rescale[0]), segment.scale(1, rescale[1]);
-      const u32 tile = shared.values.take(value_at) + in_tile(0, first_column());
+      const u32 tile = shared.values.address(value_at) + in_tile(0, first_column());
       const u64 values = operand(tile, EIGHT_KEYS_BYTES, BLOCK_BYTES);
-      pin(segment.values), pin(total.values), wgmma_begin();
+      wgmma_begin();
 #pragma unroll
       for (int step = 0; step < KEYS / 16; ++step)
         wgmma<COLUMNS, true>(segment.values, weights[step], advanced(values, in_tile(step * 16, 0)),
@@ -237,35 +239,42 @@ struct Consumer {
     auto end_values = [&] {
       wgmma_wait<0>(), pin(segment.values), shared.values.release(value_at);
     };
-    auto end_segment = [&] {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) segment.softmax[r] = running[r], running[r] = {};
-    };
 
     const Queries q(shared.queries.take(query_at) + in_tile(first_index(), 0));
     await_keys(), start_scores(scores, q);
-    wgmma_wait<0>(), pin(scores), release_keys();
+    wgmma_wait<0>(), end_scores(work.first_tile());
     if (!SHARE_ROWS) shared.queries.release(query_at);
-    weigh(work.first_tile());
-    if (work.first_tile() + KEYS < work.key_end) await_keys();
-    to_weights<2>(scores, weights);
+    open_segment();
 #pragma unroll 1
     for (int key = work.first_tile() + KEYS; key < work.key_end; key += KEYS) {
+      await_keys();
+      pin(segment.values);
       if (in_turns) await_turn();
       start_scores(scores, q);
+      shared.values.take(value_at);
       start_values();
       if (in_turns) pass_turn();
-      wgmma_wait<1>(), pin(scores), release_keys();
-      if ((opens_segment = key % SEGMENT == 0)) end_segment();
-      weigh(key);
-      pin(scores);
-      // This branch also keeps ptxas from moving the wait for the values ahead of the softmax.
-      if (key + KEYS < work.key_end) await_keys();
-      end_values();
-      to_weights<2>(scores, weights);
+      wgmma_wait<1>(), end_scores(key);
+      pin(peaks);
+      // Each branch waits for the values itself, so that ptxas cannot move the wait ahead of the
+      // peaks. The two asm comments keep the compiler from merging what the branches have in
+      // common.
+      if ((opens_segment = key % SEGMENT == 0)) {
+        end_values();
+        total.fold(segment);
+        open_segment();
+        asm volatile("// opened" ::"r"(weights[0].x), "r"(weights[3].w));
+      } else {
+        asm volatile("// continues");
+        end_values();
+#pragma unroll
+        for (int r = 0; r < 2; ++r) segment.scale(r, segment.softmax[r].weigh(scores, r, peaks[r]));
+        to_weights<2>(scores, weights);
+      }
     }
     if (SHARE_ROWS) shared.queries.release(query_at);
-    start_values(), end_values(), end_segment();
+    shared.values.take(value_at);
+    start_values(), end_values();
     total.fold(segment);
     return total;
   }
@@ -281,7 +290,7 @@ struct Consumer {
   }
 
   void run(const Step* step, const Attended& attended) {
-    if (warpgroup == WARPGROUPS - 1) pass_turn();
+    if (!SHARE_ROWS && warpgroup == WARPGROUPS - 1) pass_turn();
     each_pass(step, [&](const Work& work, int slice) {
       if (SHARE_ROWS || first_index() < work.rows * GROUP) {
         const Result result = attend(work, attended);

@@ -69,11 +69,11 @@ struct Attended {
 
   // These three write a lane's share of rows `index` and `index + 8`. `column(i)` is the column of
   // its i-th value.
-  template <int HALVES, int COLUMNS>
-  void write_part(const Mixture<HALVES, COLUMNS>& result, const Work& work, int index,
+  template <int LANE_ROWS, int COLUMNS>
+  void write_part(const WeightedValues<LANE_ROWS, COLUMNS>& result, const Work& work, int index,
                   auto column) const {
 #pragma unroll
-    for (int r = 0; r < HALVES; ++r) {
+    for (int r = 0; r < LANE_ROWS; ++r) {
       const Row row(work, index + 8 * r);
       if (!row.real) continue;
       Part* part = find_part(work, row, work.key_begin / SEGMENT - work.oldest() / SEGMENT);
@@ -85,11 +85,11 @@ struct Attended {
     }
   }
 
-  template <int HALVES, int COLUMNS>
-  void write(const Mixture<HALVES, COLUMNS>& result, const Work& work, int index,
+  template <int LANE_ROWS, int COLUMNS>
+  void write(const WeightedValues<LANE_ROWS, COLUMNS>& result, const Work& work, int index,
              auto column) const {
 #pragma unroll
-    for (int r = 0; r < HALVES; ++r) {
+    for (int r = 0; r < LANE_ROWS; ++r) {
       const Row row(work, index + 8 * r);
       if (!row.real) continue;
       half2 pairs[COLUMNS / 8];
@@ -106,7 +106,8 @@ struct Attended {
 
   // For columns in a row from `first`. Lanes trade pairs, so that each stores 16 bytes at a time.
   template <int COLUMNS>
-  void write_wide(const Mixture<2, COLUMNS>& result, const Work& work, int index, int first) const {
+  void write_wide(const WeightedValues<2, COLUMNS>& result, const Work& work, int index,
+                  int first) const {
     first += lane() % 4 * 8;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

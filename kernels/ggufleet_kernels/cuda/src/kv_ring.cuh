@@ -1,6 +1,5 @@
 // Streams one KV head's pages through shared memory: a tile of keys, that tile's values, and so on.
-// Each of these takes a slot for every slice, and each of a block's four warps copies one page of
-// it.
+// Each tile takes a slot for each slice, and each of the four warps copies one page of a slot.
 //
 // Defines: SLOTS, and those of heads.cuh
 #pragma once

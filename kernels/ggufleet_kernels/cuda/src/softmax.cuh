@@ -18,6 +18,15 @@ using Weights = uint4[KEYS / 16];  // the same as fp16, as a left operand
 constexpr int row_of(int i) { return i / 2 % 2; }
 inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
+// The highest score in row r, scaled as an exponent of 2.
+inline float row_peak(const Scores& scores, int r) {
+  float highest = max(scores[2 * r], scores[2 * r + 1]);
+#pragma unroll
+  for (int i = 2 * r + 4; i < KEYS / 2; i += 4)
+    highest = max(highest, max(scores[i], scores[i + 1]));
+  return warp_reduce<4>(highest, Max()) * (SCALE * LOG2_E);
+}
+
 // The denominator of a softmax over some keys: `sum` of 2^(score - peak).
 struct Softmax {
   float peak = -INFINITY, sum = 0;
@@ -32,11 +41,9 @@ struct Softmax {
   }
   // Turns row r of a tile's scores into its weights, and returns what `raise` does. Each lane sums
   // only its own columns.
-  float weigh(Scores& scores, int r) {
-    float highest = -INFINITY, sums[2] = {};
-#pragma unroll
-    for (int i = 2 * r; i < KEYS / 2; i += 4) highest = max(highest, max(scores[i], scores[i + 1]));
-    const float rescale = raise(warp_reduce<4>(highest, Max()) * (SCALE * LOG2_E));
+  float weigh(Scores& scores, int r, float peak_of_row) {
+    const float rescale = raise(peak_of_row);
+    float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i)
       if (row_of(i) == r)
@@ -63,18 +70,18 @@ inline void mask(Scores& scores, int first_key, const int (&positions)[2]) {
   }
 }
 
-template <int HALVES>
+template <int LANE_ROWS>
 void to_weights(const Scores& scores, Weights& weights) {
-  auto pair = [&](int i) { return row_of(i) < HALVES ? to_half2(scores[i], scores[i + 1]) : 0; };
+  auto pair = [&](int i) { return row_of(i) < LANE_ROWS ? to_half2(scores[i], scores[i + 1]) : 0; };
 #pragma unroll
   for (int step = 0; step < KEYS / 16; ++step)
     weights[step] = {pair(8 * step), pair(8 * step + 2), pair(8 * step + 4), pair(8 * step + 6)};
 }
 
-// The weighted values of 8 * HALVES rows, COLUMNS wide.
-template <int HALVES, int COLUMNS>
-struct Mixture {
-  Softmax softmax[HALVES];
+// The weighted values of 8 * LANE_ROWS rows, COLUMNS wide.
+template <int LANE_ROWS, int COLUMNS>
+struct WeightedValues {
+  Softmax softmax[LANE_ROWS];
   float values[COLUMNS / 2] = {};
 
   void scale(int r, float factor) {
@@ -84,13 +91,13 @@ struct Mixture {
   // Turns a tile's scores into its weights, and rescales the values to match.
   void weigh(Scores& scores, Weights& weights) {
 #pragma unroll
-    for (int r = 0; r < HALVES; ++r) scale(r, softmax[r].weigh(scores, r));
-    to_weights<HALVES>(scores, weights);
+    for (int r = 0; r < LANE_ROWS; ++r) scale(r, softmax[r].weigh(scores, r, row_peak(scores, r)));
+    to_weights<LANE_ROWS>(scores, weights);
   }
 
-  void fold(const Mixture& later) {
+  void fold(const WeightedValues& later) {
 #pragma unroll
-    for (int r = 0; r < HALVES; ++r) {
+    for (int r = 0; r < LANE_ROWS; ++r) {
       const float2 weights =
           softmax[r].fold({later.softmax[r].peak, warp_reduce<4>(later.softmax[r].sum, Add())});
 #pragma unroll
