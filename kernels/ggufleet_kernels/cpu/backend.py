@@ -131,4 +131,6 @@ def _size_cache(shape: CacheShape, weight_bytes: int) -> CacheLayout:
         )
     # Unlike a GPU's, this memory is shared, so by default most of it is left to others.
     one_sequence = shape.total_bytes(shape.holding(capacity.context))
+    if shape.state_bytes and not capacity.state_slots:
+        one_sequence *= 2  # `within` gives half of the room to recurrent state
     return shape.within(min(max(room // 4, needed, one_sequence), room))

@@ -103,3 +103,13 @@ def test_state_is_counted_and_refused_if_it_cannot_fit(monkeypatch):
         drive(CpuBackend(1), model, state_slots=100),
     ):
         pass
+
+
+def test_state_does_not_take_the_room_that_one_whole_context_needs(monkeypatch):
+    model = MODELS["hybrid"]()
+    model.context = 1 << 16
+    with drive(CpuBackend(1), model, kv_tokens=model.context, state_slots=2) as driver:
+        sizes = driver.backend.memory()
+    monkeypatch.setattr(cpu, "available_memory", lambda: sizes["weights"] + 3 * sizes["kv_cache"])
+    with drive(CpuBackend(1), model, kv_tokens=None) as driver:
+        assert driver.layout.tokens >= model.context
