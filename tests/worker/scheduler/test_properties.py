@@ -139,8 +139,9 @@ class World:
         waits = reply.masked and reply.later_mask is None and length == reply.committed
         if waits and length < sequence.max_length and length not in reply.masks:
             (mask,) = rng.choices([rng.randbytes(8), b"", EMPTY_MASK], [80, 20, 1])
-            if sequence.redrawable and length + 5 < sequence.max_length and rng.random() < 0.2:
-                forced = rng.choices(range(VOCABULARY), k=rng.randint(1, 5))
+            count = rng.choice([1, 2, 5, 20])  # the last outgrows a page and the ring of state
+            if sequence.redrawable and length + count < sequence.max_length and rng.random() < 0.2:
+                forced = rng.choices(range(VOCABULARY), k=count)
                 for token in forced:
                     reply.overrule(len(reply.tokens), token)
                 self.scheduler.force(sequence, forced)
