@@ -192,7 +192,7 @@ def check_bias(logit_bias: Mapping[int, float], vocabulary_size: int) -> None:
 
 def noise_key(seed: int, choice: int = 0) -> int:
     """The key of one reply's noise. `choice` tells apart several replies to one request."""
-    return _mix64_one(_mix64_one(seed + int(_GOLDEN)) + choice)
+    return _mix64_one(_mix64_one(int(seed) + int(_GOLDEN)) + int(choice))
 
 
 def noise(sampling: NDArray[np.void], tokens: NDArray[np.int32]) -> NDArray[np.float32]:

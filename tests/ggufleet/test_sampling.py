@@ -296,7 +296,7 @@ def test_noise_is_gumbel_into_its_far_tail_and_uncorrelated():
 )
 def test_noise_never_changes(seed, choice, position, token, key, value):
     """A seed names the same reply in every release, and the CUDA kernel repeats this hash."""
-    assert noise_key(seed, choice) == key
+    assert noise_key(seed, choice) == noise_key(np.uint64(seed), np.int64(choice)) == key
     sampling = make_sampling(key=key, position=position)
     assert noise(sampling, np.array([[token]], np.int32))[0, 0] == pytest.approx(value, abs=2e-6)
 
