@@ -76,7 +76,7 @@ def test_recurrent_state_does_not_drift(cuda, shape, tmp_path):
     model.forward(inventory)
     for layer in inventory.delta_nets:
         vars(layer)["decay_rate"] = -np.geomspace(1e-4, 1, layer.heads, dtype="f4")
-    tokens = tokenizer_of(path).encode(TEXT, add_bos=True, parse_control=False)[:8000]
+    tokens = tokenizer_of(path).encode(TEXT * 2, add_bos=True, parse_control=False)[:8000]
     assert len(tokens) == 8000
     limits = {"batch_tokens": 500, "sequences": 500, "kv_tokens": 8192, "state_slots": 2}
     with drive(open_backend(cuda), model, **limits) as driver:
