@@ -107,7 +107,7 @@ def work(backend: CudaBackend, launch: Launch, step: Step) -> tuple[int, int]:
     """The bytes that a launch must read, and its floating-point operations."""
     rows = len(step.sampled_rows if launch.label == "logits" else step.tokens)
     shape = dict(launch.kernel.defines)
-    if launch.kernel.name in ("matmul", "experts"):
+    if launch.kernel.name in ("matmul", "matmul_persistent", "experts"):
         sources = [each.source for each in set(launch.arguments) if isinstance(each, Buffer)]
         read = computed = 0.0
         for matrix in (source for source in sources if isinstance(source, Matrix)):
@@ -149,7 +149,7 @@ def profile(backend: CudaBackend, case: str, bandwidth: float, flops: float) -> 
     for launch in launches:
         by_label[launch.label].append(launch)
     for label, group in by_label.items():
-        calls = sum(launch.kernel.name != "combine" for launch in group)
+        calls = len(group)
         repeats = 8 if calls == 1 else 1  # or the graph's own launch would dominate
         took = graph_seconds(backend, group * repeats) / repeats
         read, computed = np.sum([work(backend, launch, step) for launch in group], axis=0) / took

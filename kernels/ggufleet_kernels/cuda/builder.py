@@ -1,16 +1,20 @@
 """Collects one graph's launches, with what every kind of layer needs to describe its own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div
-from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target
+from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target, Within
 from ggufleet_kernels.cuda.storage import Storage
-from ggufleet_kernels.cuda.tiling import MatmulShape, tile_matmul
-from ggufleet_kernels.weights import Matrix, Norm
+from ggufleet_kernels.cuda.tiling import MatmulShape, MatmulTiling, PersistentTiling, tile_matmul
+from ggufleet_kernels.weights import Floats, Matrix, Norm
 
 _MATRICES = 4  # that one launch of matmul.cu can multiply by
+_NEXT_MATMUL = slice(3 + _MATRICES, 4 + 2 * _MATRICES)  # among its arguments
+_NEAR = 2  # launches, within which what a matmul prefetched is still in L2
 
 
 @dataclass(frozen=True)
@@ -73,40 +77,97 @@ class GraphBuilder:
             tiles=ceil_div(matrices[0].rows, PANEL_ROWS) if epilogue == "GATED" else sum(tiles),
             chunks=ceil_div(inputs.columns, CHUNK),
             chunk_bytes=max(map(layout.chunk_bytes, matrices)),
+            gated=epilogue == "GATED",
         )
         rows = self.sequences if epilogue == "LOGITS" else self.rows
         tiling = tile_matmul(shape, rows, target)
         padded = [*matrices, *[matrices[0]] * (_MATRICES - len(matrices))]
-        finish = self.finishing(inputs, epilogue, tiling.splits, shape.tiles) | dict(defines or {})
+        weights = [storage.matrix(matrix) for matrix in padded]
+        macros: dict[str, Define] = {
+            "CHUNKS": shape.chunks,
+            "TOKENS": tiling.tokens,
+            "STAGES": tiling.stages,
+            "HOPPER": target.hopper,
+            "MATRICES": len(matrices),
+            **{f"FORMAT_{i}": matrix.type.name for i, matrix in enumerate(padded)},
+            **{f"BEGIN_{i}": sum(tiles[:i]) for i in range(1, _MATRICES)},
+            **self.finishing(inputs, epilogue, tiling.splits, shape.tiles),
+            **(defines or {}),
+        }
+        if isinstance(tiling, PersistentTiling):
+            kernel = Kernel.of(
+                "matmul_persistent",
+                CLUSTER=tiling.cluster,
+                BAND=tiling.band,
+                LEAST_SAVING=tiling.least_saving,
+                ONE_ROW_TILE=rows <= tiling.tokens,
+                SHARED_BYTES=target.shared_per_block,
+                USE_WGMMA=True,
+                **macros,
+            )
+            handed = self._handed(tiling.blocks * tiling.tokens)
+            arguments = inputs.buffer, *weights, handed, inputs.stats, *arguments
+            grid = tiling.blocks, 1, 1
+            self.launch(label, kernel, grid, 384, arguments, target.shared_per_block)
+            return
+
         kernel = Kernel.of(
             "matmul",
-            CHUNKS=shape.chunks,
             BLOCKS=tiling.blocks,
-            COMBINE=tiling.combine,
-            TOKENS=tiling.tokens,
-            STAGES=tiling.stages,
+            PREFETCHES=tiling.prefetches,
             THREADS=tiling.threads,
             RESIDENT=tiling.resident,
             SHARED_BYTES=tiling.shared_bytes,
-            HOPPER=target.hopper,
             USE_WGMMA=tiling.wgmma,
-            MATRICES=len(matrices),
-            **{f"FORMAT_{i}": matrix.type.name for i, matrix in enumerate(padded)},
-            **{f"BEGIN_{i}": sum(tiles[:i]) for i in range(1, _MATRICES)},
-            **finish,
+            **macros,
         )
+        if tiling.prefetches:
+            self._prefetch(matrices, weights, shape, tiling)
+        handed = self._handed(rows * tiling.splits * shape.tiles * (tiling.blocks > 1))
+        no_next = [None] * (_MATRICES + 1)
+        arguments = inputs.buffer, *weights, handed, *no_next, inputs.stats, *arguments
         grid = tiling.blocks, ceil_div(rows, tiling.tokens), shape.tiles
-        partials = self.partials(rows, tiling.splits, shape.tiles) if tiling.blocks > 1 else None
-        ending = partials, inputs.stats, *arguments
-        counters = self.counters(grid[1] * grid[2])
-        arguments = inputs.buffer, *map(storage.matrix, padded), counters, *ending
         self.launch(label, kernel, grid, tiling.threads, arguments, tiling.shared_bytes)
-        if tiling.combine:
-            grid = 1, ceil_div(rows, 16), shape.tiles
-            self.launch(label, Kernel.of("combine", **finish), grid, 256, ending)
+
+    def _handed(self, tile_rows: int) -> Buffer:
+        """The buffer of src/handover.cuh, which every kernel leaves as zeros."""
+        return self.storage.scratch("handed sums", max(tile_rows, 1) * TILE * 4)
+
+    def _prefetch(
+        self,
+        matrices: Sequence[Matrix],
+        weights: Sequence[Buffer],
+        shape: MatmulShape,
+        tiling: MatmulTiling,
+    ) -> None:
+        """Tell the matmul before this one, if it is near, where this one's blocks begin."""
+        near = range(len(self.launches))[-_NEAR:]
+        index = max((i for i in near if self.launches[i].kernel.name == "matmul"), default=None)
+        if index is None:
+            return
+        sizes = tuple(
+            (ceil_div(matrix.rows, PANEL_ROWS), PANEL_ROWS * layout.chunk_bytes(matrix))
+            for matrix in matrices
+        )
+        firsts = tuple(split * shape.chunks // tiling.splits for split in range(tiling.splits))
+
+        def table() -> Floats:
+            pieces = [
+                (matrix, panel * shape.chunks + first, nbytes, 0)
+                for matrix, (panels, nbytes) in enumerate(sizes)
+                for panel in range(panels)
+                for first in firsts
+            ]
+            pieces += [(0, 0, 0, 0)] * (tiling.prefetches - len(pieces))
+            return np.array(pieces[: tiling.prefetches], np.uint32).view(np.float32)
+
+        pieces = self.storage.constant("first pieces", (sizes, shape.chunks, firsts), table)
+        arguments = list(self.launches[index].arguments)
+        arguments[_NEXT_MATMUL] = *(Within(buffer, 0) for buffer in weights), pieces
+        self.launches[index] = replace(self.launches[index], arguments=tuple(arguments))
 
     def finishing(self, inputs: Value, epilogue: str, splits: int, tiles: int) -> dict[str, Define]:
-        """The macros of src/finish.cuh."""
+        """The macros of src/finish.cuh, and how many sums make a total."""
         return {
             **self.activations,
             **({} if inputs.epsilon is None else {"EPSILON": inputs.epsilon}),

@@ -1,4 +1,4 @@
-"""How matmuls are cut into blocks. src/matmul.cu says what the terms mean.
+"""How matmuls are cut into blocks. src/matmul.cu and src/schedule.cuh say what the terms mean.
 
 Only `splits` affects results, and it ignores the batch. The choices and times are the winners on
 an H100; another GPU's would differ in detail.
@@ -7,7 +7,7 @@ an H100; another GPU's would differ in detail.
 import functools
 from dataclasses import dataclass
 
-from ggufleet_kernels.cuda.layout import CHUNK, TILE, ceil_div
+from ggufleet_kernels.cuda.layout import CHUNK, TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.program import Target
 
 _MOST_SPLITS = 8
@@ -18,8 +18,13 @@ _SOME_ROWS = 64  # and up to here memory is the bound, so the finest cut is the 
 _CHUNK_TIME = {16: 0.34, 32: 0.42, 64: 0.5, 128: 0.66}  # by the tile's tokens
 _BLOCK_TIME = 3.0  # to fill the ring
 _TOKEN_TIME = 0.02  # in the epilogue
-_COMBINE_TIME = 2.5
+_HANDOVER_TIME = 2.0
 _PARTIAL_BYTES_PER_US = 3e6  # written and read back
+
+_LEAST_SAVING = 4  # chunks, for which handing a tile over is worth its time
+_BAND_ROWS = 2048  # whose inputs the blocks of one wave share
+_SHALLOWEST = 3  # stages in a persistent block's ring
+_FLOAT_CHUNK_BYTES = 2 * CHUNK
 
 
 @dataclass(frozen=True)
@@ -27,37 +32,58 @@ class MatmulShape:
     tiles: int  # of 128 outputs
     chunks: int  # of 128 columns
     chunk_bytes: int  # of one row, in the widest of the matmul's weight types
+    gated: bool
 
 
 @dataclass(frozen=True)
 class MatmulTiling:
     splits: int
     blocks: int
-    combine: bool
     tokens: int
     wgmma: bool
     stages: int
     threads: int
     resident: int
     shared_bytes: int
+    prefetches: int
+
+
+@dataclass(frozen=True)
+class PersistentTiling:
+    splits: int
+    blocks: int  # in the whole grid
+    cluster: int
+    tokens: int
+    band: int
+    stages: int
+    least_saving: int = _LEAST_SAVING
 
 
 @functools.cache
-def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling:
+def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling | PersistentTiling:
     """The fastest way to take `rows` rows of a step."""
     # Blocks that fill both places on every multiprocessor cannot be placed unevenly. A matmul
     # that nearly has one for each is left whole, with no split-K.
     places = target.multiprocessors * (2 if shape.tiles < 0.75 * target.multiprocessors else 1)
     splits = max(1, min(places // shape.tiles, shape.chunks // 2, _MOST_SPLITS))
+    persistent = _persistent(shape, rows, splits, target)
     if rows <= _SOME_ROWS:
-        tokens, blocks = max(8, 1 << (rows - 1).bit_length()), splits
+        # Two blocks to a multiprocessor do best, unless a few are left over for a second wave.
+        if persistent and rows > FEW_ROWS and shape.tiles > 2 * target.multiprocessors:
+            return persistent
+        tokens, blocks = _narrowest(rows), splits
     else:
         widest = 128 if target.hopper else 64
         cuts = [(t, b) for t in _CHUNK_TIME if t <= widest for b in range(1, splits + 1)]
         tokens, blocks = min(cuts, key=lambda cut: _time(shape, rows, splits, cut, target))
+        if persistent and (
+            _persistent_time(shape, rows, persistent)
+            <= _time(shape, rows, splits, (tokens, blocks), target)
+        ):
+            return persistent
 
     stage = CHUNK * 2 * tokens + TILE * shape.chunk_bytes
-    fixed = 12 * tokens + 272  # row notes and barriers
+    fixed = _fixed_bytes(tokens)
     accumulators = tokens // 2 * (2 if blocks == 1 < splits else 1)
     few_registers = accumulators <= (32 if target.hopper else 16)
     can_pair = few_registers and 2 * stage + fixed <= target.shared_each(2)
@@ -80,7 +106,6 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling:
     return MatmulTiling(
         splits=splits,
         blocks=blocks,
-        combine=blocks > 1 and rows > FEW_ROWS,
         tokens=tokens,
         wgmma=target.hopper and tokens > FEW_ROWS,
         stages=stages,
@@ -88,7 +113,46 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling:
         resident=resident,
         # Claiming its whole share keeps more than `resident` from crowding a multiprocessor.
         shared_bytes=needed if FEW_ROWS < rows <= _SOME_ROWS else max(needed, room),
+        prefetches=6 * target.multiprocessors if target.hopper and rows <= _SOME_ROWS else 0,
     )
+
+
+def _narrowest(rows: int) -> int:
+    return max(8, 1 << (rows - 1).bit_length())
+
+
+def _fixed_bytes(tokens: int) -> int:
+    """Shared memory for row notes and barriers."""
+    return 12 * tokens + 288
+
+
+def _persistent(
+    shape: MatmulShape, rows: int, splits: int, target: Target
+) -> PersistentTiling | None:
+    """The widest tiles of matmul_persistent.cu that fit, if it can take these weights."""
+    if not target.hopper or shape.chunk_bytes >= _FLOAT_CHUNK_BYTES or shape.chunks < _SHALLOWEST:
+        return None
+    widths = [min(_narrowest(rows), 128)]
+    # A second set of accumulators, for the splits, would not fit in the registers.
+    if shape.gated and splits == 1 and rows % 256 == 0:
+        widths.insert(0, 256)
+    for tokens in widths:
+        totals = (1 if shape.gated else tokens) * (TILE + 4) * 4
+        room = target.shared_per_block - totals - _fixed_bytes(tokens)
+        stages = min(room // (CHUNK * 2 * tokens + TILE * shape.chunk_bytes), 8)
+        if stages >= _SHALLOWEST:
+            cluster = 2 if tokens >= 128 else 1
+            blocks = target.multiprocessors // cluster * cluster
+            return PersistentTiling(splits, blocks, cluster, tokens, _BAND_ROWS // tokens, stages)
+    return None
+
+
+def _persistent_time(shape: MatmulShape, rows: int, tiling: PersistentTiling) -> float:
+    items = ceil_div(rows, tiling.tokens) * round_up(shape.tiles, tiling.cluster)
+    parts = tiling.splits if tiling.splits > 1 else shape.chunks
+    shared_out = max(ceil_div(items * parts, tiling.blocks) / parts, 1) * shape.chunks
+    chunks = min(ceil_div(items, tiling.blocks) * shape.chunks, shared_out + _LEAST_SAVING)
+    return _BLOCK_TIME + chunks * _CHUNK_TIME[128] * tiling.tokens / 128 + 128 * _TOKEN_TIME
 
 
 def _time(
@@ -99,4 +163,4 @@ def _time(
     chunks = ceil_div(splits, blocks) * shape.chunks / splits
     time = waves * (_BLOCK_TIME + chunks * _CHUNK_TIME[tokens] + tokens * _TOKEN_TIME)
     partial_bytes = rows * splits * shape.tiles * TILE * 4
-    return time + (blocks > 1) * (_COMBINE_TIME + partial_bytes / _PARTIAL_BYTES_PER_US)
+    return time + (blocks > 1) * (_HANDOVER_TIME + partial_bytes / _PARTIAL_BYTES_PER_US)

@@ -69,7 +69,7 @@ def test_every_kernel_compiles_cleanly(layers, target):
         }
     kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
-    unused = set() if target.hopper else {"attention_prompts"}
+    unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
     assert {kernel.name for kernel in kernels} == sources - unused
     formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
     assert formats == {kind.name for kind in TYPES}
@@ -80,7 +80,7 @@ def test_every_kernel_compiles_cleanly(layers, target):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for kernel, text in zip(kernels, pool.map(messages, kernels), strict=True):
             assert not re.search("warning|Performance Loss", text), (kernel, text)
-            if kernel.name in ("matmul", "experts", "attention_prompts"):
+            if kernel.name in ("matmul", "matmul_persistent", "experts", "attention_prompts"):
                 assert " 0 bytes spill stores" in text, (kernel, text)
 
 

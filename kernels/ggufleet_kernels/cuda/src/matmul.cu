@@ -1,4 +1,5 @@
-// Quantized weights times activations: every dense matmul of a model, at every batch size.
+// Quantized weights times activations: a model's dense matmuls, but for those that are large enough
+// for matmul_persistent.cu.
 //
 // A block makes 128 outputs for TOKENS rows of the step. A producer streams packed weights and
 // activations through a ring in shared memory. Each of eight consumer warps unpacks 16 rows of
@@ -11,30 +12,27 @@
 //
 // Batch-invariant split-K: the columns are cut into SPLITS, by the matrix's shape and the GPU's
 // size. Each split is summed from zero, left to right, and then the splits are added, left to
-// right. When there are too few tiles to fill the GPU, several BLOCKS share out each tile's splits
-// and leave their sums in global memory. For any BLOCKS and TOKENS the additions are the same. (A
-// cluster could keep the sums in shared memory, but is placed so unevenly on the multiprocessors
-// that it takes longer.)
+// right. When there are too few tiles to fill the GPU, several BLOCKS share out each tile's splits,
+// hand their sums over in global memory, and then share out its rows. For any BLOCKS and TOKENS the
+// additions are the same. (A cluster could keep the sums in shared memory, but is placed so
+// unevenly on the multiprocessors that it takes longer.)
 //
-// Defines: MATRICES (up to four that share the input), BEGIN_1..3 (their first tiles), CHUNKS,
-// BLOCKS, COMBINE (whether combine.cu follows), THREADS, RESIDENT, SHARED_BYTES, and those of
-// multiply.cuh and finish.cuh
-#include "finish.cuh"
-#include "multiply.cuh"
+// Defines: BLOCKS, PREFETCHES, THREADS, RESIDENT, SHARED_BYTES, and those of panel.cuh
+#include "handover.cuh"
+#include "panel.cuh"
 
 struct Shared {
   union {
     Stages stages;
     float totals[TOKENS][128 + 4];  // padded against bank conflicts
   };
-  Barrier full[STAGES], empty[STAGES], described;
+  Barrier full[STAGES], empty[STAGES], described, loaded;
   RowInfo rows[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul.cu disagree");
 
 // The grid is (BLOCKS, token tiles, TILES), so blocks that share weights run together.
 inline int first_row() { return blockIdx.y * TOKENS; }
-inline int first_chunk(int split) { return split * CHUNKS / SPLITS; }
 inline int first_split() { return BLOCKS > 1 ? blockIdx.x * SPLITS / BLOCKS : 0; }
 inline int end_split() {
   return BLOCKS == SPLITS ? first_split() + 1
@@ -42,39 +40,27 @@ inline int end_split() {
                           : SPLITS;
 }
 
-// The 64 rows that one of the block's two warpgroups multiplies. In a gated matmul one takes the
-// gate and the other the up. Otherwise the matrices lie one after another.
-struct Panel {
-  int matrix, index;
+// Where sums are handed over: [row][split][output].
+inline float* place_of(float* handed, int row, int split, int output) {
+  return handed + (u64(row) * SPLITS + split) * TILES * 128 + blockIdx.z * 128 + output;
+}
 
-  explicit Panel(int group) {
-    const int tile = blockIdx.z;
-    matrix = Epilogue::GATED
-                 ? group
-                 : (MATRICES > 1 && tile >= BEGIN_1) + (MATRICES > 2 && tile >= BEGIN_2) +
-                       (MATRICES > 3 && tile >= BEGIN_3);
-    index =
-        Epilogue::GATED ? tile : 2 * (tile - pick(matrix, 0, BEGIN_1, BEGIN_2, BEGIN_3)) + group;
-  }
-  const u8* piece(const Matrices& matrices, int chunk) const {
-    return find_piece(matrices, matrix, u64(index) * CHUNKS + chunk);
+// Four outputs of a row, from every split.
+struct SplitSums : Expected<SPLITS, TILES * 128> {
+  operator float4() {
+    float4 total;
+    take([&](int split, float4 sums) { total = split ? total + sums : sums; });
+    return total;
   }
 };
 
 // One thread runs this loop once a chunk, so it is kept to a few instructions.
 inline void produce(Shared& shared, const half* input, Matrices matrices) {
   const int begin = first_chunk(first_split()), chunks = first_chunk(end_split()) - begin;
-  const int bytes[] = {piece_bytes(Panel(0).matrix), piece_bytes(Panel(1).matrix)};
-  const u8* weights[] = {Panel(0).piece(matrices, begin), Panel(1).piece(matrices, begin)};
+  WeightStream weights(matrices, blockIdx.z, begin);
   input += tiled(first_row(), begin * CHUNK);
   auto copy_weights = [&](int stage) {
-    begin_copies(shared.full[stage], INPUT_BYTES + bytes[0] + bytes[1]);
-#pragma unroll
-    for (int group = 0; group < 2; ++group) {
-      copy<(TOKENS < 128)>(shared.stages.weights[stage][group], weights[group], bytes[group],
-                           shared.full[stage]);
-      weights[group] += bytes[group];
-    }
+    weights.copy_next<(TOKENS < 128)>(shared.stages, stage, shared.full[stage]);
   };
   auto copy_input = [&](int stage) {
     copy<false>(shared.stages.inputs[stage], input, INPUT_BYTES, shared.full[stage]);
@@ -96,26 +82,48 @@ inline void produce(Shared& shared, const half* input, Matrices matrices) {
     copy_weights(at.stage);
     copy_input(at.stage);
   }
+  if constexpr (PREFETCHES) {
+    shared.full[(chunks - 1) % STAGES].wait((chunks - 1) / STAGES % 2);
+    shared.loaded.arrive();
+  }
   stop_copying();
 }
 
-// Leaves this block's splits in `partials`, or if it has them all, their total in
-// shared.totals.
+// Memory would idle from this kernel's last load until the next matmul's blocks start, so the
+// first chunk of each of those is brought into L2. More than that holds up this kernel's end.
+struct NextMatmul {
+  Matrices matrices;
+  const uint4* pieces;  // PREFETCHES of (matrix, piece, bytes in a piece), or null
+
+  // A warp calls this. Each lane takes at most one piece.
+  void prefetch_after(Barrier& loaded, auto meanwhile) const {
+    const int index = (lane() * TILES + blockIdx.z) * BLOCKS + blockIdx.x;
+    const uint4 own = pieces && index < PREFETCHES ? load_constant<uint4>(pieces + index) : uint4{};
+    meanwhile();
+#if PREFETCHES
+    const auto& m = matrices.matrix;
+    loaded.wait(0);
+    if (own.z) prefetch(pick(own.x, m[0], m[1], m[2], m[3]) + u64(own.y) * own.z, own.z);
+#endif
+  }
+};
+
+// Hands this block's splits over, or if it has them all, leaves their total in shared.totals.
 template <class Format>
-void consume(Shared& shared, const Partials& partials, int tokens) {
+void consume(Shared& shared, float* handed, int tokens) {
   Reader at;
   float total[SUMS] = {};
 #pragma unroll 1
   for (int split = first_split(); split < end_split(); ++split) {
     float sums[SUMS] = {};
     multiply<Format>(shared, at, first_chunk(split + 1) - first_chunk(split), sums);
-    float* corner = partials.at(first_row() + token_of(0), split, output_of(0));
+    float* corner = place_of(handed, first_row() + token_of(0), split, output_of(0));
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) {
+      const int apart =
+          (token_of(i) - token_of(0)) * SPLITS * TILES * 128 + output_of(i) - output_of(0);
       if constexpr (BLOCKS == 1) total[i] = SPLITS == 1 ? sums[i] : total[i] + sums[i];
-      else if (token_of(i) < tokens)
-        corner[(token_of(i) - token_of(0)) * SPLITS * TILES * 128 + output_of(i) - output_of(0)] =
-            sums[i];
+      else if (token_of(i) < tokens) post_sums(corner + apart, sums[i]);
     }
   }
   if constexpr (BLOCKS == 1) {
@@ -127,7 +135,7 @@ void consume(Shared& shared, const Partials& partials, int tokens) {
 
 // After the consumers come a warp that describes the rows, and then the producers.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    matmul(const Step* step, const half* input, Matrices matrices, u32* counters, Partials partials,
+    matmul(const Step* step, const half* input, Matrices matrices, float* handed, NextMatmul next,
            Epilogue epilogue) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -135,44 +143,55 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(COPIERS);
     shared.empty[threadIdx.x].init(CONSUMERS);
-    if (threadIdx.x == 0) shared.described.init(32);
+    if (threadIdx.x == 0) shared.described.init(32), shared.loaded.init(COPIERS);
     publish_shared();
   }
   __syncthreads();
   if (tokens <= 0) return wait_for_previous_kernel();  // so that this kernel cannot end before it
+
+  // The rows that this block finishes. The first fall to the block that starts last, and with few
+  // rows the others leave at once, which makes room for the next kernel.
+  constexpr int ROUNDS = ceil_div(TOKENS, BLOCKS * WARPS);
+  const int skipped = BLOCKS > 1 ? (BLOCKS - 1 - blockIdx.x) * ROUNDS * WARPS : 0;
+  const int first = first_row() + skipped, count = min(ROUNDS * WARPS, tokens - skipped);
 
   // A wide tile needs the registers that the other warps can spare.
   constexpr bool TRADE_REGISTERS = USE_WGMMA && TOKENS == 128;
   if (const int role = uniform_warp() - WARPS; role >= 0) {
     if constexpr (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (role == 0) {
-      wait_for_previous_kernel();
-      for (int i = lane(); !COMBINE && i < tokens; i += 32)
-        shared.rows[i] = epilogue.describe(step, first_row() + i);
-      shared.described.arrive();
+      next.prefetch_after(shared.loaded, [&] {
+        wait_for_previous_kernel();
+        for (int i = lane(); i < count; i += 32)
+          shared.rows[i] = epilogue.describe(step, first + i);
+        shared.described.arrive();
+      });
     } else if (role <= ceil_div(COPIERS, 32) && is_copier()) {
       produce(shared, input, matrices);
     }
   } else {
     if constexpr (TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     wait_for_previous_kernel();
-    with_format(Panel(uniform_warp() / 4).matrix,
-                [&]<class Format>(Format) { consume<Format>(shared, partials, tokens); });
+    with_format(Panel(blockIdx.z, uniform_warp() / 4).matrix,
+                [&]<class Format>(Format) { consume<Format>(shared, handed, tokens); });
 
-    if constexpr (!COMBINE) {
-      shared.described.wait(0);
-      auto ready = [&] {
-        return BLOCKS == 1 ? sync_threads<CONSUMERS>(true)
-                           : last_to_arrive<CONSUMERS>(
-                                 counters + blockIdx.z * gridDim.y + blockIdx.y, BLOCKS);
-      };
-      auto total = [&](int i) {
-        return BLOCKS == 1 ? *reinterpret_cast<float4*>(&shared.totals[i][4 * lane()])
-                           : partials.total(first_row() + i);
-      };
-      constexpr int ROUNDS = TOKENS / WARPS;
-      finish<ROUNDS, (ROUNDS > 1 ? 2 : 1)>(
-          epilogue, first_row(), tokens, [&](int i) { return shared.rows[i]; }, ready, total);
-    }
+    if (BLOCKS > 1 && uniform_warp() >= count) return;
+    shared.described.wait(0);
+    auto ready = [] {
+      if (BLOCKS == 1) sync_threads<CONSUMERS>();
+    };
+    auto total = [&](int i) {
+      if constexpr (BLOCKS == 1) {
+        return load<float4>(&shared.totals[i][4 * lane()]);
+      } else {
+        SplitSums sums{{place_of(handed, first + i, 0, 4 * lane())}};
+        sums.look();
+        return sums;
+      }
+    };
+    constexpr int BATCH = BLOCKS == 1 || (HOPPER && TOKENS >= 64) ? 2 : 1;
+    finish<ROUNDS, BATCH>(
+        epilogue, blockIdx.z, first, count, uniform_warp(), [&](int i) { return shared.rows[i]; },
+        ready, total);
   }
 }

@@ -67,6 +67,10 @@ void copy(void* to, const void* from, int bytes, Barrier& full) {
       "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(POLICY)
       : "memory");
 }
+// Into L2.
+inline void prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
 inline void end_copies(Barrier&) {}
 inline void stop_copying() {}
 #else

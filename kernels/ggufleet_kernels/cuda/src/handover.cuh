@@ -1,0 +1,57 @@
+// Sums that one block leaves in global memory for another block of the same launch.
+//
+// Each word is its own flag, which saves the two round trips of a fence and a counter: the buffer
+// holds zeros, a sum is stored inverted so that it is never zero, and its reader puts the zero
+// back.
+//
+// The reader spins. That relies on blocks starting in the order of their indices, as they do on
+// every NVIDIA GPU though CUDA does not promise it, and on room for eight of them at once.
+#pragma once
+#include "common.cuh"
+
+// Only one NaN inverts to zero, and it becomes another NaN.
+inline u32 flagged(float sum) { return max(~__float_as_uint(sum), 1u); }
+
+inline void post_sums(float* to, float sum) {
+  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(flagged(sum)) : "memory");
+}
+inline void post_sums(float* to, float4 sums) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to),
+               "r"(flagged(sums.x)), "r"(flagged(sums.y)), "r"(flagged(sums.z)),
+               "r"(flagged(sums.w))
+               : "memory");
+}
+
+// COUNT times four sums, APART floats from each other, that each lane of a warp expects.
+template <int COUNT, int APART>
+struct Expected {
+  float* from;
+  uint4 words[COUNT];
+
+  // Starts the loads and takes nothing, so any warp may look.
+  void look() {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+      asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[i].x), "=r"(words[i].y), "=r"(words[i].z), "=r"(words[i].w)
+                   : "l"(from + i * APART)
+                   : "memory");
+  }
+  bool missing() const {
+    u32 least = ~0u;
+#pragma unroll
+    for (const uint4& w : words) least = min(least, min(min(w.x, w.y), min(w.z, w.w)));
+    return __any_sync(ALL_LANES, least == 0);
+  }
+  // After a look, waits for them all and calls f(i, sums) for each in turn.
+  void take(auto f) {
+    while (missing()) look();
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const uint4 w = words[i];
+      store(from + i * APART, float4{});
+      f(i, float4{__uint_as_float(~w.x), __uint_as_float(~w.y), __uint_as_float(~w.z),
+                  __uint_as_float(~w.w)});
+    }
+  }
+};

@@ -1,0 +1,263 @@
+// The dense matmul on Hopper when there are tiles enough to keep every multiprocessor busy. It
+// makes the same additions as matmul.cu, in the same order.
+//
+// One block stays on each multiprocessor and takes tile after tile, as schedule.cuh deals them.
+// Its producer runs on into the next tile. Its consumers leave a tile's totals in shared memory and
+// go on too, while three more warps run the epilogue. Gate and up need no shared memory for that,
+// which leaves room for tiles of 256 rows.
+//
+// The card's power limit bounds it, so what saves energy saves time: two blocks read their inputs
+// from L2 only once, and a wider tile unpacks each weight for more rows.
+//
+// Defines: ONE_ROW_TILE (so that weights are read once), SHARED_BYTES, and those of schedule.cuh
+#include "handover.cuh"
+#include "schedule.cuh"
+
+constexpr int FINISHERS = 3;  // warps, which with the producer's make a warpgroup
+
+struct Shared {
+  Stages stages;
+  float totals[Epilogue::GATED ? 1 : TOKENS][128 + 4];  // padded against bank conflicts
+  Barrier full[STAGES], empty[STAGES];
+  Barrier described;  // `rows` is the next tile's, and `totals` is free
+  Barrier summed;     // the consumers are done with a tile
+  RowInfo rows[TOKENS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul_persistent.cu disagree");
+
+inline void produce(Shared& shared, int rows, const half* input, Matrices matrices) {
+  Cursor<STAGES> at;
+  bool first = true;
+  each_item(rows, [&](Item item) {
+    const int begin = part_chunk(item.begin), chunks = part_chunk(item.end) - begin;
+    WeightStream weights(matrices, item.tile, begin);
+    auto copy_weights = [&](int stage) {
+      weights.copy_next<ONE_ROW_TILE>(shared.stages, stage, shared.full[stage]);
+    };
+    const int ahead = first ? min(STAGES, chunks) : 0;
+#pragma unroll 1
+    for (int stage = 0; stage < ahead; ++stage) copy_weights(stage);
+    if (first) wait_for_previous_kernel(), let_next_kernel_start();
+    first = false;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, at.advance()) {
+      if (chunk >= ahead) {
+        shared.empty[at.stage].wait(at.parity ^ 1);
+        copy_weights(at.stage);
+      }
+      multicast(shared.stages.inputs[at.stage],
+                input + tiled(item.first_row, (begin + chunk) * CHUNK), INPUT_BYTES,
+                shared.full[at.stage]);
+    }
+  });
+}
+
+// What a warp multiplies by: a strip of its warpgroup's panel.
+template <class Format>
+struct OwnStrip : Strip<Format> {
+  static_assert(Format::LOW < 16,
+                "wgmma would read the registers that the next chunk is loaded to");
+
+  void load(const u8* stage) {
+    Strip<Format>::load(stage + warp() / 4 * LARGEST_PIECE + warp() % 4 * Strip<Format>::BYTES);
+  }
+};
+
+// Or one HALF of a strip of gates above the same half of their ups, so that a thread has both.
+template <int HALF>
+struct GatesAndUps {
+  Strip<FORMAT_0> gates;
+  Strip<FORMAT_1> ups;
+
+  void load(const u8* stage) {
+    gates.load(stage + warp() % 4 * gates.BYTES);
+    ups.load(stage + LARGEST_PIECE + warp() % 4 * ups.BYTES);
+  }
+  uint4 fragment(int step) const {
+    const int pair = 4 * step + HALF;
+    return {gates.weights(pair), ups.weights(pair), gates.weights(pair + 2), ups.weights(pair + 2)};
+  }
+};
+
+// Adds an item's chunks to `total`. Two steps are unpacked while the two before them are
+// multiplied, even across the end of a chunk or of a split.
+template <class Weights>
+void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (&total)[SUMS]) {
+  float split_sums[SUMS];
+  auto& sums = SPLITS > 1 ? split_sums : total;
+  auto add_split = [&] {
+    wgmma_wait<0>();
+    pin(sums);
+#pragma unroll
+    for (int i = 0; SPLITS > 1 && i < SUMS; ++i) total[i] += sums[i];
+  };
+  Weights weights;
+  auto load = [&] {
+    shared.full[at.stage].wait(at.parity);
+    weights.load(shared.stages.weights[at.stage][0]);
+  };
+  const ClusterArrival empty(shared.empty);
+  auto before = [](int stage) { return (stage ? stage : STAGES) - 1; };
+
+  load();
+  pin(total);
+  // Without this fence ptxas counts what set `total` as part of the loop, and serializes wgmma.
+  wgmma_begin();
+  const int begin = part_chunk(item.begin), end = part_chunk(item.end);
+  int chunk = begin, split = item.begin;
+#pragma unroll 1
+  do {
+    const bool new_split = SPLITS > 1 && chunk == part_chunk(split);
+    const int stage = at.stage;
+    at.advance();
+    const u64 descriptor =
+        swizzled_operand(shared_address(shared.stages.inputs[stage]), 8 * CHUNK * sizeof(half));
+#pragma unroll
+    for (int step = 0; step < STEPS; step += 2) {
+      uint4 a[] = {weights.fragment(step), weights.fragment(step + 1)};
+      // This keeps the unpacking ahead of the waits below.
+      for (uint4& f : a) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w));
+      if (step + 2 == STEPS && chunk + 1 < end) load();
+      if (step == 0 && new_split) {
+        if (chunk > begin) add_split();
+        ++split;
+      }
+      wgmma_begin();
+#pragma unroll
+      for (int j = step; j < step + 2; ++j)
+        wgmma<TOKENS>(sums, a[j - step], descriptor + j / 4 * 64 + j % 4 * 2, j || !new_split);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (step == 0) empty.arrive(before(stage), chunk > begin);
+    }
+  } while (++chunk < end);
+  add_split();
+  empty.arrive(before(at.stage));
+}
+
+#ifdef EPILOGUE_GATED
+inline void finish_gated(const Shared& shared, const Epilogue& epilogue, const Item& item,
+                         const float (&total)[SUMS]) {
+  const int column = item.tile * PANEL_ROWS + warp() % 4 * 16 + warp() / 4 * 8 + lane() % 4 * 2;
+  half* out = epilogue.out + tiled(item.first_row + lane() / 4, column);
+#pragma unroll
+  for (int i = 0; i < SUMS; i += 4) {
+    auto value = [&](int i) {
+      const float factor = shared.rows[token_of(i)].factor;
+      return ACTIVATION(total[i] * factor, total[i + 2] * factor, 1 / HEADROOM);
+    };
+    // Two tokens of one output become two outputs of one token.
+    half2 pair = to_half2(value(i), value(i + 1));
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    if (2 * i + lane() / 4 < item.tokens) store(out + tiled(2 * i, 0), pair);
+  }
+}
+#endif
+
+template <int ROUNDS, int APART>
+void finish_rows(Shared& shared, const Epilogue& epilogue, Item item, int own, auto ready) {
+  finish<ROUNDS, 2, APART>(
+      epilogue, item.tile, item.first_row, item.tokens, own, [&](int i) { return shared.rows[i]; },
+      ready, [&](int i) { return load<float4>(&shared.totals[i][4 * lane()]); });
+}
+
+// The sums of a tile that changes hands go from each thread to its like in the next cluster.
+inline float* place_of(float* handed, int block) {
+  return handed + (block * CONSUMERS * SUMS + threadIdx.x * 4);
+}
+inline void leave_sums(float* handed, const float (&total)[SUMS]) {
+#pragma unroll
+  for (int i = 0; i < SUMS; i += 4)
+    post_sums(place_of(handed, blockIdx.x) + i * CONSUMERS,
+              float4{total[i], total[i + 1], total[i + 2], total[i + 3]});
+}
+inline void take_sums(float* handed, float (&total)[SUMS]) {
+  Expected<SUMS / 4, 4 * CONSUMERS> expected{place_of(handed, blockIdx.x - CLUSTER)};
+  expected.look();
+  expected.take([&](int i, float4 v) {
+    total[4 * i] = v.x, total[4 * i + 1] = v.y, total[4 * i + 2] = v.z, total[4 * i + 3] = v.w;
+  });
+}
+
+inline void consume(Shared& shared, int rows, float* handed, const Epilogue& epilogue) {
+  Cursor<STAGES> at;
+  int parity = 0;
+  const int group = uniform_warp() / 4;
+  each_item(rows, [&](Item item) {
+    float total[SUMS] = {};
+    if (item.begin) take_sums(handed, total);
+#ifdef EPILOGUE_GATED
+    if (group) multiply_item<GatesAndUps<1>>(shared, at, item, total);
+    else multiply_item<GatesAndUps<0>>(shared, at, item, total);
+#else
+    with_format(Panel(item.tile, group).matrix, [&]<class Format>(Format) {
+      multiply_item<OwnStrip<Format>>(shared, at, item, total);
+    });
+#endif
+    if (item.end < PARTS) leave_sums(handed, total);
+    if (!item.tokens) return;
+    shared.described.wait(parity);
+#ifdef EPILOGUE_GATED
+    finish_gated(shared, epilogue, item, total);
+    shared.summed.arrive();
+#else
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) shared.totals[token_of(i)][output_of(i)] = total[i];
+    shared.summed.arrive();
+    if (item.last)  // Nothing is left to overlap, and eight warps are quicker than three.
+      finish_rows<TOKENS / WARPS, WARPS>(shared, epilogue, item, uniform_warp(),
+                                         [&] { shared.summed.wait(parity); });
+#endif
+    parity ^= 1;
+  });
+}
+
+inline void finish_items(Shared& shared, const Step* step, const Epilogue& epilogue, int finisher) {
+  constexpr int ROUNDS = 8;
+  int parity = 0;
+  each_item(Epilogue::rows(step), [&](Item item) {
+    if (!item.tokens) return;
+    sync_threads<32 * FINISHERS>();  // the last tile's rows have been read
+#pragma unroll 1
+    for (int i = 32 * finisher + lane(); i < item.tokens; i += 32 * FINISHERS)
+      shared.rows[i] = epilogue.describe(step, item.first_row + i);
+    shared.described.arrive();
+    if (item.last) return;
+    shared.summed.wait(parity);
+    parity ^= 1;
+#pragma unroll 1
+    for (int own = finisher; !Epilogue::GATED && own < item.tokens; own += ROUNDS * FINISHERS)
+      finish_rows<ROUNDS, FINISHERS>(shared, epilogue, item, own, [] {});
+  });
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CONSUMERS + 128, 1)
+    matmul_persistent(const Step* step, const half* input, Matrices matrices, float* handed,
+                      Epilogue epilogue) {
+  extern __shared__ __align__(1024) u8 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(COPIERS);
+    shared.empty[threadIdx.x].init(WARPS * CLUSTER);
+    if (threadIdx.x == 0) shared.described.init(32 * FINISHERS), shared.summed.init(CONSUMERS);
+    publish_shared();
+  }
+  const int rows = Epilogue::rows(step);
+  enter_cluster();
+
+  if (const int role = uniform_warp() - WARPS; role >= 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Epilogue::GATED ? 72 : 88));
+    if (role < FINISHERS) {
+      wait_for_previous_kernel();
+      finish_items(shared, step, epilogue, role);
+    } else if (is_copier()) {
+      produce(shared, rows, input, matrices);
+    }
+    leave_cluster();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Epilogue::GATED ? 216 : 208));
+    wait_for_previous_kernel();
+    consume(shared, rows, handed, epilogue);
+    leave_cluster();
+  }
+}
