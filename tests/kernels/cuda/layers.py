@@ -52,6 +52,7 @@ def _blocks(kind):
 
 
 def random_matrix(kind, rows, columns, random):
+    assert columns % gguf.GGML_QUANT_SIZES[kind][0] == 0, "no file has a row of part of a block"
     pool = _blocks(kind)
     count = rows * columns * len(pool) // _POOL_WEIGHTS
     data = pool[random.integers(0, len(pool), count)].reshape(rows, -1)
@@ -90,7 +91,7 @@ SHAPES = {
     "qwen35": Shape(512, 512, 6, 1, 256, extras=True, attention=("gate",)),
     "gpt-oss": Shape(512, 512, 24, 3, 64, window=128, attention=("sinks", "gate")),
     "small-normed": Shape(256, 256, 6, 3, 32, extras=True, attention=(*_GEMMA4, "sinks")),
-    "odd-normed": Shape(256, 256, 3, 3, 80, extras=True, attention=(*_GEMMA4, "gate")),
+    "odd-normed": Shape(256, 256, 6, 3, 80, extras=True, attention=(*_GEMMA4, "gate")),
     "gemma4": Shape(512, 512, 16, 2, 512, extras=True, attention=_GEMMA4),
     "q8_0-cache-gemma4": Shape(512, 512, 16, 1, 512, extras=True, kv_type="q8_0"),
     "1b": Shape(2048, 8192, 32, 8, 64, tokens=20000),
