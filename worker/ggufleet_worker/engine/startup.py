@@ -86,7 +86,7 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             instance=secrets.token_hex(16),
             arithmetic=_arithmetic(backend.description, settings),
             capabilities=_capabilities(layout, settings),
-            max_run_ahead=cache.max_run_ahead,
+            max_run_ahead=cache.max_run_ahead or 0,
         )
         log.info(
             "loaded %s on %s, with a context of %d and a KV cache of %d tokens: %s",
