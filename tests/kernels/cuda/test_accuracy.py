@@ -62,6 +62,7 @@ def test_the_real_model_is_close_to_float32(cuda, smollm2):
     check_text(cuda, smollm2, 512)
 
 
+@pytest.mark.timeout(900)  # the oracle decodes every expert in NumPy
 @pytest.mark.parametrize("shape", ["8b", "qwen35-27b", "qwen35moe-35b"])
 def test_four_layers_of_a_large_model_are_close_to_float32(cuda, shape, tmp_path):
     check_text(cuda, four_layers(shape, tmp_path), 384)
