@@ -22,7 +22,7 @@ def mix(graph: GraphBuilder, x: Value, experts: Experts, next_norm: Norm, scale:
     results = _run_experts(graph, x, x, experts)
     new, residual = graph.residual(next_norm, x)
     tiles = ceil_div(x.columns, TILE)
-    defines = graph.finishing(Value(results, x.columns, scale), "RESIDUAL", _slots(experts), tiles)
+    defines = graph.finishing(Value(results, x.columns, scale), "RESIDUAL", _routes(experts), tiles)
     kernel = Kernel.of("combine", BIASED=False, OUTPUT_SCALE=1.0, **defines)
     grid = 1, ceil_div(graph.rows, 16), tiles
     graph.launch("experts' sum", kernel, grid, 256, (results, x.stats, *residual, None))
@@ -51,7 +51,7 @@ def mix_beside(
     new, residual = graph.residual(next_norm, x)
     kernel = Kernel.of(
         "add_branches",
-        SLOTS=_slots(block.experts),
+        ROUTES=_routes(block.experts),
         DENSE_EPSILON=block.dense_norm.epsilon,
         MIXTURE_EPSILON=block.mixture_norm.epsilon,
         EPSILON=block.post_norm.epsilon,
@@ -66,30 +66,30 @@ def mix_beside(
 
 
 def _run_experts(graph: GraphBuilder, router_input: Value, x: Value, experts: Experts) -> Buffer:
-    """Returns [row, slot, output], each slot's weighted result in floats."""
-    storage, slots = graph.storage, _slots(experts)
-    if slots > _WARP:
+    """Returns [row, route, output], each route's weighted result in floats."""
+    storage, routes = graph.storage, _routes(experts)
+    if routes > _WARP:
         raise DeviceError(
-            f"this model runs {slots} experts for each token; the CUDA kernels take up to {_WARP}; "
+            f"this model runs {routes} experts for each token; the CUDA kernels take up to {_WARP}; "
             "use --device cpu"
         )
-    tokens = _batch_tokens(graph, experts)
+    tokens = _bucket_tokens(graph, experts)
     routing = {
         "EXPERTS": experts.count,
         "USED": experts.used,
-        "SLOTS": slots,
+        "ROUTES": routes,
         "TOKENS": tokens,
-        "BATCHES": _most_batches(graph.rows, tokens, experts),
+        "BUCKETS": _most_buckets(graph.rows, tokens, experts),
     }
-    batches = storage.scratch("batches", routing["BATCHES"] * (1 + tokens) * _MEMBER_BYTES)
-    _route(graph, router_input, x, experts, routing, batches)
+    buckets = storage.scratch("buckets", routing["BUCKETS"] * (1 + tokens) * _MEMBER_BYTES)
+    _route(graph, router_input, x, experts, routing, buckets)
 
     widths = _hidden_widths(experts)
-    each_row = slots * round_up(max(widths), CHUNK) * 2
-    hidden = storage.scratch(f"experts' hidden {slots} {widths}", storage.rows * each_row)
-    results = graph.partials(graph.rows, slots, ceil_div(x.columns, TILE))
-    _multiply(graph, experts, routing, (batches, x.buffer, hidden), down=False)
-    _multiply(graph, experts, routing, (batches, hidden, results), down=True)
+    each_row = routes * round_up(max(widths), CHUNK) * 2
+    hidden = storage.scratch(f"experts' hidden {routes} {widths}", storage.rows * each_row)
+    results = graph.partials(graph.rows, routes, ceil_div(x.columns, TILE))
+    _multiply(graph, experts, routing, (buckets, x.buffer, hidden), down=False)
+    _multiply(graph, experts, routing, (buckets, hidden, results), down=True)
     return results
 
 
@@ -99,7 +99,7 @@ def _route(
     x: Value,
     experts: Experts,
     routing: dict[str, int],
-    batches: Buffer,
+    buckets: Buffer,
 ) -> None:
     storage, shared_router = graph.storage, experts.shared.router if experts.shared else None
     routers = [experts.router, *filter(None, [shared_router])]
@@ -123,8 +123,8 @@ def _route(
         **routing,
         **graph.activations,
     )
-    members = storage.scratch("members", graph.rows * routing["SLOTS"] * _MEMBER_BYTES)
-    arguments = logits, scales, x.stats, members, graph.counters(1), batches
+    members = storage.scratch("members", graph.rows * routing["ROUTES"] * _MEMBER_BYTES)
+    arguments = logits, scales, x.stats, members, graph.counters(1), buckets
     graph.launch("route", kernel, (ceil_div(graph.rows, warps), 1, 1), _WARP * warps, arguments)
 
 
@@ -176,8 +176,8 @@ def _multiply(
         **routing,
         **graph.activations,
     )
-    batches, inputs, out = buffers
-    arguments = batches, inputs, *map(storage.matrix, matrices), *biases, out
+    buckets, inputs, out = buffers
+    arguments = buckets, inputs, *map(storage.matrix, matrices), *biases, out
     grid = resident * target.multiprocessors, 1, 1
     graph.launch(
         "experts' down" if down else "experts' gate_up", kernel, grid, threads, arguments, room
@@ -189,7 +189,7 @@ def _bias(graph: GraphBuilder, matrix: Matrix, values: Floats) -> Buffer:
     return graph.storage.constant("bias", matrix, lambda: np.pad(values, padding))
 
 
-def _slots(experts: Experts) -> int:
+def _routes(experts: Experts) -> int:
     return experts.used + bool(experts.shared)
 
 
@@ -197,14 +197,14 @@ def _hidden_widths(experts: Experts) -> tuple[int, int]:
     return experts.down.columns, experts.shared.down.columns if experts.shared else 0
 
 
-def _batch_tokens(graph: GraphBuilder, experts: Experts) -> int:
-    """Wide enough that few experts need a second batch, which unpacks their weights again."""
+def _bucket_tokens(graph: GraphBuilder, experts: Experts) -> int:
+    """Wide enough that few experts need a second bucket, which unpacks their weights again."""
     mean = graph.rows * experts.used / experts.count
     wanted = min(math.ceil(mean + 3 * math.sqrt(mean)), graph.rows)
     return min(max(8, 1 << (wanted - 1).bit_length()), 128 if graph.target.hopper else 64)
 
 
-def _most_batches(rows: int, tokens: int, experts: Experts) -> int:
+def _most_buckets(rows: int, tokens: int, experts: Experts) -> int:
     chosen = rows * experts.used
     started = min(experts.count, chosen)
     return started + (chosen - started) // tokens + bool(experts.shared) * ceil_div(rows, tokens)

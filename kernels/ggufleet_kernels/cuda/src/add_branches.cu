@@ -1,7 +1,7 @@
 // Joins a dense block and the experts beside it, as ggufleet_kernels.weights.ParallelExperts says,
 // and adds them to the residual stream. Memory bounds it.
 //
-// Defines: SLOTS, DENSE_EPSILON, MIXTURE_EPSILON, EPSILON, OUTPUT_SCALE, and those of
+// Defines: ROUTES, DENSE_EPSILON, MIXTURE_EPSILON, EPSILON, OUTPUT_SCALE, and those of
 // activations.cuh
 #include "rows.cuh"
 #include "step.cuh"
@@ -14,9 +14,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_previous_kernel();
   if (blockIdx.x >= step->rows) return;
 
-  Row row(dense), mixture(experts, blockIdx.x * SLOTS);
+  Row row(dense), mixture(experts, blockIdx.x * ROUTES);
 #pragma unroll
-  for (int slot = 1; slot < SLOTS; ++slot) mixture.add(Row(experts, blockIdx.x * SLOTS + slot));
+  for (int route = 1; route < ROUTES; ++route)
+    mixture.add(Row(experts, blockIdx.x * ROUTES + route));
   row.normalize(dense_gain, DENSE_EPSILON);
   mixture.normalize(mixture_gain, MIXTURE_EPSILON);
   row.add(mixture);

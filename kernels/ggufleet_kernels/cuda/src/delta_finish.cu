@@ -7,7 +7,7 @@
 constexpr int BLOCK = 256, BATCH = 4;
 
 extern "C" __global__ void __launch_bounds__(BLOCK, 4)
-    delta_finish(const Step* step, Layer layer, const float* results) {
+    delta_finish(const Step* step, DeltaNet layer, const float* results) {
   let_next_kernel_start();
   const float4 gain = layer.read_gain();
   wait_for_previous_kernel();

@@ -18,7 +18,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "delta_net.py and delta_long.cu di
 inline void hand_over() { asm volatile("bar.sync 0;" ::: "memory"); }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    delta_long(const Step* step, Layer layer, float* results) {
+    delta_long(const Step* step, DeltaNet layer, float* results) {
   extern __shared__ __align__(16) u8 memory[];
   auto& [convolution, tokens] = *reinterpret_cast<Shared*>(memory);
   const bool convolves = uniform_warp() < CONVOLVERS / 32;

@@ -31,7 +31,7 @@ struct Slot {
 };
 static_assert(sizeof(Slot) == SLOT_BYTES, "delta_net.py and delta_rule.cuh disagree");
 
-struct Layer {
+struct DeltaNet {
   const half* projections;
   Slot* slots;
   const float* conv;   // [tap][channel]
@@ -99,7 +99,7 @@ struct Convolution {
     return (i == TOKEN_SIZE ? BETA_BEGIN : ALPHA_BEGIN) + head / 8 * 8;
   }
 
-  void fetch_weights(const Layer& layer, int head, int first_column) {
+  void fetch_weights(const DeltaNet& layer, int head, int first_column) {
 #pragma unroll 1
     for (int i = 4 * threadIdx.x; i < TAPS * TOKEN_SIZE; i += 4 * TEAM)
       copy_16_async(
@@ -108,7 +108,7 @@ struct Convolution {
   }
 
   // Starts copying the inputs for positions `first` to `end`. Those before the sequence are zeros.
-  void fetch(const Layer& layer, const RecurrentRun& run, int head, int first_column, int first,
+  void fetch(const DeltaNet& layer, const RecurrentRun& run, int head, int first_column, int first,
              int end) {
 #pragma unroll 1
     for (int t = uniform_warp(); t < HISTORY + end - first; t += WARPS) {
@@ -146,7 +146,8 @@ struct Convolution {
         x[part] = silu(x[part]);
       }
       // The first half of the warp adds up q's squares, and the second k's.
-      const float q = sum(x[0] * x[0]) * Layer::in_head(), k = sum(x[1] * x[1]) * Layer::in_head();
+      const float q = sum(x[0] * x[0]) * DeltaNet::in_head(),
+                  k = sum(x[1] * x[1]) * DeltaNet::in_head();
       const bool upper = lane() & 16;
       const float half_sum = (upper ? k : q) + __shfl_xor_sync(ALL_LANES, upper ? q : k, 16);
       const float own = fast_inverse_root(warp_reduce<16>(half_sum, Add()) + 1e-6f);
@@ -175,14 +176,14 @@ struct State {
   static constexpr int RESULT_LANES = LANES / LANE_COLUMNS;
   static int result_column() { return column() + lane() / 4 / RESULT_LANES; }
 
-  State(const Layer& layer, const RecurrentRun& run, int head, int first_column)
+  State(const DeltaNet& layer, const RecurrentRun& run, int head, int first_column)
       : offset((head * HEAD_SIZE + first_column + column()) * HEAD_SIZE) {
     each(layer, run.source, [&](float4& own, float4* stored) {
       own = run.source == run.NO_SLOT ? float4{} : __ldcs(stored);
     });
   }
 
-  void each(const Layer& layer, int slot, auto f) {
+  void each(const DeltaNet& layer, int slot, auto f) {
     float* corner = layer.slots[slot].state[0][0] + offset;
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; ++c)
@@ -246,7 +247,7 @@ struct State {
   // Goes through the tokens of positions `from` to `to`, and writes the state wherever the run
   // wants it kept. The results of the run's rows go to `results`, STRIDE apart.
   template <int STRIDE, int AT_ONCE>
-  void advance(const Layer& layer, const RecurrentRun& run, const Token* token, int from, int to,
+  void advance(const DeltaNet& layer, const RecurrentRun& run, const Token* token, int from, int to,
                float* results) {
     const int start = run.start, settle = run.settle;
     results += result_column();
@@ -271,10 +272,10 @@ struct State {
   }
 
   // A run that settles where it begins has to copy its state, if that is in another slot.
-  void begin(const Layer& layer, const RecurrentRun& run) {
+  void begin(const DeltaNet& layer, const RecurrentRun& run) {
     if (run.settle == run.position && run.slot != run.source) save(layer, run.slot);
   }
-  void save(const Layer& layer, int slot) {
+  void save(const DeltaNet& layer, int slot) {
     each(layer, slot, [](float4 own, float4* stored) { __stcs(stored, own); });
   }
 };

@@ -11,7 +11,7 @@ constexpr int THREADS = STATE_THREADS, WARPS = THREADS / 32, LENGTH = RING - HIS
 constexpr int PIECES = ceil_div(GATE_BEGIN / 8, HEADS);  // of a ring's row, that one head keeps
 static_assert(COLUMNS == HEAD_SIZE);
 
-inline void prefetch(const Step* step, const Layer& layer, int unit) {
+inline void prefetch(const Step* step, const DeltaNet& layer, int unit) {
   if (unit >= step->sequences * HEADS) return;
   const int source = step->run(unit / HEADS).source, head = unit % HEADS;
   if (source == RecurrentRun::NO_SLOT) return;
@@ -28,7 +28,7 @@ inline void prefetch(const Step* step, const Layer& layer, int unit) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    delta_short(const Step* step, Layer layer) {
+    delta_short(const Step* step, DeltaNet layer) {
   __shared__ Convolution<LENGTH, THREADS> convolution;
   __shared__ Token tokens[LENGTH];
   __shared__ __align__(16) float results[LENGTH][HEAD_SIZE], gain[128];

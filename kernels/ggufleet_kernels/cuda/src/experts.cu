@@ -1,8 +1,8 @@
 // The grouped matmul of a mixture of experts: gate and up with their activation, or else DOWN.
 //
-// An item of work is one batch of route.cu's times two panels of its expert: 64 gates and their
+// An item of work is one bucket of route.cu's times two panels of its expert: 64 gates and their
 // ups, or 128 outputs of down. Items are short, so a block takes many, and its producers run on
-// into the next while the consumers finish the last. They gather a batch's rows on the way.
+// into the next while the consumers finish the last. They gather a bucket's rows on the way.
 //
 // Each output is summed from left to right by the loop of the dense matmuls, whatever the batch.
 // Down leaves each of a row's experts' weighted results apart, for combine.cu to add in order.
@@ -32,11 +32,11 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES, "experts.py and experts.cu disagree");
 
 struct Item {
-  const Batch* batch;
+  const Bucket* bucket;
   int expert, count, part;
 
-  Item(const Batch* batches, int index) : batch(batches + index / PARTS), part(index % PARTS) {
-    const int2 head = index < BATCHES * PARTS ? load_fresh<int2>(batch) : int2{};
+  Item(const Bucket* buckets, int index) : bucket(buckets + index / PARTS), part(index % PARTS) {
+    const int2 head = index < BUCKETS * PARTS ? load_fresh<int2>(bucket) : int2{};
     expert = head.x, count = head.y;
   }
   bool shared() const { return SHARED_HIDDEN && expert == EXPERTS; }
@@ -52,23 +52,23 @@ struct Item {
 };
 
 // Calls f(item) for each of this block's, with the next one's loads under way.
-inline void each_item(const Batch* batches, auto f) {
+inline void each_item(const Bucket* buckets, auto f) {
   int index = blockIdx.x;
-  for (Item item(batches, index); item.count;) {
-    const Item next(batches, index += gridDim.x);
+  for (Item item(buckets, index); item.count;) {
+    const Item next(buckets, index += gridDim.x);
     if (item.real()) f(item);
     item = next;
   }
 }
 
 // Sixteen threads copy a row's chunk.
-inline void produce(Shared& shared, const Batch* batches, const half* input, Matrices matrices) {
+inline void produce(Shared& shared, const Bucket* buckets, const half* input, Matrices matrices) {
   constexpr int APART = GATHERERS / 16, ROWS = ceil_div(TOKENS, APART);
   const int first = (threadIdx.x - CONSUMERS) / 16, column = threadIdx.x % 16 * 8;
   const bool copies_weights = !HOPPER || (uniform_warp() == CONSUMERS / 32 && is_copier());
   bool first_item = true;
   Cursor<STAGES> at;
-  each_item(batches, [&](const Item& item) {
+  each_item(buckets, [&](const Item& item) {
     const int chunks = item.chunks();
     const int bytes[] = {piece_bytes(item.matrix(0)), piece_bytes(item.matrix(1))};
     const u8* weights[] = {find_piece(matrices, item.matrix(0), u64(item.panel(0)) * chunks),
@@ -86,7 +86,7 @@ inline void produce(Shared& shared, const Batch* batches, const half* input, Mat
     int indices[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
-      indices[i] = load_fresh<int>(&item.batch->members[min(first + i * APART, TOKENS - 1)].index);
+      indices[i] = load_fresh<int>(&item.bucket->members[min(first + i * APART, TOKENS - 1)].index);
 
     // The first weights are on their way before the rows are known, or even computed.
     const int ahead = first_item ? min(STAGES, chunks) : 0;
@@ -97,7 +97,8 @@ inline void produce(Shared& shared, const Batch* batches, const half* input, Mat
     u32 offsets[ROWS];
 #pragma unroll
     for (int i = 0; i < ROWS; ++i)
-      offsets[i] = DOWN ? indices[i] * HIDDEN_ROW + column : tiled(u32(indices[i]) / SLOTS, column);
+      offsets[i] =
+          DOWN ? indices[i] * HIDDEN_ROW + column : tiled(u32(indices[i]) / ROUTES, column);
 
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk, at.advance()) {
@@ -130,16 +131,16 @@ struct Biases {
   }
 };
 
-inline void consume(Shared& shared, const Batch* batches, Biases biases, void* out) {
+inline void consume(Shared& shared, const Bucket* buckets, Biases biases, void* out) {
   const int group = uniform_warp() / 4;
   Reader at;
-  each_item(batches, [&](const Item& item) {
-    // The lanes of a warp hold the batch's members between them.
+  each_item(buckets, [&](const Item& item) {
+    // The lanes of a warp hold the bucket's members between them.
     int indices[ceil_div(TOKENS, 32)];
     float factors[ceil_div(TOKENS, 32)];
 #pragma unroll
     for (int i = 0; i < TOKENS; i += 32) {
-      const Member* member = item.batch->members + i + lane() % TOKENS;
+      const Member* member = item.bucket->members + i + lane() % TOKENS;
       indices[i / 32] = load_fresh<int>(&member->index);
       factors[i / 32] = load_fresh<float>(DOWN ? &member->weight : &member->norm_factor);
     }
@@ -192,7 +193,7 @@ inline void consume(Shared& shared, const Batch* batches, Biases biases, void* o
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    experts(const Step*, const Batch* batches, const half* input, Matrices matrices, Biases biases,
+    experts(const Step*, const Bucket* buckets, const half* input, Matrices matrices, Biases biases,
             void* out) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -202,8 +203,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     publish_shared();
   }
   __syncthreads();
-  // Down starts only after this wait in gate and up, so it may read the batches at once.
+  // Down starts only after this wait in gate and up, so it may read the buckets at once.
   if constexpr (!DOWN) wait_for_previous_kernel(), let_next_kernel_start();
-  if (uniform_warp() >= CONSUMERS / 32) produce(shared, batches, input, matrices);
-  else consume(shared, batches, biases, out);
+  if (uniform_warp() >= CONSUMERS / 32) produce(shared, buckets, input, matrices);
+  else consume(shared, buckets, biases, out);
 }

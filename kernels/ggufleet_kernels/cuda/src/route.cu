@@ -1,5 +1,5 @@
 // Chooses each row's experts, a warp to a row. The last block to finish then sorts them into
-// batches, so that the host reads nothing and a step stays one graph. Latency bounds it.
+// buckets, so that the host reads nothing and a step stays one graph. Latency bounds it.
 //
 // Defines: WARPS, ONE_BLOCK, SHARED_ROUTER (whether the shared expert has one), SCALED, EPSILON,
 // and those of routing.cuh and activations.cuh
@@ -18,7 +18,7 @@ inline u32 to_key(float logit) {
 }
 inline float from_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
-// Lane s returns the row's slot s.
+// Lane n returns the row's nth route.
 inline Member choose(int row, const float* logits, const float* scales, const RowStats& stats) {
   u32 keys[EACH];
 #pragma unroll
@@ -27,11 +27,11 @@ inline Member choose(int row, const float* logits, const float* scales, const Ro
     keys[i] = expert < EXPERTS ? to_key(load_fresh<float>(logits + expert)) : 0;
   }
   const float shared_weight = SHARED_ROUTER ? sigmoid(load_fresh<float>(logits + SHARED_LOGIT)) : 1;
-  Member member = {row * SLOTS + lane(), EXPERTS, stats.norm_factor(EPSILON)};
+  Member member = {row * ROUTES + lane(), EXPERTS, stats.norm_factor(EPSILON)};
 
   u32 own = 0;
 #pragma unroll
-  for (int slot = 0; slot < USED; ++slot) {
+  for (int nth = 0; nth < USED; ++nth) {
     u32 best = 0, lowest = ~0u;
 #pragma unroll
     for (const u32 key : keys) best = max(best, key);
@@ -41,7 +41,7 @@ inline Member choose(int row, const float* logits, const float* scales, const Ro
     lowest = __reduce_min_sync(ALL_LANES, lowest);
 #pragma unroll
     for (int i = 0; i < EACH; ++i) keys[i] = lowest == 32 * i + lane() ? 0 : keys[i];
-    if (lane() == slot) own = best, member.expert = lowest;
+    if (lane() == nth) own = best, member.expert = lowest;
   }
   const float top = from_key(__shfl_sync(ALL_LANES, own, 0));
   const float share = lane() < USED ? fast_exp2((from_key(own) - top) * LOG2_E) : 0;
@@ -51,9 +51,9 @@ inline Member choose(int row, const float* logits, const float* scales, const Ro
   return member;
 }
 
-// Writes the head of every batch, and turns each expert's count into its first place in them.
-// The shared expert's `first` batches come before all these.
-inline void lay_out(int (&counts)[EXPERTS], int first, Batch* batches) {
+// Writes the head of every bucket, and turns each expert's count into its first place in them.
+// The shared expert's `first` buckets come before all these.
+inline void lay_out(int (&counts)[EXPERTS], int first, Bucket* buckets) {
   int own[EACH], total = 0;
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
@@ -64,20 +64,20 @@ inline void lay_out(int (&counts)[EXPERTS], int first, Batch* batches) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2)
     if (const int before = __shfl_up_sync(ALL_LANES, end, step); lane() >= step) end += before;
-  int batch = first + end - total;
+  int bucket = first + end - total;
 #pragma unroll
   for (int i = 0; i < EACH; ++i) {
-    if (own[i]) counts[EACH * lane() + i] = batch * TOKENS;
+    if (own[i]) counts[EACH * lane() + i] = bucket * TOKENS;
     for (int left = own[i]; left > 0; left -= TOKENS)
-      store(batches + batch++, int2{EACH * lane() + i, min(left, TOKENS)});
+      store(buckets + bucket++, int2{EACH * lane() + i, min(left, TOKENS)});
   }
-  for (int i = __shfl_sync(ALL_LANES, batch, 31) + lane(); i < BATCHES; i += 32)
-    batches[i].count = 0;
+  for (int i = __shfl_sync(ALL_LANES, bucket, 31) + lane(); i < BUCKETS; i += 32)
+    buckets[i].count = 0;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     route(const Step* step, const float* logits, const float* scales, const RowStats* stats,
-          Member* members, u32* counter, Batch* batches) {
+          Member* members, u32* counter, Bucket* buckets) {
   __shared__ int counts[EXPERTS];
   const int rows = step->rows, row = blockIdx.x * WARPS + uniform_warp();
   for (int i = threadIdx.x; i < EXPERTS; i += THREADS) counts[i] = 0;
@@ -86,7 +86,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   wait_for_previous_kernel();
 
   Member member;
-  const bool chose = row < rows && lane() < SLOTS;
+  const bool chose = row < rows && lane() < ROUTES;
   if (row < rows) member = choose(row, logits + u64(row) * ROW_SIZE, scales, stats[row]);
   if constexpr (!ONE_BLOCK) {
     if (chose) members[member.index] = member;
@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       if (chose) f(member);
     } else {
 #pragma unroll 4
-      for (int i = threadIdx.x; i < rows * SLOTS; i += THREADS) {
+      for (int i = threadIdx.x; i < rows * ROUTES; i += THREADS) {
         store(&member, load_fresh<uint4>(members + i));
         f(member);
       }
@@ -108,13 +108,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     if (m.expert < EXPERTS) atomicAdd(counts + m.expert, 1);
   });
   __syncthreads();
-  const int shared_batches = SLOTS > USED ? ceil_div(rows, TOKENS) : 0;
-  for (int i = threadIdx.x; i < shared_batches; i += THREADS)
-    store(batches + i, int2{EXPERTS, min(rows - i * TOKENS, TOKENS)});
-  if (warp() == 0) lay_out(counts, shared_batches, batches);
+  const int shared_buckets = ROUTES > USED ? ceil_div(rows, TOKENS) : 0;
+  for (int i = threadIdx.x; i < shared_buckets; i += THREADS)
+    store(buckets + i, int2{EXPERTS, min(rows - i * TOKENS, TOKENS)});
+  if (warp() == 0) lay_out(counts, shared_buckets, buckets);
   __syncthreads();
   each_member([&](Member m) {
-    const int place = m.expert < EXPERTS ? atomicAdd(counts + m.expert, 1) : m.index / SLOTS;
-    batches[place / TOKENS].members[place % TOKENS] = m;
+    const int place = m.expert < EXPERTS ? atomicAdd(counts + m.expert, 1) : m.index / ROUTES;
+    buckets[place / TOKENS].members[place % TOKENS] = m;
   });
 }
