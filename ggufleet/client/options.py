@@ -185,6 +185,7 @@ def _request(kind: type[_Proto], given: dict[str, Any], **fields: Any) -> _Proto
     model = given.pop("model", None)
     if isinstance(stop := given.get("stop"), str):
         given["stop"] = [stop]
+    given |= {f"{name}_is_set": True for name in ("top_k", "min_p") if given.get(name) == 0}
     probabilities = given.pop("choice_probabilities", False)
     if probabilities and "choices" not in given:
         raise RequestError.about("choice_probabilities", "is true; it needs choices")

@@ -4,6 +4,8 @@ import json
 from urllib.request import urlopen
 
 from ggufleet import Client
+from ggufleet.client.options import chat_request
+from ggufleet.v1.inference_pb2 import ChatRequest
 from tests.cli.command import ggufleet, running
 
 RECOMMENDED = {"temperature": 0.6, "top_k": 2, "repetition_penalty": 1.5}
@@ -35,6 +37,15 @@ def test_a_server_that_opts_in_fills_what_a_request_leaves_out(served):
             url, payload = f"http://{http}/v1/chat/completions", json.dumps(body | options).encode()
             with urlopen(url, payload) as response:
                 assert json.load(response)["choices"][0]["message"]["content"] == expected
+
+
+def test_a_zero_is_told_from_no_value():
+    def flags(options):
+        return options.top_k_is_set, options.min_p_is_set
+
+    for given in ({}, {"top_k": 0}, {"min_p": 0}, {"top_k": None, "min_p": None}):
+        expected = given.get("top_k") == 0, given.get("min_p") == 0
+        assert flags(chat_request(ChatRequest, "Hi", given).options) == expected
 
 
 def test_run_puts_them_between_its_defaults_and_its_flags(served):

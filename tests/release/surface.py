@@ -72,19 +72,6 @@ def signature_facts(path, function):
 def proto_facts(file):
     if file.service:  # A caller in another language has copied only the files that it needed.
         yield f"{file.name} requires", list(file.dependency)
-    for message in file.message_type:
-        for f in message.field:
-            grouped = f.HasField("oneof_index") and not f.proto3_optional
-            group = message.oneof_decl[f.oneof_index].name if grouped else None
-            yield f"{message.name}.{f.name}", f"{f.number} {f.label} {f.type} {f.type_name} {group}"
-            yield f"{message.name}.{f.name} offers", ["presence"] * f.proto3_optional
-    for enum in [*file.enum_type, *(e for message in file.message_type for e in message.enum_type)]:
-        for value in enum.value:
-            yield f"{enum.name}.{value.name}", value.number
-    for service in file.service:
-        for rpc in service.method:
-            kinds = rpc.input_type, rpc.client_streaming, rpc.output_type, rpc.server_streaming
-            yield f"{file.package}.{service.name}/{rpc.name}", repr(kinds)
 
 
 def command_facts():

@@ -227,6 +227,7 @@ class Inference:
         defaulted = []
         if self._settings.sampling_defaults == "model":
             given = {field.name for field, _ in options.ListFields()}
+            given |= {name for name in ("top_k", "min_p") if f"{name}_is_set" in given}
             for field, value in text.tokenizer.vocabulary.sampling_defaults.ListFields():
                 if field.name not in given:
                     setattr(options, field.name, value)

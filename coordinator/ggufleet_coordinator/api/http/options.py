@@ -136,6 +136,8 @@ def generation_options(
         top_k=0 if body.top_k == -1 else body.top_k,
         top_p=body.top_p,
         min_p=body.min_p,
+        top_k_is_set=body.top_k is not None,
+        min_p_is_set=body.min_p is not None,
         repetition_penalty=penalty,
         frequency_penalty=body.frequency_penalty or 0,
         presence_penalty=body.presence_penalty or 0,
