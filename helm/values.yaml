@@ -76,9 +76,10 @@ worker:
     # The most sequences that a worker should have, on average.
     waiting: 4
     running: 128
-    # The most requests for each worker that should wait at the coordinators. 0 ignores them. With
-    # several pools it needs settings.name, by which it finds its model's queue.
-    queued: 4
+    # The most requests for each worker that should wait at the coordinators. 0 ignores them. The
+    # adapter must then serve that queue by service too, or the pool never shrinks. With several
+    # pools it needs settings.name, by which it finds its model's queue.
+    queued: 0
   resources:
     requests: {cpu: 2, memory: 4Gi}
   nodeSelector: {}

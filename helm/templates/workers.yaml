@@ -21,7 +21,6 @@ spec:
 {{- $flags := dict "device" ($own.gpu | ternary "cuda" "cpu") "worker-token-file" "/secrets/worker-token" }}
 {{- /* helm upgrade --reuse-values lacks the values that a chart has gained, so they have defaults here. */}}
 {{- $grace := dig "graceSeconds" 25 $own }}
-{{- $queued := dig "queued" 4 $own.autoscaling }}
 {{- $_ := set $flags "grace-seconds" $grace }}
 {{- if $.Values.tls.workerSecret }}
 {{- $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key" "tls-ca" "/tls/ca.crt") }}
@@ -138,9 +137,12 @@ spec:
         metric: {name: ggufleet_num_requests_{{ . }}}
         target: {type: AverageValue, averageValue: {{ get $own.autoscaling . | quote }}}
     {{- end }}
+    {{- with $own.autoscaling.queued }}
     {{- $model := get ($own.settings | default dict) "name" | toString }}
     {{- $selectable := regexMatch "^[A-Za-z0-9]([-\\w.]{0,61}[A-Za-z0-9])?$" $model }}
-    {{- if and $queued (or $selectable (le (len $.Values.pools) 1)) }}
+    {{- if and (not $selectable) (gt (len $.Values.pools) 1) }}
+    {{- fail (printf "pools.%s has autoscaling.queued, so it needs a settings.name that is a valid label value" $pool) }}
+    {{- end }}
     # A worker is given little more than it can run. The rest of the queue is at the coordinators.
     - type: Object
       object:
@@ -150,7 +152,7 @@ spec:
           {{- if $selectable }}
           selector: {matchLabels: {model_name: {{ quote $model }}}}
           {{- end }}
-        target: {type: AverageValue, averageValue: {{ quote $queued }}}
+        target: {type: AverageValue, averageValue: {{ quote . }}}
     {{- end }}
   behavior:
     scaleDown:

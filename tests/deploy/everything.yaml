@@ -36,7 +36,7 @@ pools:
     settings: {name: qwen, cuda-kernels: portable}
     env: [{name: HF_TOKEN, valueFrom: {secretKeyRef: {name: hub, key: token}}}]
     modelCache: {persistentVolumeClaim: {claimName: hub}}
-    autoscaling: {maxReplicas: 16}
+    autoscaling: {maxReplicas: 16, queued: 4}
   small:
     model: /models/small.gguf
     modelVolume: {persistentVolumeClaim: {claimName: models}}

@@ -261,6 +261,10 @@ def test_an_existing_secret_replaces_the_charts():
         ({"pools": {"a": {"settings": {"routing": "x"}}}}, 'pools.a.settings has "routing"'),
         ({"coordinator": {"settings": {"context": 9}}}, "no flag of `ggufleet coordinator`"),
         ({"coordinator": {"podLabels": {"app.kubernetes.io/name": "x"}}}, "app.kubernetes.io/name"),
+        (
+            {"pools": {"a": {"autoscaling": {"enabled": True, "queued": 4}}, "b": {}}},
+            "pools.a has autoscaling.queued, so it needs a settings.name",
+        ),
         ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs must name a Gateway"),
         (
             {

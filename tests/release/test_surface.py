@@ -4,6 +4,8 @@ import ast
 import json
 import re
 import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -58,7 +60,7 @@ def facts(release, today):
     return [json.loads(tree.python(probe, input=json.dumps(names))) for tree in (release, today)]
 
 
-def test_names_signatures_flags_and_protos(facts):
+def test_names_signatures_and_flags(facts):
     assert broken(*facts) == {}
 
 
@@ -70,12 +72,34 @@ def test_names_signatures_flags_and_protos(facts):
         "ggufleet.asking:Options offers",
         "ggufleet_worker.settings:WorkerSettings.__init__(3)",
         "ggufleet serve --port",
-        "GenerationOptions.top_k",
+        "ggufleet/v1/inference.proto requires",
     ],
 )
 def test_a_break_of_each_kind_would_be_seen(facts, key):
     old, _ = facts
     assert list(broken(old, {k: v for k, v in old.items() if k != key})) == [key]
+
+
+def test_a_changed_default_a_lost_option_and_a_new_requirement_would_be_seen():
+    old = {"f(a=)": "1", "f offers": ["a", "b"], "f requires": ["b"]}
+    new = {"f(a=)": "2", "f offers": ["a"], "f requires": ["a", "b"]}
+    assert broken(old, new).keys() == old.keys()
+
+
+def test_code_generated_from_the_protos_keeps_its_types(release, today, tmp_path):
+    """buf.yaml names FILE, the strictest rules. They also refuse what is the same on the wire."""
+
+    def breaking(protos):
+        buf = Path(sysconfig.get_path("scripts"), "buf")
+        command = [buf, "breaking", protos, "--against", release.root / "protos"]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    done = breaking(today.root / "protos")
+    assert done.returncode == 0, done.stdout + done.stderr
+    copy = shutil.copytree(today.root / "protos", tmp_path / "protos")
+    path = copy / "ggufleet/v1/inference.proto"
+    path.write_text(path.read_text().replace("  int32 top_k", "  optional int32 top_k"))
+    assert '"top_k"' in breaking(copy).stdout
 
 
 def test_old_paths_load_nothing_until_used_and_give_todays_objects(today):
@@ -126,13 +150,16 @@ def test_chart_values_keep_their_defaults(release, today):
     assert broken(old, new) == {}
 
 
-def test_the_chart_takes_the_releases_values_and_keeps_its_selectors(release):
+def test_the_chart_takes_the_releases_values_and_keeps_its_selectors_and_autoscalers(release):
     """Kubernetes refuses an upgrade that changes a Deployment's selector."""
     values = "--values", release.root / "tests/deploy/everything.yaml"
     old, new = render(*values, chart=release.root / "helm"), render(*values)
     assert old.keys() <= new.keys()
     for key, each in old.items():
         assert each.get("spec", {}).get("selector") == new[key].get("spec", {}).get("selector")
+    autoscalers = [key for key, each in old.items() if each["kind"] == "HorizontalPodAutoscaler"]
+    assert autoscalers
+    assert [new[key]["spec"] for key in autoscalers] == [old[key]["spec"] for key in autoscalers]
 
 
 def test_the_chart_renders_with_only_the_releases_defaults(release, today, tmp_path):
