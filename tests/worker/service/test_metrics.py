@@ -21,6 +21,7 @@ from tests.worker.peer import prompt
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000001"
 OWN = {"weights": 5000, "kv_cache": 60000, "workspace": 700}
+DENSE = OWN | {"recurrent_state": 0}
 
 
 def test_steps_are_counted(worker, peer, faulty_model):
@@ -110,15 +111,15 @@ def test_sensors_are_read_at_each_scrape(scrape_with, prefix):
     nvml = Nvml(prefix)
     scrape = scrape_with(nvml)
     readings = {"utilization_ratio": 0.87, "power_watts": 350.5, "temperature_celsius": 61}
-    assert scrape() == OWN | readings | {"other": 1800, "reserved": 500, "free": 13000}
+    assert scrape() == DENSE | readings | {"other": 1800, "reserved": 500, "free": 13000}
     lacking = (
         f"nvmlDeviceGet{each}" for each in ("UtilizationRates", "PowerUsage", "TemperatureV")
     )
     nvml.free, nvml.failures = 3000, dict.fromkeys(lacking, pynvml.NVML_ERROR_NOT_SUPPORTED)
-    assert scrape() == OWN | {"other": 11800, "reserved": 500, "free": 3000}
+    assert scrape() == DENSE | {"other": 11800, "reserved": 500, "free": 3000}
     assert sum(scrape().values()) == 81000
     nvml.failures = {"nvmlDeviceGetMemoryInfo_v2": pynvml.NVML_ERROR_GPU_IS_LOST}
-    assert scrape() == OWN | readings
+    assert scrape() == DENSE | readings
 
 
 @pytest.mark.parametrize("lack", ["nvidia-ml-py", "Driver Not Loaded", "Not Found"])
@@ -129,7 +130,7 @@ def test_without_nvml_its_readings_are_absent(scrape_with, caplog, monkeypatch, 
     if lack == "nvidia-ml-py":
         monkeypatch.setitem(sys.modules, "pynvml", None)
         monkeypatch.delitem(sys.modules, "ggufleet_kernels.cuda.nvml", raising=False)
-    assert scrape_with(nvml)() == OWN
+    assert scrape_with(nvml)() == DENSE
     assert lack in caplog.text
 
 

@@ -52,8 +52,10 @@ class EngineMetrics(Collector):
                 gauge.add_metric([model], level)
                 yield gauge
 
+        # Every model has the same series, so that one query suits a fleet of several kinds.
+        memory = {"recurrent_state": 0} | engine.sensors.memory()
         for name, label, levels, meaning in (
-            ("device_memory_bytes", "purpose", engine.sensors.memory(), "The device's memory."),
+            ("device_memory_bytes", "purpose", memory, "The device's memory."),
             ("load_seconds", "stage", engine.load_seconds, "Time spent loading the model."),
         ):
             gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name", label])
