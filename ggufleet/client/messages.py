@@ -70,7 +70,7 @@ def _text(content: object, path: str) -> object:
     texts = []
     for index, part in enumerate(content):
         match _plain(part):
-            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 texts.append(text)
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)

@@ -58,7 +58,7 @@ class _Resuming:
     def __init__(
         self, send: Send, attempts: Attempts, memory: StreamProgress, choices: int
     ) -> None:
-        self._send, self._attempts, self._memory = send, attempts, memory
+        self._send, self._attempts, self._progress = send, attempts, memory
         self.choices = self._unfinished = choices
         self.request_id = attempts.request_id
         self._call = attempts.send(send)
@@ -72,12 +72,12 @@ class _Resuming:
             self._cancelled = True
             self._call.cancel()
 
-    def _news(self, piece: api.Reply) -> api.Reply | None:
-        news = self._memory.news(piece)
-        if news is not None:
+    def _undelivered(self, piece: api.Reply) -> api.Reply | None:
+        fresh = self._progress.news(piece)
+        if fresh is not None:
             self._attempts.note_answer()
-            self._unfinished -= news.HasField("finish")
-        return news
+            self._unfinished -= fresh.HasField("finish")
+        return fresh
 
     def _pause(self, failure: grpc.RpcError | asyncio.CancelledError) -> float | None:
         """The seconds until the next attempt, or None if the stream is over."""
@@ -88,7 +88,7 @@ class _Resuming:
     def _retry(self) -> None:
         with self._changing:
             if not self._cancelled:
-                self._memory.rewind()
+                self._progress.rewind()
                 self._call = self._attempts.send(self._send)
 
 
@@ -99,8 +99,8 @@ class ResumingCall(_Resuming):
             try:
                 try:
                     for response in self._call:
-                        if (news := self._news(response.reply)) is not None:
-                            yield news
+                        if (fresh := self._undelivered(response.reply)) is not None:
+                            yield fresh
                     return
                 except grpc.RpcError as failure:
                     if (seconds := self._pause(failure)) is None:
@@ -119,8 +119,8 @@ class AsyncResumingCall(_Resuming):
             try:
                 try:
                     while (response := await self._call.read()) is not grpc.aio.EOF:
-                        if (news := self._news(response.reply)) is not None:
-                            return news
+                        if (fresh := self._undelivered(response.reply)) is not None:
+                            return fresh
                     return None
                 except (grpc.RpcError, asyncio.CancelledError) as failure:
                     if isinstance(failure, asyncio.CancelledError) and task_is_cancelled():

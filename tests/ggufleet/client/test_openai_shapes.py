@@ -77,7 +77,7 @@ def test_a_chats_own_options_reach_their_fields():
     ("message", "options", "field"),
     [
         ({"content": [{"type": "image_url", "image_url": {}}]}, {}, "messages[0].content[0]"),
-        ({"content": ["text"]}, {}, "messages[0].content[0]"),
+        ({"content": [7]}, {}, "messages[0].content[0]"),
         ({"contents": "Hi"}, {}, "messages[0].content"),
         ({"content": "", "function_call": FUNCTION}, {}, "messages[0].function_call"),
         ({"tool_calls": [{"type": "custom"}]}, {}, "messages[0].tool_calls[0].type"),
@@ -90,3 +90,8 @@ def test_what_would_be_lost_is_refused_by_name(message, options, field):
     with pytest.raises(RequestError) as refusal:
         request([{"role": "user", **message}], **options)
     assert (refusal.value.code, refusal.value.field) == ("invalid_request", field)
+
+
+def test_a_bare_string_is_a_text_part_as_it_is_over_http():
+    chat = [{"role": "user", "content": ["One", {"type": "text", "text": "two"}]}]
+    assert chat_request(api.ChatRequest, chat, {}).messages[0].content == "One\ntwo"
