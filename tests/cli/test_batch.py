@@ -88,6 +88,22 @@ def test_a_second_run_keeps_answers_and_redoes_failed_and_torn_lines(batch, tmp_
         assert output.read_bytes() == contents
 
 
+def test_an_answer_whose_newline_an_editor_took_is_kept(batch, tmp_path):
+    output = tmp_path / "out"
+    batch(line("first"))
+    whole = output.read_bytes()
+    output.write_bytes(whole.rstrip())
+    batch(line("second"))
+    assert output.read_bytes().startswith(whole)
+    assert [each["custom_id"] for each in results(output)] == ["first", "second"]
+
+
+def test_a_line_that_is_too_large_fails_alone(batch, tmp_path):
+    assert "1 of 2 lines failed" in batch(line("huge", "x" * 2**25), line("small"), status=1)
+    statuses = {r["custom_id"]: r["response"]["status_code"] for r in results(tmp_path / "out")}
+    assert statuses == {"huge": 413, "small": 200}
+
+
 def test_a_terminal_shows_progress(served, tmp_path):
     screen, terminal = pty.openpty()
     command = COMMAND, "batch", "--url", served.url, "-i", "-", "-o", tmp_path / "out"

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable
@@ -97,9 +98,10 @@ def resume(output: Path, requests: list[Request]) -> list[Request]:
     lines = output.read_bytes().splitlines(keepends=True)
     answers: dict[str, bytes] = {}
     for number, line in enumerate(lines, 1):
-        if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
-            continue  # The last run was killed as it wrote this.
+        torn = not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)])
         match _result_in(line):
+            case None if torn:
+                pass  # The last run was killed as it wrote this.
             case {"id": str(), "custom_id": _, "error": {"line": int()}}:
                 pass
             case {"id": str(id), "custom_id": str(custom_id), "response": dict(), "error": None}:
@@ -114,11 +116,19 @@ def resume(output: Path, requests: list[Request]) -> list[Request]:
                     f"line {number} of {output} is not a batch's result; choose another --output"
                 )
     if list(answers.values()) != lines:
-        partial = Path(f"{output.resolve()}.partial")
-        partial.write_bytes(b"".join(answers.values()))
-        shutil.copymode(output, partial)
-        partial.replace(output.resolve())
+        _rewrite(output.resolve(), answers.values())
     return [request for request in requests if request.id not in answers]
+
+
+def _rewrite(path: Path, lines: Iterable[bytes]) -> None:
+    """A crash or a power cut leaves either the old file or the whole new one."""
+    partial = Path(f"{path}.partial")
+    with partial.open("wb") as file:
+        shutil.copymode(path, partial)
+        file.writelines(lines)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
 
 
 def _result_in(line: bytes) -> object:

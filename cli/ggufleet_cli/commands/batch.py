@@ -142,7 +142,7 @@ def _locked(output: Path) -> Iterator[None]:
     """Two runs on one file would answer its lines twice."""
     if not output.parent.is_dir() or (output.exists() and not output.is_file()):
         raise GgufleetError(f"--output {output} must be a file in a folder that exists")
-    path = Path(f"{output}.lock")
+    path = Path(f"{output.resolve()}.lock")
     try:
         lock = FileLock(path).acquire(timeout=0)
     except Timeout:
