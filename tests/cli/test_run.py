@@ -6,7 +6,12 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
+import pytest
+
 from ggufleet import Client
+from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
+from ggufleet_worker.settings import WorkerSettings
 from tests.cli.command import COMMAND, environment, ggufleet, gone, running
 from tests.coordinator.processes import eventually
 
@@ -134,6 +139,12 @@ def test_a_file_runs_here_although_the_variable_names_a_fleet(served, endless_mo
     assert err.startswith("endless on cpu")
 
 
+def test_the_default_model_runs_here_although_the_variable_names_a_fleet(served, tmp_path):
+    offline = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    _, err = ggufleet("run", "-p", "Q", status=1, GGUFLEET_ADDRESS=served.grpc, **offline)
+    assert "SmolLM2" in err
+
+
 def test_a_closed_pipe_is_quiet(endless_model):
     with running("run", endless_model, "-p", "Q") as run:
         run.process.stdout.read(1)
@@ -152,6 +163,27 @@ def test_ctrl_c_while_starting_is_quiet(endless_model):
         assert run.process.wait() == 130
         assert gone(children)
         assert len(run.log().strip().splitlines()) <= 1
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["worker", "coordinator"])
+def test_ctrl_c_as_a_child_is_spawned_leaves_none_behind(endless_model, monkeypatch, count):
+    spawned, spawn = [], subprocess.Popen
+
+    def interrupted(*arguments, **options):
+        spawned.append(spawn(*arguments, **options))
+        if len(spawned) == count:
+            signal.raise_signal(signal.SIGINT)
+        return spawned[-1]
+
+    monkeypatch.setattr(subprocess, "Popen", interrupted)
+    workers = [WorkerSettings(endless_model, "cpu", port=0)]
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt), LocalFleet(workers, LogStyle("error"), port=0):
+            pass
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert [child.returncode for child in spawned] == [-signal.SIGTERM] * count
 
 
 def test_a_worker_that_dies_is_named(endless_model):

@@ -93,9 +93,10 @@ def run(
     connection = {name: flags.pop(name) for name in _CONNECTION}
     opening = [] if system is None else [{"role": "system", "content": system}]
 
-    # GGUFLEET_ADDRESS and GGUFLEET_MODEL may both be set, for other commands.
+    # GGUFLEET_ADDRESS and GGUFLEET_MODEL may both be set, for other commands. The first alone must
+    # not send a prompt off this machine, so it counts only beside a MODEL that is a fleet's name.
     is_local = model and (model.startswith("hf:") or os.path.isfile(os.path.expanduser(model)))
-    if address and (is_given("address") or not is_local):
+    if address and (is_given("address") or (model and not is_local)):
         refuse_given(flags, "is for a model on this machine, not for --address")
         fleet = _remote(address, None if is_local and not is_given("model") else model, connection)
     else:

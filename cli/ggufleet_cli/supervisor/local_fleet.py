@@ -3,12 +3,14 @@
 import logging
 import math
 import secrets
+import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -85,15 +87,18 @@ class LocalFleet:
                 **self._coordinator_fields,
             )
             self._start_due()
-            self._coordinator = Child("coordinator", settings, self._logs)
-            stack.callback(self._coordinator.stop, settings.grace_seconds)
+            with _signals_deferred():
+                self._coordinator = Child("coordinator", settings, self._logs)
+                stack.callback(self._coordinator.stop, settings.grace_seconds)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        from ggufleet.rpc.status import UnavailableError
-
         with self._stack:
+            if not isinstance(error, GgufleetError):
+                return  # After Ctrl-C, the children should not wait for gRPC to be imported.
+            from ggufleet.rpc.status import UnavailableError
+
             if isinstance(error, UnavailableError):  # The process that failed knows better why.
                 for child in self._readable(_ERROR_WAIT_SECONDS):
                     child.receive()
@@ -158,7 +163,8 @@ class LocalFleet:
                     settings = replace(
                         settings, threads=max(count_threads(None) // len(sharing), 1)
                     )
-                slot.child = Child(slot.name, settings, self._logs)
+                with _signals_deferred():
+                    slot.child = Child(slot.name, settings, self._logs)
 
 
 def spread_over_devices(common: WorkerSettings, count: int | None = None) -> list[WorkerSettings]:
@@ -179,6 +185,22 @@ def describe(addresses: "Addresses") -> str:
         f", with metrics at {addresses.scheme}://{addresses.http}/metrics" if addresses.http else ""
     )
     return f"listens on {addresses.grpc}{metrics}"
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back until a new child is recorded, or nothing would stop it.
+
+    A signal mask would not do: the child would inherit it, and other threads take signals too.
+    """
+    received: list[int] = []
+    with ExitStack() as stack:
+        stack.callback(lambda: [signal.raise_signal(number) for number in received])
+        if threading.current_thread() is threading.main_thread():  # Only it is interrupted.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handler = signal.signal(number, lambda number, _: received.append(number))
+                stack.callback(signal.signal, number, handler)
+        yield
 
 
 def _is_ready(slot: _Slot) -> bool:
