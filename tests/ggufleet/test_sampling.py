@@ -212,7 +212,7 @@ def test_min_p_is_relative_to_the_likeliest_token_after_the_temperature():
     assert set(draw(logits, settings(200, min_p=1))) == {0, 3}
 
 
-def test_alternatives_are_the_models_own_with_ties_by_lower_id():
+def test_top_logprobs_are_the_models_own_with_ties_by_lower_id():
     logits = np.array([[1, 3, -np.inf, 1, 3, 1]] * 2, np.float32)
     sampling = settings(2, alternatives=[3, 20], mask=1)
     few, many = propose(logits, sampling, masks=masks_of([5], vocabulary=6))["alternatives"]

@@ -61,7 +61,7 @@ def scene(servers):
     assert server.log() == ""
 
 
-def test_a_full_line_refuses_before_it_reads_the_prompt(scene):
+def test_a_full_queue_refuses_before_it_reads_the_prompt(scene):
     refused = scene.server.metric("refusals_total", reason="overloaded")
     scene.fill(MAX_WAITING)
     with pytest.raises(OverloadedError, match="waiting for mock; try again in") as caught:
@@ -91,7 +91,7 @@ def test_a_flood_gives_up_its_newest_place(scene):
     assert scene.started(CAPACITY + SPARE + 1)[CAPACITY + SPARE] == "modest"
 
 
-def test_every_way_out_of_the_line_frees_a_place(scene):
+def test_every_way_out_of_the_queue_frees_a_place(scene):
     scene.fill(MAX_WAITING - 1)
     for _ in range(3):
         with pytest.raises(RequestError, match="the prompt has"):

@@ -85,7 +85,7 @@ def test_leaving_frees_every_choice(thinker, thinker_pair):
     assert thinker_pair[1].metric("request_success_total", finished_reason="length") == before
 
 
-def test_tokens_come_with_their_text_their_bytes_and_20_alternatives(thinker):
+def test_tokens_come_with_their_text_their_bytes_and_20_top_logprobs(thinker):
     reply = thinker.stream_generate("x", regex="é", top_logprobs=20, logprobs=True).result()
     assert [(each.text, each.utf8) for each in reply.tokens] == [("�", b"\xc3"), ("�", b"\xa9")]
     assert [each.logprob for each in reply.tokens] == reply.logprobs

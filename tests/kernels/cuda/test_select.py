@@ -87,7 +87,7 @@ def test_proposals_match_the_definition(cuda, tokens):
 
 
 @pytest.mark.parametrize("tokens", [301, 128256])
-def test_bias_penalties_masks_and_scores_match_the_definition(cuda, tokens):
+def test_bias_penalties_masks_and_logprobs_match_the_definition(cuda, tokens):
     random, rows = np.random.default_rng(tokens), 64
 
     def some(*values):

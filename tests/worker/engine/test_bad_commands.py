@@ -125,7 +125,7 @@ def test_a_bad_mask(peer, masks, words):
     assert words in peer.failure(id).message
 
 
-def test_a_prompt_whose_scores_are_not_finite_fails(peer):
+def test_a_prompt_whose_logprobs_are_not_finite_fails(peer):
     failure = peer.failure(peer.start([70, 71, POISON, 72, 73], 1, score_from=1))
     assert not failure.invalid
     assert "are not finite" in failure.message

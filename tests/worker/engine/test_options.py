@@ -78,7 +78,7 @@ def test_the_same_bits_after_a_restart_on_another_worker(peer, oracle, done):
     assert peer.generate([tokens], 24 - done, **EVERYTHING) != [expected[done:]]
 
 
-def test_only_rows_that_ask_carry_alternatives(peer):
+def test_only_rows_that_ask_carry_top_logprobs(peer):
     counts = {peer.start([70], 4, alternatives=count): count for count in (0, 5, 0, 20)}
     for id, _, _, record in [peer.row() for _ in range(16)]:
         assert len(record) == SHORTLIST.itemsize + counts[id] * ALTERNATIVE.itemsize
