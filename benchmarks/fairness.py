@@ -19,6 +19,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 import numpy as np
@@ -37,6 +38,9 @@ from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model
+
+if TYPE_CHECKING:
+    from ggufleet.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
 SLOTS = 64
 CONTEXT = 4096
@@ -68,7 +72,7 @@ FLOODS: dict[str, tuple[int, Callable[[], api.GenerateRequest]]] = {
 def _flood(pipe: Connection, address: str, name: str) -> None:
     calls, make = FLOODS[name]
 
-    async def repeat(stub: InferenceServiceStub) -> None:  # type: ignore[type-arg]
+    async def repeat(stub: "InferenceServiceAsyncStub") -> None:
         while True:
             await stub.Generate(make(), metadata=bearer("flood"))
 

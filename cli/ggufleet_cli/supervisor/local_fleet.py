@@ -194,8 +194,13 @@ def _signals_deferred() -> Iterator[None]:
     A signal mask would not do: the child would inherit it, and other threads take signals too.
     """
     received: list[int] = []
+
+    def deliver() -> None:
+        for number in received:
+            signal.raise_signal(number)
+
     with ExitStack() as stack:
-        stack.callback(lambda: [signal.raise_signal(number) for number in received])
+        stack.callback(deliver)
         if threading.current_thread() is threading.main_thread():  # Only it is interrupted.
             for number in (signal.SIGINT, signal.SIGTERM):
                 handler = signal.signal(number, lambda number, _: received.append(number))

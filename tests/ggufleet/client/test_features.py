@@ -58,6 +58,7 @@ def test_the_options_cover_the_protocol():
 
     known = names(api.GenerationOptions) | names(api.Format) | names(api.ChatRequest)
     known |= names(api.ToolChoice) - {"mode", "name"}
+    known -= {"top_k_is_set", "min_p_is_set"}  # The client derives these.
     expected = known - {"format", "options", "messages"} | {"choice_probabilities"}
     assert set(ChatOptions.__annotations__) == expected
 

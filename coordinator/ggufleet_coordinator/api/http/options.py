@@ -133,9 +133,9 @@ def generation_options(
     format_name, format = _format(body, schemas)
     options = api.GenerationOptions(
         temperature=body.temperature,
-        top_k=0 if body.top_k == -1 else body.top_k,
+        top_k=0 if body.top_k == -1 else body.top_k or 0,
         top_p=body.top_p,
-        min_p=body.min_p,
+        min_p=body.min_p or 0,
         top_k_is_set=body.top_k is not None,
         min_p_is_set=body.min_p is not None,
         repetition_penalty=penalty,
