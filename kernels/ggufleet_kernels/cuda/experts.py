@@ -70,8 +70,8 @@ def _run_experts(graph: GraphBuilder, router_input: Value, x: Value, experts: Ex
     storage, routes = graph.storage, _routes(experts)
     if routes > _WARP:
         raise DeviceError(
-            f"this model runs {routes} experts for each token; the CUDA kernels take up to {_WARP}; "
-            "use --device cpu"
+            f"this model runs {routes} experts for each token; the CUDA kernels take up to "
+            f"{_WARP}; use --device cpu"
         )
     tokens = _bucket_tokens(graph, experts)
     routing = {
