@@ -37,9 +37,9 @@ class Ticket:
 
     def submit(self, choices: Sequence[Generation]) -> None:
         self.choices = [each for each in choices if not each.ended]
+        self.usage.follow(self.choices)
+        self.call.usages.append(self.usage)
         if self.choices:
-            self.usage.follow(self.choices)
-            self.call.usages.append(self.usage)
             self.queue.enqueue(self)
 
     def refuse(self, refusal: OverloadedError) -> None:
@@ -75,7 +75,7 @@ class RequestQueue:
         """How many sequences wait for room on a worker."""
         return self._fair.queued
 
-    def join(self, call: RequestContext) -> Ticket:
+    def join(self, call: RequestContext, arrival: float) -> Ticket:
         """Raises OverloadedError if the queue is full, unless a greedier caller loses a place."""
         if self._waiting_total >= self._max_waiting and self._is_full():
             own = call.policy.priority == "batch", len(self._waiting.get(call.sharer, ())) + 1
@@ -83,7 +83,8 @@ class RequestQueue:
             if _greed(greediest) <= own:
                 raise self._overloaded()
             next(reversed(greediest)).refuse(self._overloaded())
-        ticket = Ticket(self, self._pool, call, next(self._numbers), Usage(self._pool.name))
+        usage = Usage(self._pool.name, arrival)
+        ticket = Ticket(self, self._pool, call, next(self._numbers), usage)
         self._waiting.setdefault(call.sharer, {})[ticket] = None
         self._waiting_total += 1
         return ticket

@@ -64,7 +64,7 @@ class Hold:
             self._bound.give_back(self._caller, self._amount)
 
 
-class Turns:
+class CallerSemaphores:
     """Lets each caller have `at_once` jobs in a shared queue, so none waits behind a backlog."""
 
     def __init__(self, at_once: int) -> None:

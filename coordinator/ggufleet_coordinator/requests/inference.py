@@ -5,9 +5,9 @@ PreparedRequest with a Generation for each choice, which the queue hands to the 
 """
 
 import asyncio
-import contextlib
 import os
 import secrets
+import time
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,11 +18,12 @@ from weakref import WeakValueDictionary
 from google.protobuf.message import Message
 
 from ggufleet.errors import GgufleetError, RequestError
+from ggufleet.rpc.status import OverloadedError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.admission import RequestQueue, Ticket
-from ggufleet_coordinator.requests.bounds import Turns
+from ggufleet_coordinator.requests.bounds import CallerSemaphores
 from ggufleet_coordinator.requests.chat import (
     ChatRequest,
     ReplyRules,
@@ -69,6 +70,7 @@ _SEED_BITS = 53
 _Streamed = api.StreamGenerateRequest | api.StreamChatRequest
 _Request = api.GenerateRequest | api.ChatRequest | _Streamed
 _Begin = Callable[[Pool], Awaitable[Replies]]
+"""Starts a request on one file. Its time limit counts from its arrival, however often it does."""
 _Result = TypeVar("_Result")
 _Tokenized = TypeVar("_Tokenized", api.TokenizeResponse, api.TokenizeChatResponse)
 
@@ -88,13 +90,13 @@ class Inference:
         """By the id of its pool. A queue keeps its pool alive, and its requests keep it alive."""
         self._pacer = Pacer()
         self._long_threads = ThreadPoolExecutor(_LONG_AT_ONCE, "encode")
-        self._long_turns = Turns(_LONG_AT_ONCE)
-        self._turns = Turns(_SHORT_AT_ONCE)
+        self._long_turns = CallerSemaphores(_LONG_AT_ONCE)
+        self._turns = CallerSemaphores(_SHORT_AT_ONCE)
 
     async def generate(
         self, request: api.GenerateRequest | api.StreamGenerateRequest, *, whole: bool = False
     ) -> Replies:
-        return await self._route(request, partial(self._generate, request, whole))
+        return await self._route(request, partial(self._generate, request, whole, time.monotonic()))
 
     async def chat(
         self,
@@ -105,17 +107,23 @@ class Inference:
         exact: bool = False,
     ) -> Replies:
         """The prompt uses the ids of `earlier`, a past turn, as far as its text is the same."""
-        return await self._route(request, partial(self._chat, request, whole, earlier), exact)
+        begin = partial(self._chat, request, whole, earlier, time.monotonic())
+        return await self._route(request, begin, exact)
 
     async def _route(self, request: _Request, begin: _Begin, exact: bool = False) -> Replies:
         """Begin a request on its model's file, or resume it on the file that it began on."""
         pool = self._find(request.model, exact)[0]
-        if _resumes(request):
-            for other in self._pools.files(request.model or pool.name):
-                if other.workers and other is not pool:
-                    with contextlib.suppress(OtherOriginError, RequestError):
-                        return await self._begin(request, begin, other)
-        return await self._begin(request, begin, pool)
+        if not _resumes(request):
+            return await self._begin(request, begin, pool)
+        files = self._pools.files(request.model or pool.name)
+        errors: list[GgufleetError] = []
+        for each in (pool, *(other for other in files if other.workers and other is not pool)):
+            try:
+                return await self._begin(request, begin, each)
+            except (OtherOriginError, OverloadedError, RequestError) as error:
+                errors.append(error)
+        # A file whose queue is full may be the right one, so its retry delay is the best answer.
+        raise next((each for each in errors if isinstance(each, OverloadedError)), errors[0])
 
     async def _begin(self, request: _Request, begin: _Begin, pool: Pool) -> Replies:
         defaulted = self._fill_defaults(request.options, self._texts[pool])
@@ -135,11 +143,15 @@ class Inference:
         return await self._begin(request, begin, self._pools.find(model))
 
     async def _generate(
-        self, request: api.GenerateRequest | api.StreamGenerateRequest, whole: bool, pool: Pool
+        self,
+        request: api.GenerateRequest | api.StreamGenerateRequest,
+        whole: bool,
+        arrival: float,
+        pool: Pool,
     ) -> Replies:
         text = self._texts[pool]
         validation.check_generate(request, text.tokenizer.size, pool.context)
-        with self._admit(pool) as ticket:
+        with self._admit(pool, arrival) as ticket:
             # Ids stay in their message: protobuf copies them 100 times faster than via a list.
             prompt: Sequence[int] = request.tokens.ids
             if request.HasField("text"):
@@ -148,11 +160,11 @@ class Inference:
             return await self._start(ticket, request, prompt, whole)
 
     async def _chat(
-        self, request: ChatRequest, whole: bool, earlier: Sequence[int], pool: Pool
+        self, request: ChatRequest, whole: bool, earlier: Sequence[int], arrival: float, pool: Pool
     ) -> Replies:
         text = self._texts[pool]
         validation.check_chat(request, text.tokenizer.size)
-        with self._admit(pool) as ticket:
+        with self._admit(pool, arrival) as ticket:
             branches = any(CAPABILITY_BRANCH_POINTS in link.capabilities for link in pool.links)
             encode = partial(encode_chat, request, text, earlier, branches=branches)
             prompt, rules, branch_points = await self._run(encode, _characters(request))
@@ -234,10 +246,10 @@ class Inference:
                     defaulted.append(field.name)
         return defaulted
 
-    def _admit(self, pool: Pool) -> Ticket:
+    def _admit(self, pool: Pool, arrival: float) -> Ticket:
         if (queue := self._queues.get(id(pool))) is None:
             queue = self._queues[id(pool)] = RequestQueue(pool, self._settings.max_waiting)
-        return queue.join(current_request.get())
+        return queue.join(current_request.get(), arrival)
 
     async def _run(self, work: Callable[[], _Result], characters: int) -> _Result:
         """Run `work`, which costs as much as tokenizing `characters`, without stalling the loop."""

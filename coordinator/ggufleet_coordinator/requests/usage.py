@@ -1,8 +1,7 @@
 """What one request has used, and when. It is read once, as its call ends."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
@@ -12,7 +11,7 @@ class Usage:
     """Times are monotonic, and None for what has not happened."""
 
     model: str
-    arrival: float = field(default_factory=time.monotonic)
+    arrival: float
     placed_at: float | None = None
     first_token_at: float | None = None
     prompt_tokens: int = 0

@@ -3,9 +3,13 @@
 import json
 import math
 
+import grpc
 import pytest
 
+from ggufleet.v1.inference_pb2 import StreamGenerateRequest
+from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
 from ggufleet.v1.worker_pb2 import AttachResponse, Scores
+from ggufleet_coordinator.requests.resume import origin_of
 from tests.coordinator.api.wire import (
     CHAT,
     COMPLETIONS,
@@ -98,3 +102,22 @@ def test_the_scoring_of_choices_goes_on_where_a_lost_worker_left_it(fleet):
         score(4, 2, math.log(0.2))
         [choice] = json.load(connection.getresponse())["choices"]
     assert choice["choice_probabilities"] == pytest.approx({"a": 0.75, "bc": 0.25})
+
+
+def test_choices_are_scored_for_a_stream_that_resumes_with_all_its_tokens(fleet):
+    worker, coordinator = fleet
+    worker.sequences.clear()
+    worker.scripts.append([])
+    choices = {"texts": ["ab"], "probabilities": True}
+    request = StreamGenerateRequest(
+        tokens={"ids": [1]},
+        options={"seed": 1, "max_tokens": 1, "format": {"choices": choices}},
+        resume={"origin": origin_of("one file", [1]), "choices": [{"token_ids": [ord("a")]}]},
+    )
+    with grpc.insecure_channel(coordinator.address) as channel:
+        responses = InferenceServiceStub(channel).StreamGenerate(request)
+        eventually(lambda: worker.sequences or responses.done())
+        scores = Scores(id=worker.sequences[0].start.id, position=1, logprobs=[-1, -1])
+        worker.tell(AttachResponse(scores=scores))
+        [last] = responses
+    assert [each.probability for each in last.reply.choice_probabilities] == [1]

@@ -2,13 +2,18 @@
 
 import asyncio
 import json
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
+import grpc
 import pytest
 
 from ggufleet import AsyncClient, Client, GgufleetError, UnavailableError
+from ggufleet.v1.inference_pb2 import StreamGenerateRequest
+from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
+from ggufleet_coordinator.requests.resume import origin_of
 from ggufleet_coordinator.settings import CoordinatorSettings
 from tests.cli.command import ggufleet
 from tests.coordinator.mock_worker import vocabulary
@@ -121,6 +126,28 @@ def test_a_stream_resumes_on_its_own_file_while_that_stands_by(fleet, join, laun
         assert stream.result().text == "old"
 
 
+def test_a_full_queue_refuses_only_the_streams_that_could_resume_there(launch):
+    full, free = launch.mock(model="full", max_sequences=1, **NEW), launch.mock(**OLD)
+    free.say(b"k", IM_END)
+    server = launch.coordinator(full, free, max_waiting=1, aliases=("chat=full", "chat=mock"))
+    waiting = [server.client.stream_generate("x", model="full") for _ in range(2)]
+    eventually(lambda: server.in_flight() == len(waiting))
+    stub = InferenceServiceStub(launch.enter_context(grpc.insecure_channel(server.address)))
+
+    def resume(file, request_id):
+        received = {"origin": origin_of(file["fingerprint"], [1]), "choices": [{"token_ids": [7]}]}
+        request = StreamGenerateRequest(
+            model="chat", tokens={"ids": [1]}, options={"seed": 1}, resume=received
+        )
+        responses = stub.StreamGenerate(request, metadata=[("x-request-id", request_id)])
+        return "".join(each.reply.text for each in responses)
+
+    for request_id in "abcdef":  # The alias leads some of these to each model.
+        assert resume(OLD, request_id) == "k"
+        with pytest.raises(grpc.RpcError, match="too many requests are waiting for full"):
+            resume(NEW, request_id)
+
+
 def test_when_the_old_file_dies_the_new_answers_all_that_was_not_read(fleet, join):
     old, new = join(b"o", max_sequences=2, **OLD), join(b"new", IM_END, **NEW)
     fleet.await_workers(attached=1, standby=1)
@@ -142,13 +169,17 @@ def test_when_the_old_file_dies_the_new_answers_all_that_was_not_read(fleet, joi
         unread = [client.stream_chat("x", n=2) for _ in range(4)]
         unread.append(client.sessions.stream_chat(client.sessions.create().id, "x"))
         eventually(lambda: fleet.here.in_flight() == 11)
+        arrived = time.monotonic()
         files = json.loads(ggufleet("status", fleet.here.address, "--json", "--files")[0])
         assert [(each["serving"], each["queued"] > 0) for each in files] == [
             (True, True),
             (False, False),
         ]
+        waited = time.monotonic() - arrived
         old.stop()
-        assert [whole.result(), *(each.result().text for each in unread)] == ["new"] * 6
+        replies = [each.result() for each in unread]
+        assert [whole.result(), *(each.text for each in replies)] == ["new"] * 6
+        assert all(each.finish.first_token_seconds > waited for each in replies)
     assert client.chat("x").text == "new"
     assert fleet.here.metric("num_requests_waiting") == 1  # Nothing has waited for this one.
     assert {bytes(list(each.start.tokens[:4])) for each in new.sequences} == {b"new "}

@@ -21,7 +21,7 @@ from ggufleet.rpc.status import (
 )
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.requests import validation
-from ggufleet_coordinator.requests.bounds import Turns
+from ggufleet_coordinator.requests.bounds import CallerSemaphores
 from ggufleet_coordinator.requests.context import current_request
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
 
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        self._reads = Turns(_READS_AT_ONCE)
+        self._reads = CallerSemaphores(_READS_AT_ONCE)
         self._calls = 0
         self.idle = asyncio.Event()
         """This is set while no call is under way."""
