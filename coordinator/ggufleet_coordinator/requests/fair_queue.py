@@ -11,7 +11,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
 
 from ggufleet.rpc.policy import Policy
 from ggufleet_coordinator.requests.shares import Account, Claim, Entry, Shares
@@ -116,6 +115,9 @@ class FairQueue:
         links = [link for link in links if link.occupancy.starting_biases < _MAX_STARTING_BIASES]
         if roomy := [link for link in links if link.occupancy.fits(sequence)]:
             return self._place(first, roomy)
+        if links and sequence.reply and self._has_room_elsewhere(sequence):
+            # It keeps to its arithmetic, and waits on its worker so that others can use that room.
+            return self._place(first, links)
         if len(self._shares.accounts) > 1:
             for account in accounts:
                 entitled = account is first or self._shares.has_credit(account)
@@ -127,6 +129,11 @@ class FairQueue:
     def _links_for(self, sequence: TokenSequence) -> list[Link]:
         links = [link for link in self._pool.hosts(sequence) if link in self._pool.links]
         return [link for link in links if not link.isolating] or links
+
+    def _has_room_elsewhere(self, sequence: TokenSequence) -> bool:
+        """Whether a worker that may not take `sequence` has room for one like it."""
+        hosts = self._pool.hosts(sequence)
+        return any(link.occupancy.fits(sequence) for link in self._pool.links if link not in hosts)
 
     def _takes_spare(self, link: Link, sequence: TokenSequence) -> bool:
         room, spare = link.occupancy, _LEAST_SPARE
@@ -209,7 +216,8 @@ class FairQueue:
         """
         for link in self._pool.links:
             kept = 0 if link is joined else _LEAST_SPARE
-            for sequence in list(islice(link.occupancy.starting, kept, None)):
+            # A Link searches from its newest sequence, so oldest first would take quadratic time.
+            for sequence in reversed(list(link.occupancy.starting)[kept:]):
                 if (entry := self._entries.get(sequence)) and self._preempt(link, entry, "share"):
                     entry.account.enqueue(entry)
         self.release()

@@ -14,7 +14,7 @@ from ggufleet_coordinator.metrics import Metrics, ModelMetrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.crash_suspects import CrashSuspects, Disconnect
 from ggufleet_coordinator.workers.link import Link
-from ggufleet_coordinator.workers.routing import POLICIES
+from ggufleet_coordinator.workers.routing import ROUTERS
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Pool:
         """These are called, oldest first, at each change of workers while it is `replaced`."""
         self._retired: list[Link] = []
         self._patience = settings.worker_wait_seconds
-        self._router = POLICIES[settings.routing]()
+        self._router = ROUTERS[settings.routing]()
         self._suspects = CrashSuspects(self._patience)
         self._unplaced: dict[TokenSequence, asyncio.TimerHandle] = {}
 
@@ -111,9 +111,7 @@ class Pool:
         link.on_leave = self._left
         self.links.append(link)
         self._fit_context()
-        for sequence in [each for each in self._unplaced if self.hosts(each)]:
-            self._unplaced.pop(sequence).cancel()
-            self.place(sequence)
+        self._place_again([each for each in self._unplaced if self.hosts(each)])
         if self.on_join:
             self.on_join(link)
 
@@ -126,7 +124,12 @@ class Pool:
 
     def remove(self, link: Link, disconnect: Disconnect) -> None:
         """Move a lost worker's sequences to the others."""
-        (self.links if link in self.links else self._retired).remove(link)
+        if link in self.links:
+            self.links.remove(link)
+        else:
+            self._retired.remove(link)
+            # A worker can restart only now, so its grace period is no part of the wait for it.
+            self._place_again(list(self._unplaced))
         self._fit_context()
         held, batch, ran_alone = link.abandon()
 
@@ -161,6 +164,11 @@ class Pool:
         if sequence.reply:
             return [link for link in links if link.arithmetic == sequence.arithmetic] or links
         return links
+
+    def _place_again(self, unplaced: list[TokenSequence]) -> None:
+        for sequence in unplaced:
+            self._unplaced.pop(sequence).cancel()
+            self.place(sequence)
 
     def _left(self, link: Link, sequence: TokenSequence, cleared: bool) -> None:
         if len(self.links) > 1:  # a lone worker's requests should not pay for routing

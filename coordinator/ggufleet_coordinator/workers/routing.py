@@ -1,6 +1,6 @@
 """Routing policies, which choose the worker of a pool that gets a sequence.
 
-To add one, write a Policy, list it in POLICIES, and add its name to `Routing` in settings.py.
+To add one, write a Router, list it in ROUTERS, and add its name to `Routing` in settings.py.
 """
 
 import itertools
@@ -27,7 +27,7 @@ _SPARE_SEQUENCES = 4
 """A worker is much busier than another with twice its load and this many sequences more."""
 
 
-class Policy(Protocol):
+class Router(Protocol):
     def choose(self, links: Sequence[Link], sequence: TokenSequence) -> Link:
         """Returns the one of `links`, which is never empty, that is to run `sequence`."""
 
@@ -102,7 +102,7 @@ class Affinity:
         return self._indexes[link]
 
 
-POLICIES: dict[Routing, Callable[[], Policy]] = {"affinity": Affinity, "round-robin": RoundRobin}
+ROUTERS: dict[Routing, Callable[[], Router]] = {"affinity": Affinity, "round-robin": RoundRobin}
 
 
 def _much_busier(link: Link, least: float) -> bool:
