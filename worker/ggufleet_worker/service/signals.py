@@ -83,7 +83,7 @@ def _listening(
             if finishing():
                 waiting.set()
             announced.set()
-            log.info("stopping: coordinators have been told to go on elsewhere")
+            log.info("stopping: coordinators have been told to send no more requests")
             if waiting.is_set():
                 while finishing() and not interrupted():
                     pass

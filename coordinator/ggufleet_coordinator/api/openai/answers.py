@@ -117,7 +117,7 @@ def heading(prefix: str, kind: str, model: str) -> Json:
     return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
 
-class Usage:
+class UsageTotals:
     """Adds up replies, or pieces as they come. A prompt counts once, whatever its choices."""
 
     def __init__(self) -> None:

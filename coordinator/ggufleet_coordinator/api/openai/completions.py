@@ -69,7 +69,7 @@ async def _whole(exchange: Exchange, prompts: Sequence[_Prompt]) -> None:
 
     def write() -> bytes:
         choices: list[Json] = []
-        usage, style = answers.Usage(), prompts[0].choices
+        usage, style = answers.UsageTotals(), prompts[0].choices
         for writer, reply in pairs:
             choices.append(writer.whole(reply) | {"index": len(choices)})
             usage.add(reply)
@@ -81,7 +81,7 @@ async def _whole(exchange: Exchange, prompts: Sequence[_Prompt]) -> None:
 
 
 async def _stream(exchange: Exchange, prompt: _Prompt, options: bodies.StreamOptions) -> None:
-    usage = answers.Usage()
+    usage = answers.UsageTotals()
 
     def write(piece: api.Reply) -> bytes:
         return msgspec.json.encode(heading | {"choices": [prompt.choices.piece(piece)]})
