@@ -27,9 +27,11 @@ FREE = {"ignore_eos": True, "max_tokens": 60, "logprobs": True}
 REQUESTS = {
     "greedy": {"temperature": 0, **FREE},
     "sampled": {"temperature": 0.9, "top_p": 0.9, **FREE},
-    "under a schema": {"json_schema": array(integer(100, 999), 12, 12)},
-    "inside a character": {"regex": "🦊{3}[0-9]{5}"},
-    "inside a stop string": {"regex": "[0-9]{2}🦊🦊never", "stop": "🦊🦊"},
+    # Without log-probabilities, the coordinator appends forced tokens itself, and passes HELD_AT.
+    "under a schema": {"json_schema": array(integer(100, 999), 12, 12), "logprobs": True},
+    "inside a character": {"regex": "🦊{3}[0-9]{5}", "logprobs": True},
+    "inside a stop string": {"regex": "[0-9]{2}🦊🦊never", "stop": "🦊🦊", "logprobs": True},
+    "with forced tokens that its worker lacks": {"regex": "[0-9]{3}abc[0-9]{5}🦊[0-9]{5}"},
 }
 
 
