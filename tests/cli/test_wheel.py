@@ -10,6 +10,7 @@ from importlib.metadata import PathDistribution, packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.cli.command import ggufleet
 
@@ -36,12 +37,14 @@ def test_it_declares_all_that_it_imports(wheel):
     [info] = [path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info")]
     requirements = PathDistribution(info).requires
     providers = packages_distributions() | {"pycuda": ["pycuda"]}
+    extras = {"ggufleet_kernels/cuda/": "cuda", "ggufleet_coordinator/api/tracing.py": "tracing"}
     for name in wheel.namelist():
         if name.endswith(".py"):
+            extra = next((extras[path] for path in extras if name.startswith(path)), "")
             declared = {
-                re.match(r"[\w-]+", requirement)[0]
-                for requirement in requirements
-                if "extra ==" not in requirement or name.startswith("ggufleet_kernels/cuda/")
+                each.name
+                for each in map(Requirement, requirements)
+                if not each.marker or each.marker.evaluate({"extra": extra})
             }
             statement = r"^ *(?:import (\w+)[\w.]*(?: as \w+)?$|from (\w+)[\w.]* import )"
             for match in re.findall(statement, wheel.read(name).decode(), re.MULTILINE):
