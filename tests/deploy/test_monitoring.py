@@ -182,9 +182,14 @@ def test_the_documented_metrics_are_those_exported(fleet, role):
     types = dict(re.findall(r"^# TYPE ggufleet_(\w+)(?<!_created) (\w+)", scrape(server), re.M))
     assert {name: kind for name, kind, _, _ in rows} == types
     samples = server.samples()
-    for name, kind, labels, meaning in rows:
+    meanings = {name: set(re.findall(r"`(\w+)`", meaning)) for name, _, _, meaning in rows}
+    for name, kind, labels, _ in rows:
         full = f"ggufleet_{name}_count" if kind == "histogram" else f"ggufleet_{name}"
         own = [sample.labels for sample in samples if sample.name == full]
         assert set(re.findall(r"`(\w+)`", labels)) == own[0].keys(), name
         for label in own[0].keys() - {"caller", "model_name", "device", "version"}:
-            assert {each[label] for each in own} == set(re.findall(r"`(\w+)`", meaning)), name
+            expected = meanings[name]
+            if name == "caller_requests_total":  # It has only the statuses that have happened.
+                calls = [each for each in samples if each.name == "ggufleet_requests_total"]
+                expected = {each.labels[label] for each in calls if each.value}
+            assert {each[label] for each in own} == expected, name
