@@ -77,4 +77,5 @@ def test_arguments_in_xml_are_checked_for_what_only_json_s_grammar_enforces(laun
         return client.chat("x", tools=tools, tool_choice="required")
 
     assert json.loads(ask("2026-01-02").tool_calls[0].arguments) == {"day": "2026-01-02"}
-    assert "'format' at /day" in str(violation(lambda: ask("Monday")))
+    # The grammar holds a date to its shape, but knows no calendar.
+    assert "'format' at /day" in str(violation(lambda: ask("2026-02-31")))

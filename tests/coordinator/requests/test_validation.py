@@ -132,14 +132,18 @@ def test_what_only_another_client_can_send(coordinator, payload, message):
 def test_a_template_writes_one_bos_and_may_refuse_a_chat(launch):
     template = (
         "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{% if messages[-1].content == 'taboo' %}{{ raise_exception('Not that') }}{% endif %}"
         "{{ bos_token }}"
     ) + CHATML
     worker = launch.mock(vocabulary=vocabulary(chat_template=template, add_bos=True))
     worker.say(IM_END)
     client = launch.coordinator(worker).client
-    with pytest.raises(RequestError, match="No system role"):
-        client.chat([{"role": "system", "content": "x"}])
+    with pytest.raises(RequestError, match="Not that"):
+        client.chat("taboo")
+    client.chat([{"role": "system", "content": "x"}])  # The user says it instead.
     client.chat("x")
+    folded, plain = (each.start.tokens for each in worker.sequences)
+    assert folded == plain
     client.generate("x")
     client.generate("<|endoftext|>x")
     for prompt in (list(each.start.tokens) for each in worker.sequences):
