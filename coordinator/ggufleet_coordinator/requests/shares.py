@@ -58,12 +58,11 @@ class Account:
     def enqueue(self, entry: Entry) -> None:
         insort(self.queued, entry, key=_ORDER)
 
-    def dequeue(self, entry: Entry) -> bool:
-        """Returns whether the entry was queued."""
+    def dequeue(self, entry: Entry) -> None:
+        """Does nothing for an entry that is not queued."""
         index = bisect_left(self.queued, entry.order, key=_ORDER)
-        if found := self.queued[index : index + 1] == [entry]:
+        if self.queued[index : index + 1] == [entry]:
             del self.queued[index]
-        return found
 
     def run(self, entry: Entry) -> None:
         self.running[entry] = None

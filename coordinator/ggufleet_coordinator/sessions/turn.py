@@ -10,6 +10,7 @@ from ggufleet.v1.session_pb2 import ContinueSessionRequest, StreamContinueSessio
 from ggufleet.v1.stored_session_pb2 import StoredTurn
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.sessions.records import Record, is_from_user
+from ggufleet_coordinator.text.branching import shared_length
 
 MAX_REQUEST_ID_CHARACTERS = 128
 
@@ -74,7 +75,7 @@ class Turn:
     ) -> StoredTurn:
         """`earlier` is the previous turn's prompt and reply."""
         reply = replies[0]
-        kept = _shared_length(earlier, prompt)
+        kept = shared_length(list(earlier), list(prompt))
         turn = StoredTurn(
             messages=[*self._chat.messages, answer_of(reply)],
             kept_tokens=kept,
@@ -91,8 +92,3 @@ def answer_of(reply: api.Reply) -> api.Message:
     return api.Message(
         role="assistant", content=reply.text, reasoning=reply.reasoning, tool_calls=reply.tool_calls
     )
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

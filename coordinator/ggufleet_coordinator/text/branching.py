@@ -18,7 +18,7 @@ class BranchFinder:
 
     def from_start(self, prompt: Sequence[int], one: str, other: str) -> int:
         """How many tokens at the start of `prompt` spell what both renderings begin with."""
-        parts = self._marks.split(one[: _shared_length(one, other)])
+        parts = self._marks.split(one[: shared_length(one, other)])
         vocabulary = self._tokenizer.vocabulary
         position = int(vocabulary.HasField("bos_id") and vocabulary.bos_id in prompt[:1])
         controls = [self._tokenizer.control_ids[spelling] for spelling in parts[1::2]]
@@ -33,20 +33,23 @@ class BranchFinder:
             rest = self._tokenizer.encode_parts(["", *parts[-2:]], add_bos=False)[1:]
         else:
             rest = self._tokenizer.encode_parts(parts, add_bos=False)
-        return position + _shared_length(rest[:-1], list(prompt[position : position + len(rest)]))
+        return position + shared_length(rest[:-1], list(prompt[position : position + len(rest)]))
 
     def from_end(self, prompt: Sequence[int], ending: str, other: str) -> int:
         """Where `other` parts from `prompt`, whose last tokens spell the end of `ending`."""
-        cut = _shared_length(ending, other)
+        cut = shared_length(ending, other)
         start = max(ending.rfind(CONTROL_MARK, 0, cut), 0)
         whole, shared = self._encode(ending[start:]), self._encode(ending[start:cut])
-        return len(prompt) - len(whole) + _shared_length(shared[:-1], whole)
+        return len(prompt) - len(whole) + shared_length(shared[:-1], whole)
 
     def _encode(self, rendered: str) -> list[int]:
         return self._tokenizer.encode_parts(self._marks.split(rendered), add_bos=False)
 
 
-def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """The length of the common prefix. Comparing slices is much faster than a loop in Python."""
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """The length of the common prefix of two sequences of one type.
+
+    It compares slices, which is much faster than a loop in Python. A list never equals an array.
+    """
     lengths = range(1, min(len(one), len(other)) + 1)
     return bisect.bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])

@@ -66,6 +66,14 @@ class Cursor:
             yield
         return self._text[self._at : self._at + 1]
 
+    def peek_past_space(self) -> Reading[str]:
+        """The next character that is not white space, or "" at the end."""
+        start = self.mark()
+        yield from self.take_run()
+        following = yield from self.peek()
+        self.rewind(start)
+        return following
+
     def sees(self, literal: str) -> Reading[bool]:
         """Whether `literal` comes next."""
         while not self._text.startswith(literal, self._at):

@@ -106,10 +106,7 @@ class LiteralReader:
         return False
 
     def _string_can_end(self) -> Reading[bool]:
-        start = self._cursor.mark()
-        yield from self._cursor.take_run()
-        following = yield from self._cursor.peek()
-        self._cursor.rewind(start)
+        following = yield from self._cursor.peek_past_space()
         return not following or following in _AFTER_STRING
 
     def _escape(self) -> Reading[str]:

@@ -77,11 +77,7 @@ class TaggedReader:
         for markup in (tags.separator + tags.before_key, *self._tail_tags):
             if (yield from cursor.sees_pattern((markup,))):
                 return True
-        start = cursor.mark()
-        yield from cursor.take_run()
-        following = yield from cursor.peek()
-        cursor.rewind(start)
-        return not following
+        return not (yield from cursor.peek_past_space())
 
 
 class _Value:

@@ -151,9 +151,6 @@ class Link:
         if masking:
             sequence.prepare_mask()
 
-    def runs(self, sequence: TokenSequence) -> bool:
-        return sequence in self.occupancy
-
     def withdraw(self, sequence: TokenSequence) -> bool:
         """Free a sequence that has not ended. False for a crash suspect, which stays."""
         seat = next(each for each in reversed(self._seats.values()) if each.sequence is sequence)

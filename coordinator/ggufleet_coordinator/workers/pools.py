@@ -66,7 +66,7 @@ class Pool:
 
     def is_finishing(self, sequence: TokenSequence) -> bool:
         """Whether `sequence` is on a worker that is leaving."""
-        return any(link.runs(sequence) for link in self._retired)
+        return any(sequence in link.occupancy for link in self._retired)
 
     def has_heir(self, link: Link) -> bool:
         """Whether another worker could give all of `link`'s sequences the same tokens."""
