@@ -29,23 +29,22 @@ Records = dict[bool, NDArray[np.uint8]]
 
 @dataclass(frozen=True)
 class Rows:
-    """Activations, and the kernel that makes records of them: `encode(quantized, width, out)`."""
+    """The kernel that makes records of some activations: `encode(quantized, width, out)`."""
 
-    values: Floats
     encode: Callable[..., Call]
 
     @staticmethod
     def plain(values: Floats) -> "Rows":
-        return Rows(values, partial(Call, encode, x=values))
+        return Rows(partial(Call, encode, x=values))
 
     @staticmethod
     def normed(values: Floats, norm: Norm) -> "Rows":
         gain, epsilon = pad(norm.gain), float(norm.epsilon)
-        return Rows(values, partial(Call, encode_normed, x=values, gain=gain, epsilon=epsilon))
+        return Rows(partial(Call, encode_normed, x=values, gain=gain, epsilon=epsilon))
 
     @staticmethod
     def gated(gate: Floats, up: Floats, activation: Activation | Literal["sigmoid"]) -> "Rows":
-        return Rows(gate, partial(Call, encode_gated, activation, gate=gate, up=up))
+        return Rows(partial(Call, encode_gated, activation, gate=gate, up=up))
 
 
 @dataclass(frozen=True)

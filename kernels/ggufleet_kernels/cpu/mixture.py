@@ -35,9 +35,11 @@ class Mixture:
         width = experts.gate.columns
         bias = None if experts.router_bias is None else pad(experts.router_bias)
         router = Matmul(experts.router, builder.activations("router", experts.count), bias)
-        matmuls = [router]
-        if router_inputs is not inputs:
-            builder.matmul(router_inputs, matmuls.pop())
+        matmuls = []
+        if router_inputs is inputs:
+            matmuls.append(router)
+        else:
+            builder.matmul(router_inputs, router)
 
         shared_results = builder.activations("shared result", width)
         shared_logits = np.full((builder.rows, SPAN), np.inf, np.float32)  # whose sigmoid is 1

@@ -235,7 +235,7 @@ class Recorder:
 
     def gate_embedding(self, x: Stream, gate: Matrix, embeddings: Floats, layer: int) -> Rows:
         gates = self.layers.activations("gate", gate.rows)
-        inputs = Rows(x.values, partial(Call, encode_scaled, x=x.values, gain=pad(x.norm.gain)))
+        inputs = Rows(partial(Call, encode_scaled, x=x.values, gain=pad(x.norm.gain)))
         self.layers.matmul(inputs, Matmul(gate, gates))
         return Rows.gated(gates, embeddings[layer], "gelu")
 
