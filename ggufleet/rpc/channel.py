@@ -19,3 +19,6 @@ CHANNEL_OPTIONS = (
 
 FINISH_ON_DRAIN = "x-drain", "finish"
 """The metadata of Attach by which a coordinator says that it understands Status.finishing."""
+
+KNOWS_POOLING = "x-pooling", "1"
+"""The metadata of Attach by which a coordinator says that it understands Hello.pooling."""

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from ggufleet.v1 import pooling_pb2 as _pooling_pb2
 from ggufleet.v1 import vocabulary_pb2 as _vocabulary_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -92,6 +93,7 @@ class AttachRequest(_message.Message):
     MASKS_FIELD_NUMBER: _builtins.int
     PROCEEDS_FIELD_NUMBER: _builtins.int
     RELEASES_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Sequences to begin."""
@@ -122,6 +124,10 @@ class AttachRequest(_message.Message):
     def releases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sequences to free. Every Start is followed by a release, a Failure or the stream's end."""
 
+    @_builtins.property
+    def batches(self) -> _containers.RepeatedCompositeFieldContainer[_pooling_pb2.InputBatch]:
+        """Inputs for a pooling worker, which takes only these and `releases`, in that order."""
+
     def __init__(
         self,
         *,
@@ -132,10 +138,11 @@ class AttachRequest(_message.Message):
         masks: _abc.Iterable[Global___Mask] | None = ...,
         proceeds: _abc.Iterable[_builtins.int] | None = ...,
         releases: _abc.Iterable[_builtins.int] | None = ...,
+        batches: _abc.Iterable[_pooling_pb2.InputBatch] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,6 +405,7 @@ class AttachResponse(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     TURN_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """The first message, and only that."""
@@ -422,6 +430,10 @@ class AttachResponse(_message.Message):
     def turn(self) -> Global___Turn:
         """An exclusive sequence has the worker to itself."""
 
+    @_builtins.property
+    def pooled(self) -> _pooling_pb2.Pooled:
+        """The results of an InputBatch."""
+
     def __init__(
         self,
         *,
@@ -431,12 +443,13 @@ class AttachResponse(_message.Message):
         scores: Global___Scores | None = ...,
         status: Global___Status | None = ...,
         turn: Global___Turn | None = ...,
+        pooled: _pooling_pb2.Pooled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failure", b"failure", "hello", b"hello", "proposals", b"proposals", "scores", b"scores", "status", b"status", "turn", b"turn"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failure", b"failure", "hello", b"hello", "pooled", b"pooled", "proposals", b"proposals", "scores", b"scores", "status", b"status", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failure", b"failure", "hello", b"hello", "proposals", b"proposals", "scores", b"scores", "status", b"status", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failure", b"failure", "hello", b"hello", "pooled", b"pooled", "proposals", b"proposals", "scores", b"scores", "status", b"status", "turn", b"turn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["hello", "proposals", "failure", "scores", "status", "turn"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["hello", "proposals", "failure", "scores", "status", "turn", "pooled"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -460,6 +473,7 @@ class Hello(_message.Message):
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     ARITHMETIC_FIELD_NUMBER: _builtins.int
     MAX_RUN_AHEAD_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The worker's ggufleet release."""
     device: _builtins.str
@@ -492,6 +506,12 @@ class Hello(_message.Message):
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[Global___Capability.ValueType]:
         """What it offers beyond release 0.1.0, whose workers list nothing. Unknown values are ignored."""
 
+    @_builtins.property
+    def pooling(self) -> _pooling_pb2.PoolingModel:
+        """Set for an embedding or reranking model, which takes InputBatches and no Starts. Its Status
+        counts inputs as sequences, and the rows of the two steps in flight as the KV cache.
+        """
+
     def __init__(
         self,
         *,
@@ -507,10 +527,11 @@ class Hello(_message.Message):
         capabilities: _abc.Iterable[Global___Capability.ValueType] | None = ...,
         arithmetic: _builtins.str = ...,
         max_run_ahead: _builtins.int = ...,
+        pooling: _pooling_pb2.PoolingModel | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["vocabulary", b"vocabulary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "arithmetic", b"arithmetic", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_run_ahead", b"max_run_ahead", "max_sequences", b"max_sequences", "model", b"model", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "arithmetic", b"arithmetic", "capabilities", b"capabilities", "context_length", b"context_length", "device", b"device", "fingerprint", b"fingerprint", "instance", b"instance", "max_run_ahead", b"max_run_ahead", "max_sequences", b"max_sequences", "model", b"model", "pooling", b"pooling", "version", b"version", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -774,7 +795,7 @@ Global___Scores: _TypeAlias = Scores  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):
-    """Ends one sequence and no other."""
+    """Ends one sequence or InputBatch, and no other."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -783,7 +804,7 @@ class Failure(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     LAPSED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """The sequence."""
+    """The sequence or batch."""
     invalid: _builtins.bool
     """Whether a command was at fault rather than the model or the worker.
     That includes a mask or a bias that leaves no token.

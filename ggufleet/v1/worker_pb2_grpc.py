@@ -32,6 +32,8 @@ class WorkerServiceServicer:
         When the stream ends, the worker frees every sequence that came over it.
         A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
         With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+        A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
+        coordinator that knows nothing of Hello.pooling would send it chats.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,6 +38,8 @@ class WorkerServiceStub:
     When the stream ends, the worker frees every sequence that came over it.
     A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
     With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+    A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
+    coordinator that knows nothing of Hello.pooling would send it chats.
     """
 
 @_typing.type_check_only
@@ -50,6 +52,8 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     When the stream ends, the worker frees every sequence that came over it.
     A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
     With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+    A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
+    coordinator that knows nothing of Hello.pooling would send it chats.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -65,6 +69,8 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         When the stream ends, the worker frees every sequence that came over it.
         A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
         With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+        A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
+        coordinator that knows nothing of Hello.pooling would send it chats.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
