@@ -53,7 +53,9 @@ SAMPLING = np.dtype(
         ("repetition_penalty", "<f4"),
         ("frequency_penalty", "<f4"),
         ("presence_penalty", "<f4"),
-        ("input_in_reply", "<i4"),  # 1 if the row's input token is the reply's, 0 if the prompt's
+        # 0 if the row's input token is the prompt's. Otherwise 1, and 1 more for each row before
+        # it whose input the adjustments do not count either, as in a run of drafts.
+        ("input_in_reply", "<i4"),
         ("adjustment_offset", "<i4"),  # the row's records in Step.adjustments
         ("adjustment_count", "<i4"),
         ("mask", "<i4"),  # 1 + an index into Step.masks
@@ -68,8 +70,9 @@ ADJUSTMENT = np.dtype([("token", "<i4"), ("bias", "<f4"), ("count", "<i4"), ("se
 
 A row has at most one record a token, in any order. They need not cover the row's own input token,
 which the host may not know yet, and never count it. Where any penalty is on, the back end takes
-that token as seen and adds `input_in_reply` to its count, from a record of zeros if it has none.
-Then for each record, in float32, with every operation rounded to nearest and none fused:
+that token as seen, and adds 1 to the count of each of the `input_in_reply` inputs that end with it.
+A token with no record starts from one of zeros. Then for each record, in float32, with every
+operation rounded to nearest and none fused:
 
     x = logit + bias
     if seen and repetition_penalty:  x = x / repetition_penalty if x > 0 else x * repetition_penalty
@@ -220,8 +223,9 @@ def propose(
 ) -> NDArray[np.void]:
     """Reduce each row of logits to a PROPOSAL. A logit of -inf rules its token out.
 
-    `inputs` holds each row's input token, which only penalties need. `adjustments` and `masks` are
-    a Step's. A back end may supply a faster `screen`.
+    `inputs` holds each row's input token, which only penalties need. Shaped [row, n], it has those
+    of the rows before it too, with its own last. `adjustments` and `masks` are a Step's. A back end
+    may supply a faster `screen`.
     """
     proposals = np.zeros(len(logits), PROPOSAL)
     proposals["guess"] = proposals["token"] = NO_TOKEN
@@ -237,7 +241,7 @@ def propose(
             proposal["logprob"][0] = raw[forced - 1] - log_sum_exp
             continue
 
-        row = _adjust(raw, settings, inputs[index : index + 1], adjustments, masks)
+        row = _adjust(raw, settings, inputs[index : index + 1].ravel(), adjustments, masks)
         top = int(row.argmax())
         if not np.isfinite(row[top]):
             proposal["guess"] = NONE_LEFT
@@ -320,7 +324,7 @@ def _rank_alternatives(raw: NDArray[np.float32], log_sum_exp: Any, out: NDArray[
 def _adjust(
     raw: NDArray[np.float32],
     settings: np.void,
-    own_input: NDArray[np.int32],
+    inputs: NDArray[np.int32],
     adjustments: NDArray[np.void],
     masks: NDArray[np.uint32],
 ) -> NDArray[np.float32]:
@@ -329,12 +333,13 @@ def _adjust(
     frequency, presence = settings["frequency_penalty"], settings["presence_penalty"]
     records = adjustments[settings["adjustment_offset"] :][: settings["adjustment_count"]].copy()
     if repetition or frequency or presence:
-        (token,) = own_input
-        if token not in records["token"]:
-            records = np.append(records, np.array((token, 0, 0, 0), ADJUSTMENT))
-        own = records["token"] == token
-        records["seen"][own] = 1
-        records["count"][own] += settings["input_in_reply"]
+        uncounted = int(settings["input_in_reply"])
+        for token in inputs[-max(uncounted, 1) :]:
+            if token not in records["token"]:
+                records = np.append(records, np.array((token, 0, 0, 0), ADJUSTMENT))
+            own = records["token"] == token
+            records["seen"][own] = 1
+            records["count"][own] += uncounted > 0
 
     row = raw.copy() if len(records) or settings["mask"] else raw
     if len(records):

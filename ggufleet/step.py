@@ -56,6 +56,49 @@ A slot that one run writes is used by no other run of that step.
 
 NO_STATES = np.empty(0, STATE)
 
+MAX_DRAFTS = 7
+"""The most drafts in a run. With the token before them, they fit split-KV attention and a ring."""
+
+_NONE = np.empty(0, np.int32)
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """What a step asks of a back end's drafter: an MTP block, or a draft model.
+
+    The drafter works before the model does. It draws each draft as the model will draw the token at
+    that position: with the key, position and temperature of the proposal that the row before makes.
+    Any token id is a correct draft, so nothing that a drafter reads can change the model's results.
+    Its keys and values lie in the pages of full attention, beside the model's.
+    """
+
+    counts: NDArray[np.int32]
+    """[sequence] How many of the run's last rows the drafter fills in, up to MAX_DRAFTS.
+
+    Such a run has just one row before those, which holds a token id or a `~i`. All its rows are
+    sampled, as consecutive proposals.
+    """
+
+    lanes: NDArray[np.int32] = field(default_factory=lambda: _NONE)
+    """[sequence] For an MTP block: the sequence's own number, below Capacity.sequences.
+
+    The block reads every row of every step, with the model's hidden state of the position before.
+    So a lane keeps those of its last STATE_RING positions. After a prefix hit it has another's.
+    """
+
+    backlog: NDArray[np.int32] = field(default_factory=lambda: _NONE)
+    """For a draft model: token ids that it reads first, for each sequence in turn.
+
+    It reads nothing else but, in a run with drafts, all rows but the last. These and the first
+    rows of such runs are at most Capacity.batch_tokens together.
+    """
+
+    backlog_starts: NDArray[np.int32] = field(default_factory=lambda: _NONE)
+    """[sequence] The position of its first token in `backlog`."""
+
+    backlog_counts: NDArray[np.int32] = field(default_factory=lambda: _NONE)
+    """[sequence] How many it has there. They end by its run's start: just there, with drafts."""
+
 
 @dataclass(frozen=True)
 class Step:
@@ -107,6 +150,9 @@ class Step:
 
     states: NDArray[np.void] = field(default_factory=lambda: NO_STATES)
     """[sequence] A STATE record for each, if the model has recurrent layers."""
+
+    drafting: Drafting | None = None
+    """None leaves the drafter idle, if there is one. Backend.drafts returns what it filled in."""
 
     def table_offsets(self, window: int | None) -> NDArray[np.int32]:
         """[sequence] A position's page is `pages[offset + position // PAGE_TOKENS]`."""
