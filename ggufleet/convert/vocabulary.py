@@ -9,6 +9,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 from tokenizers import Tokenizer
 
+from ggufleet.convert.encoder_vocabulary import add_encoder_vocabulary
 from ggufleet.convert.settings import Settings, read_settings, read_text, unsupported
 from ggufleet.convert.splitting import byte_level_name, sentencepiece_prefixes_space
 from ggufleet.errors import ModelError
@@ -25,6 +26,9 @@ def add_vocabulary(writer: GGUFWriter, config: Settings, size: int) -> None:
     path = config.path.with_name("tokenizer.json")
     tokenizer = _load(path)
     saved = json.loads(tokenizer.to_str())  # the library has validated it and added defaults
+    if writer.arch == "bert":
+        add_encoder_vocabulary(writer, path, tokenizer, saved, size)
+        return
     settings = _read_tokenizer_settings(path.parent)
     model = saved["model"]
     if model["type"] != "BPE":
@@ -56,8 +60,9 @@ def add_vocabulary(writer: GGUFWriter, config: Settings, size: int) -> None:
 
 def _load(path: Path) -> Tokenizer:
     file = read_settings(path)
+    model = file.section("model")
     for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        if file.section("model").get(key):  # the library would panic on a stray prefix
+        if model.get(key) and "merges" in model.values:  # BPE would panic on a stray prefix
             raise unsupported(path, f"it sets {key!r}")
     try:
         tokenizer = Tokenizer.from_str(json.dumps(file.values))

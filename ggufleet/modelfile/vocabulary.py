@@ -4,7 +4,7 @@ import logging
 from typing import TypeVar
 
 import numpy as np
-from gguf import TokenType
+from gguf import PoolingType, TokenType
 from numpy.typing import NDArray
 
 from ggufleet.errors import ModelError
@@ -20,6 +20,14 @@ T = TypeVar("T")
 BYTE_LEVEL = "gpt2"
 SENTENCEPIECE = "llama"
 GEMMA4 = "gemma4"
+WORDPIECE = "bert"
+UNIGRAM = "t5"
+
+SPACE = "\u2581"
+"""How every kind but byte-level BPE spells the space before a word."""
+
+LONGEST_WORD = 100
+"""WordPiece makes one unknown token of a word with more characters."""
 
 # Files often declare one end of a turn while the model emits another, and some give these
 # markers an ordinary type, so they are known by their spelling.
@@ -51,6 +59,8 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
     tokens = _list(file, "tokens", str)
     if not tokens:
         raise _damaged(file, "tokens", "is empty")
+    if kind in (WORDPIECE, UNIGRAM):
+        return _encoder_vocabulary(file, kind, tokens)
 
     bos = _token_id(file, "bos", tokens, "<s>" if sentencepiece else None)
     eos = _token_id(file, "eos", tokens, "</s>" if sentencepiece else None)
@@ -83,6 +93,8 @@ def read_vocabulary(file: ModelFile) -> Vocabulary:
         normalize_nfc=_flag(file, "normalizer.nfc", False),
         suppressed_ids=_suppressed_ids(file, len(tokens)),
         sampling_defaults=read_sampling_defaults(file),
+        closing_id=_closing_id(file, tokens, eos),
+        rerank_template=file.text("tokenizer.chat_template.rerank", ""),
     )
     # GGUF has no key for this property of Phi-3's added tokens.
     if sentencepiece and file.architecture == "phi3":
@@ -104,16 +116,63 @@ def sampling_mask(vocabulary: Vocabulary) -> NDArray[np.bool_]:
 
 def check_supported(kind: str, pre_tokenizer: str) -> None:
     """Raises ModelError for a kind or pre-tokenizer that this release does not know."""
-    if kind not in (BYTE_LEVEL, SENTENCEPIECE, GEMMA4):
+    if kind not in (BYTE_LEVEL, SENTENCEPIECE, GEMMA4, WORDPIECE, UNIGRAM):
         raise ModelError(
             f"the tokenizer {kind[:80]!r} is not supported: use a model with "
-            f"{BYTE_LEVEL!r} (byte-level BPE), {SENTENCEPIECE!r} (SentencePiece) or {GEMMA4!r}"
+            f"{BYTE_LEVEL!r} (byte-level BPE), {SENTENCEPIECE!r} (SentencePiece), {GEMMA4!r}, "
+            f"{WORDPIECE!r} (WordPiece) or {UNIGRAM!r} (Unigram)"
         )
     if kind == BYTE_LEVEL and pre_tokenizer not in PRE_TOKENIZERS:
         raise ModelError(
             f"the pre-tokenizer {pre_tokenizer[:80]!r} is not supported: "
             f"use a model with one of {', '.join(sorted(PRE_TOKENIZERS))}"
         )
+
+
+def _encoder_vocabulary(file: ModelFile, kind: str, tokens: list[str]) -> Vocabulary:
+    """BERT and XLM-R always frame a text and split it at spaces.
+
+    Converters of different years disagree in the keys that would say so, so those are not read.
+    """
+    usual = ("[CLS]", "[SEP]", "[UNK]") if kind == WORDPIECE else ("<s>", "</s>", "<unk>")
+    keys = ("cls", "bos"), ("seperator", "eos"), ("unknown",)  # GGUF's own spelling
+    types, special = _token_types(file, len(tokens)), []
+    for names, spelling in zip(keys, usual, strict=True):
+        declared = (_token_id(file, name, tokens) for name in names)
+        token = next((each for each in declared if each is not None), None)
+        if token is None and (token := _token_id(file, names[-1], tokens, spelling)) is None:
+            raise _damaged(file, f"{names[-1]}_token_id", "is missing")
+        special.append(token)
+        types[token] = TokenType.CONTROL
+    first, last, unknown = special
+    vocabulary = Vocabulary(
+        kind=kind,
+        tokens=tokens,
+        token_types=types,
+        bos_id=first,
+        eos_id=last,
+        closing_id=last,
+        unknown_id=unknown,
+        add_bos=True,
+        add_space_prefix=True,
+    )
+    if kind == WORDPIECE:
+        vocabulary.lowercase = _flag(file, "normalizer.lowercase", True)
+        vocabulary.strip_accents = _flag(file, "normalizer.strip_accents", vocabulary.lowercase)
+    else:
+        vocabulary.scores.extend(_list(file, "scores", float, len(tokens)))
+        if "tokenizer.ggml.precompiled_charsmap" in file.metadata:  # Its bytes may be signed.
+            values = _list(file, "precompiled_charsmap", int)
+            vocabulary.precompiled_charsmap = np.array(values).astype(np.uint8).tobytes()
+    return vocabulary
+
+
+def _closing_id(file: ModelFile, tokens: list[str], eos: int | None) -> int | None:
+    """Qwen3-Embedding pools at <|endoftext|>, which its early files neither add nor call EOS."""
+    pools_last = file.metadata.get("qwen3.pooling_type") == PoolingType.LAST
+    if pools_last and "<|endoftext|>" in tokens:
+        return tokens.index("<|endoftext|>")
+    return eos if file.metadata.get("tokenizer.ggml.add_eos_token") is True else None
 
 
 def _pre_tokenizer(file: ModelFile) -> str:

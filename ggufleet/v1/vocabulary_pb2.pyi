@@ -43,9 +43,15 @@ class Vocabulary(_message.Message):
     NORMALIZE_NFC_FIELD_NUMBER: _builtins.int
     SUPPRESSED_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
+    CLOSING_ID_FIELD_NUMBER: _builtins.int
+    LOWERCASE_FIELD_NUMBER: _builtins.int
+    STRIP_ACCENTS_FIELD_NUMBER: _builtins.int
+    PRECOMPILED_CHARSMAP_FIELD_NUMBER: _builtins.int
+    RERANK_TEMPLATE_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """tokenizer.ggml.model: "gpt2" for byte-level BPE, "llama" for SentencePiece, "gemma4" for BPE
-    over characters. A coordinator refuses a kind or a pre-tokenizer that it does not know.
+    over characters, "bert" for WordPiece, "t5" for Unigram. A coordinator refuses a kind or a
+    pre-tokenizer that it does not know.
     """
     pre_tokenizer: _builtins.str
     """tokenizer.ggml.pre, which names the split pattern of byte-level BPE. Otherwise empty."""
@@ -65,6 +71,16 @@ class Vocabulary(_message.Message):
     """The template for chats with tools, where the file has a separate one. Otherwise empty."""
     normalize_nfc: _builtins.bool
     """Whether text is put in Unicode's composed form (NFC) before it is tokenized."""
+    closing_id: _builtins.int
+    """The token that ends a text that is embedded or ranked, if the model wants one."""
+    lowercase: _builtins.bool
+    """Whether WordPiece puts text in lower case."""
+    strip_accents: _builtins.bool
+    """Whether WordPiece drops accents."""
+    precompiled_charsmap: _builtins.bytes
+    """How Unigram normalizes text, in SentencePiece's format. Empty leaves text as it is."""
+    rerank_template: _builtins.str
+    """A decoder reranker's prompt, with {query} and {document} in it. It is not Jinja."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each token's spelling, by id."""
@@ -75,7 +91,7 @@ class Vocabulary(_message.Message):
 
     @_builtins.property
     def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """SentencePiece scores, by id."""
+        """SentencePiece or Unigram scores, by id."""
 
     @_builtins.property
     def merges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -118,19 +134,28 @@ class Vocabulary(_message.Message):
         normalize_nfc: _builtins.bool = ...,
         suppressed_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling_defaults: _inference_pb2.SamplingDefaults | None = ...,
+        closing_id: _builtins.int | None = ...,
+        lowercase: _builtins.bool = ...,
+        strip_accents: _builtins.bool = ...,
+        precompiled_charsmap: _builtins.bytes = ...,
+        rerank_template: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "bos_id", b"bos_id", "eos_id", b"eos_id", "sampling_defaults", b"sampling_defaults", "unknown_id", b"unknown_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_closing_id", b"_closing_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "bos_id", b"bos_id", "closing_id", b"closing_id", "eos_id", b"eos_id", "sampling_defaults", b"sampling_defaults", "unknown_id", b"unknown_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "add_bos", b"add_bos", "add_space_prefix", b"add_space_prefix", "bos_id", b"bos_id", "chat_template", b"chat_template", "end_of_turn_ids", b"end_of_turn_ids", "eos_id", b"eos_id", "kind", b"kind", "merges", b"merges", "normalize_nfc", b"normalize_nfc", "pre_tokenizer", b"pre_tokenizer", "sampling_defaults", b"sampling_defaults", "scores", b"scores", "space_absorbing_ids", b"space_absorbing_ids", "suppressed_ids", b"suppressed_ids", "token_types", b"token_types", "tokens", b"tokens", "tool_template", b"tool_template", "unknown_id", b"unknown_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id", "_closing_id", b"_closing_id", "_eos_id", b"_eos_id", "_unknown_id", b"_unknown_id", "add_bos", b"add_bos", "add_space_prefix", b"add_space_prefix", "bos_id", b"bos_id", "chat_template", b"chat_template", "closing_id", b"closing_id", "end_of_turn_ids", b"end_of_turn_ids", "eos_id", b"eos_id", "kind", b"kind", "lowercase", b"lowercase", "merges", b"merges", "normalize_nfc", b"normalize_nfc", "pre_tokenizer", b"pre_tokenizer", "precompiled_charsmap", b"precompiled_charsmap", "rerank_template", b"rerank_template", "sampling_defaults", b"sampling_defaults", "scores", b"scores", "space_absorbing_ids", b"space_absorbing_ids", "strip_accents", b"strip_accents", "suppressed_ids", b"suppressed_ids", "token_types", b"token_types", "tokens", b"tokens", "tool_template", b"tool_template", "unknown_id", b"unknown_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bos_id: _TypeAlias = _typing.Literal["bos_id"]  # noqa: Y015
     _WhichOneofArgType__bos_id: _TypeAlias = _typing.Literal["_bos_id", b"_bos_id"]  # noqa: Y015
+    _WhichOneofReturnType__closing_id: _TypeAlias = _typing.Literal["closing_id"]  # noqa: Y015
+    _WhichOneofArgType__closing_id: _TypeAlias = _typing.Literal["_closing_id", b"_closing_id"]  # noqa: Y015
     _WhichOneofReturnType__eos_id: _TypeAlias = _typing.Literal["eos_id"]  # noqa: Y015
     _WhichOneofArgType__eos_id: _TypeAlias = _typing.Literal["_eos_id", b"_eos_id"]  # noqa: Y015
     _WhichOneofReturnType__unknown_id: _TypeAlias = _typing.Literal["unknown_id"]  # noqa: Y015
     _WhichOneofArgType__unknown_id: _TypeAlias = _typing.Literal["_unknown_id", b"_unknown_id"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__bos_id) -> _WhichOneofReturnType__bos_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__closing_id) -> _WhichOneofReturnType__closing_id | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__eos_id) -> _WhichOneofReturnType__eos_id | None: ...
     @_typing.overload

@@ -8,12 +8,11 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from ggufleet.modelfile.pre_tokenizers import PRE_TOKENIZERS
-from ggufleet.modelfile.vocabulary import BYTE_LEVEL, GEMMA4, SENTENCEPIECE
+from ggufleet.modelfile.vocabulary import BYTE_LEVEL, GEMMA4, SENTENCEPIECE, SPACE
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 
 _TEXT_TYPES = frozenset({TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE})
 _USER_DEFINED = int(TokenType.USER_DEFINED)  # an int compares faster, in a loop over all tokens
-_SPACE = "\u2581"  # how SentencePiece and Gemma 4 spell a space
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE spells a visible byte as itself, and the others from U+0100 up.
@@ -29,8 +28,8 @@ def build_encoder(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     encoder = build[vocabulary.kind](vocabulary, ids)
     steps: list[normalizers.Normalizer] = [normalizers.NFC()] if vocabulary.normalize_nfc else []
     if vocabulary.kind != BYTE_LEVEL:
-        prefix = [normalizers.Prepend(_SPACE)] if vocabulary.add_space_prefix else []
-        steps += [*prefix, normalizers.Replace(" ", _SPACE)]
+        prefix = [normalizers.Prepend(SPACE)] if vocabulary.add_space_prefix else []
+        steps += [*prefix, normalizers.Replace(" ", SPACE)]
     if steps:
         encoder.normalizer = normalizers.Sequence(steps)
     absorbing = set(vocabulary.space_absorbing_ids)
@@ -123,4 +122,4 @@ def _byte_level_bytes(token: str, kind: int) -> bytes:
 def _sentencepiece_bytes(token: str, kind: int) -> bytes:
     if byte := _BYTE_TOKEN.fullmatch(token):
         return bytes.fromhex(byte[1])
-    return token.replace(_SPACE, " ").encode()
+    return token.replace(SPACE, " ").encode()

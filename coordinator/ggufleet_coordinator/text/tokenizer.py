@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from gguf import TokenType
 
 from ggufleet.errors import RequestError
-from ggufleet.modelfile.vocabulary import check_supported
+from ggufleet.modelfile.vocabulary import UNIGRAM, WORDPIECE, check_supported
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet_coordinator.text.bpe import build_encoder, token_bytes
+from ggufleet_coordinator.text.encoder_tokenizers import build_unigram, build_wordpiece
 
+_BUILDERS = {WORDPIECE: build_wordpiece, UNIGRAM: build_unigram}
 _TEXTS_AT_ONCE = 1024
 
 _LEAD = "\x02"
@@ -35,7 +37,7 @@ class Tokenizer:
         }
         self.control_pattern = re.compile(f"({_longest_of(sorted(self.control_ids))})")
         self._space_absorbing_ids = frozenset(vocabulary.space_absorbing_ids)
-        self._encoder = build_encoder(vocabulary)
+        self._encoder = _BUILDERS.get(vocabulary.kind, build_encoder)(vocabulary)
         self._byte_ids = {data[0]: i for i, data in enumerate(self.token_bytes) if len(data) == 1}
         self._lead = _LEAD if vocabulary.add_space_prefix else ""
         self._lead_length = len(self.encode(self._lead, add_bos=False, parse_control=False))
@@ -66,7 +68,7 @@ class Tokenizer:
             text.lstrip() if control in self._space_absorbing_ids else text
             for control, text in zip(controls, parts[2::2], strict=True)
         ]
-        encoded = self._encode_plain(texts)
+        encoded = self.encode_plain(texts)
         ids = next(encoded)
         for control, plain in zip(controls, encoded, strict=True):
             ids.append(control)
@@ -96,7 +98,8 @@ class Tokenizer:
         }
         return {marker: token for marker, token in found.items() if token is not None}
 
-    def _encode_plain(self, texts: list[str]) -> Iterator[list[int]]:
+    def encode_plain(self, texts: list[str]) -> Iterator[list[int]]:
+        """The ids of each text, with no control token. The texts must be valid Unicode."""
         # Only the batch form releases the GIL. It takes the GIL again to wrap the results,
         # so a long list is encoded in slices.
         for start in range(0, len(texts), _TEXTS_AT_ONCE):

@@ -31,7 +31,8 @@ def test_a_file_is_read_in_full(tiny_model):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "bert"}, "'bert' is not supported.*'gpt2'.*'llama'"),
+        ({"model": "rwkv"}, "'rwkv' is not supported.*'gpt2'.*'llama'"),
+        ({"model": "bert"}, "bos_token_id is missing"),
         ({"model": "no_vocab", "tokens": None}, "'no_vocab' is not supported"),
         ({"pre": "invented"}, "'invented' is not supported.*llama-bpe.*qwen2"),
         ({"model": None}, "tokenizer.ggml.model.*missing"),
