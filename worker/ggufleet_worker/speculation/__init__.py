@@ -1,0 +1,1 @@
+"""Drafts tokens for a step to check. A draft counts only if the model draws the same token."""
