@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17ggufleet/v1/fleet.proto\x12\x0bggufleet.v1\"\x14\n\x12ListWorkersRequest\"b\n\x13ListWorkersResponse\x12$\n\x07workers\x18\x01 \x03(\x0b\x32\x13.ggufleet.v1.Worker\x12%\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x16.ggufleet.v1.ModelFile\"a\n\tModelFile\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x12\x0e\n\x06queued\x18\x05 \x01(\x05\"\xc3\x02\n\x06Worker\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x0f\n\x07running\x18\x08 \x01(\x05\x12\x0f\n\x07waiting\x18\t \x01(\x05\x12\x15\n\rmax_sequences\x18\n \x01(\x05\x12\x16\n\x0ekv_tokens_used\x18\x0b \x01(\x03\x12\x11\n\tkv_tokens\x18\x0c \x01(\x03\x12/\n\x06memory\x18\r \x03(\x0b\x32\x1f.ggufleet.v1.Worker.MemoryEntry\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32`\n\x0c\x46leetService\x12P\n\x0bListWorkers\x12\x1f.ggufleet.v1.ListWorkersRequest\x1a .ggufleet.v1.ListWorkersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17ggufleet/v1/fleet.proto\x12\x0bggufleet.v1\"\x14\n\x12ListWorkersRequest\"b\n\x13ListWorkersResponse\x12$\n\x07workers\x18\x01 \x03(\x0b\x32\x13.ggufleet.v1.Worker\x12%\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x16.ggufleet.v1.ModelFile\"o\n\tModelFile\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x12\x0e\n\x06queued\x18\x05 \x01(\x05\x12\x0c\n\x04task\x18\x06 \x01(\t\"\xc3\x02\n\x06Worker\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x0f\n\x07version\x18\x07 \x01(\t\x12\x0f\n\x07running\x18\x08 \x01(\x05\x12\x0f\n\x07waiting\x18\t \x01(\x05\x12\x15\n\rmax_sequences\x18\n \x01(\x05\x12\x16\n\x0ekv_tokens_used\x18\x0b \x01(\x03\x12\x11\n\tkv_tokens\x18\x0c \x01(\x03\x12/\n\x06memory\x18\r \x03(\x0b\x32\x1f.ggufleet.v1.Worker.MemoryEntry\x1a-\n\x0bMemoryEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x32`\n\x0c\x46leetService\x12P\n\x0bListWorkers\x12\x1f.ggufleet.v1.ListWorkersRequest\x1a .ggufleet.v1.ListWorkersResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,11 +29,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTWORKERSRESPONSE']._serialized_start=62
   _globals['_LISTWORKERSRESPONSE']._serialized_end=160
   _globals['_MODELFILE']._serialized_start=162
-  _globals['_MODELFILE']._serialized_end=259
-  _globals['_WORKER']._serialized_start=262
-  _globals['_WORKER']._serialized_end=585
-  _globals['_WORKER_MEMORYENTRY']._serialized_start=540
-  _globals['_WORKER_MEMORYENTRY']._serialized_end=585
-  _globals['_FLEETSERVICE']._serialized_start=587
-  _globals['_FLEETSERVICE']._serialized_end=683
+  _globals['_MODELFILE']._serialized_end=273
+  _globals['_WORKER']._serialized_start=276
+  _globals['_WORKER']._serialized_end=599
+  _globals['_WORKER_MEMORYENTRY']._serialized_start=554
+  _globals['_WORKER_MEMORYENTRY']._serialized_end=599
+  _globals['_FLEETSERVICE']._serialized_start=601
+  _globals['_FLEETSERVICE']._serialized_end=697
 # @@protoc_insertion_point(module_scope)

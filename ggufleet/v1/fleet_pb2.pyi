@@ -76,6 +76,7 @@ class ModelFile(_message.Message):
     SERVING_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """As in Worker."""
     fingerprint: _builtins.str
@@ -86,6 +87,8 @@ class ModelFile(_message.Message):
     """Its workers that take requests."""
     queued: _builtins.int
     """What waits in this coordinator for a worker of this file, or for room on one."""
+    task: _builtins.str
+    """What it is for: generate, embed or rerank."""
     def __init__(
         self,
         *,
@@ -94,10 +97,11 @@ class ModelFile(_message.Message):
         serving: _builtins.bool = ...,
         workers: _builtins.int = ...,
         queued: _builtins.int = ...,
+        task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "model", b"model", "queued", b"queued", "serving", b"serving", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "model", b"model", "queued", b"queued", "serving", b"serving", "task", b"task", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,6 +37,16 @@ class InferenceServiceStub:
                 request_serializer=ggufleet_dot_v1_dot_inference__pb2.StreamChatRequest.SerializeToString,
                 response_deserializer=ggufleet_dot_v1_dot_inference__pb2.StreamChatResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/ggufleet.v1.InferenceService/Embed',
+                request_serializer=ggufleet_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=ggufleet_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/ggufleet.v1.InferenceService/Rerank',
+                request_serializer=ggufleet_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=ggufleet_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/ggufleet.v1.InferenceService/Tokenize',
                 request_serializer=ggufleet_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -92,6 +102,20 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Turns texts into vectors.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders documents by their relevance to a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Turns text into a model's token ids.
         """
@@ -142,6 +166,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.StreamChat,
                     request_deserializer=ggufleet_dot_v1_dot_inference__pb2.StreamChatRequest.FromString,
                     response_serializer=ggufleet_dot_v1_dot_inference__pb2.StreamChatResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=ggufleet_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=ggufleet_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=ggufleet_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=ggufleet_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -274,6 +308,60 @@ class InferenceService:
             '/ggufleet.v1.InferenceService/StreamChat',
             ggufleet_dot_v1_dot_inference__pb2.StreamChatRequest.SerializeToString,
             ggufleet_dot_v1_dot_inference__pb2.StreamChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ggufleet.v1.InferenceService/Embed',
+            ggufleet_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            ggufleet_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/ggufleet.v1.InferenceService/Rerank',
+            ggufleet_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            ggufleet_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,10 @@ class InferenceServiceStub:
     """Answers a conversation and returns the whole reply."""
     StreamChat: _grpc.UnaryStreamMultiCallable[_inference_pb2.StreamChatRequest, _inference_pb2.StreamChatResponse]
     """Answers a conversation and streams the reply as it is made."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """Turns texts into vectors."""
+    Rerank: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]
+    """Orders documents by their relevance to a query."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Turns text into a model's token ids."""
     TokenizeChat: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeChatRequest, _inference_pb2.TokenizeChatResponse]
@@ -67,6 +71,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Answers a conversation and returns the whole reply."""
     StreamChat: _aio.UnaryStreamMultiCallable[_inference_pb2.StreamChatRequest, _inference_pb2.StreamChatResponse]  # type: ignore[assignment]
     """Answers a conversation and streams the reply as it is made."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """Turns texts into vectors."""
+    Rerank: _aio.UnaryUnaryMultiCallable[_inference_pb2.RerankRequest, _inference_pb2.RerankResponse]  # type: ignore[assignment]
+    """Orders documents by their relevance to a query."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Turns text into a model's token ids."""
     TokenizeChat: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeChatRequest, _inference_pb2.TokenizeChatResponse]  # type: ignore[assignment]
@@ -112,6 +120,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.StreamChatResponse], _abc.AsyncIterator[_inference_pb2.StreamChatResponse]]:
         """Answers a conversation and streams the reply as it is made."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """Turns texts into vectors."""
+
+    @_abc_1.abstractmethod
+    def Rerank(
+        self,
+        request: _inference_pb2.RerankRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.RerankResponse, _abc.Awaitable[_inference_pb2.RerankResponse]]:
+        """Orders documents by their relevance to a query."""
 
     @_abc_1.abstractmethod
     def Tokenize(
