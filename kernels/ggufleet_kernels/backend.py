@@ -26,12 +26,18 @@ class Capacity:
 
     context: int  # tokens in a sequence
     batch_tokens: int  # rows in a step
-    sequences: int  # runs in a step, and sampled rows
+    sequences: int  # runs in a step
     kv_tokens: int | None = None  # None: as many as could be used and `memory_fraction` allows
     memory_fraction: float = 0.9  # of the memory that was free at the start
     kv_type: KvType = "f16"
     least_kv_tokens: int = 1  # with room for fewer, `compile` may refuse the model at once
     state_slots: int | None = None  # of recurrent state; None: as CacheShape.within decides
+    drafts: int = 0  # in a run, up to ggufleet.step.MAX_DRAFTS
+
+    @property
+    def samples(self) -> int:
+        """Sampled rows in a step: one for each run, or all those of one run with drafts."""
+        return min(max(self.sequences, self.drafts + 1), self.batch_tokens)
 
 
 class Backend(Protocol):

@@ -78,7 +78,7 @@ class CpuBackend:
         try:
             self._run_layers(step, tokens)
             self._pool.run(self._head, len(step.sampled_rows))
-            proposals = self._proposer.propose(self._logits, step, tokens[step.sampled_rows])
+            proposals = self._proposer.propose(self._logits, step, tokens)
         except MemoryError:
             raise out_of_memory("workspace") from None
         self._guesses = proposals["guess"].copy()

@@ -19,15 +19,16 @@ class Proposer:
         example = _screening(np.uint64(0), np.empty(0, np.float32), 0.0, np.empty(0, np.int32))
         self._screen = load(example.kernel, instructions)
 
-    def propose(self, logits: Floats, step: Step, inputs: NDArray[np.int32]) -> NDArray[np.void]:
-        """`inputs` has the input token of each sampled row."""
+    def propose(self, logits: Floats, step: Step, tokens: NDArray[np.int32]) -> NDArray[np.void]:
+        """`tokens` has the input token of each of the step's rows."""
         proposals = np.empty(len(step.sampled_rows), PROPOSAL)
         shared = step.adjustments, step.masks, self.screen
 
         def propose_row(index: int) -> None:
             row = slice(index, index + 1)
+            inputs = tokens[None, : step.sampled_rows[index] + 1]
             with np.errstate(all="ignore"):  # a row that stops being finite is reported as NO_TOKEN
-                proposals[row] = propose(logits[row], step.sampling[row], inputs[row], *shared)
+                proposals[row] = propose(logits[row], step.sampling[row], inputs, *shared)
 
         self._pool.map(propose_row, len(proposals))
         return proposals

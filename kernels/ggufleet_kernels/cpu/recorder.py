@@ -67,7 +67,7 @@ class Recorder:
         self._kv_cache = storage.allocate("kv_cache", layout.blocks * shape.block_bytes)
         self.inputs = PassInputs(storage, shape)
         self.layers = Builder(storage, PASS_ROWS)
-        self.head = Builder(storage, shape.capacity.sequences)
+        self.head = Builder(storage, shape.capacity.samples)
 
     def embed(self, table: Matrix, next_norm: Norm, scale: float = 1.0) -> Stream:
         self.residual = self._look_up("residual", table, scale)

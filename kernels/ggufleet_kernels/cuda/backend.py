@@ -86,7 +86,7 @@ class CudaBackend:
             step,
             self.plan.task_limits[size],
             most_parts(capacity),
-            half * capacity.sequences,
+            half * capacity.samples,
             inputs,
         )
         with device_errors("starting a step"):
@@ -100,7 +100,7 @@ class CudaBackend:
         half, self._samples = self._pending.popleft()
         with device_errors("running a step"):
             self._done[half].synchronize()
-        first = half * self._capacity.sequences
+        first = half * self._capacity.samples
         return self._proposals[first : first + self._samples].copy()
 
     def progress(self) -> object:

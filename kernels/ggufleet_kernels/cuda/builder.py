@@ -38,7 +38,7 @@ class GraphBuilder:
         self.target = target
         self.rows = rows
         self.decoding = decoding
-        self.sequences = min(rows, storage.capacity.sequences)  # and sampled rows
+        self.sequences = min(rows, storage.capacity.samples)  # and sampled rows
         self.activations: dict[str, Define] = {
             "CAPACITY": storage.rows,
             "WIDTH": storage.width,
@@ -191,8 +191,10 @@ class GraphBuilder:
         return new, (storage.residual, gained, stats, self.gain(norm))
 
     def stats(self, name: str) -> Buffer:
-        each = layout.row_stats_bytes(self.storage.width)
-        return self.storage.scratch(f"{name} statistics", self.storage.rows * each)
+        """Each width gets its own, so that its padding stays zero."""
+        width, rows = self.storage.width, self.storage.rows
+        each = layout.row_stats_bytes(width)
+        return self.storage.scratch(f"{name} statistics [{width}]", rows * each)
 
     def gain(self, norm: Norm) -> Buffer:
         return self.storage.constant("gain", norm, lambda: norm.gain)

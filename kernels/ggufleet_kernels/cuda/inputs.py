@@ -30,7 +30,7 @@ def step_words(shape: CacheShape, vocabulary_size: int) -> int:
     capacity = shape.capacity
     group = _GROUP_WORDS + capacity.batch_tokens + TASK_WORDS * most_tasks(capacity)
     sample = 1 + SAMPLING.itemsize // 4 + ceil_div(vocabulary_size, 32)
-    sequences = capacity.sequences * (sample + shape.table_entries + _RUN_WORDS)
+    sequences = capacity.samples * sample + capacity.sequences * (shape.table_entries + _RUN_WORDS)
     adjustments = MAX_ADJUSTMENTS * ADJUSTMENT.itemsize // 4
     rows = 2 * capacity.batch_tokens
     return _HEADER_WORDS + rows + len(shape.windows) * group + sequences + adjustments

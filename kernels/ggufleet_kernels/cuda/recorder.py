@@ -159,7 +159,7 @@ class Recorder:
         graph.launch("gather", kernel, (graph.sequences, 1, 1), 512, arguments)
 
         mask = storage.constant("usable tokens", weight, lambda: usable.astype(np.float32))
-        out = storage.scratch("logits", storage.capacity.sequences * mask.nbytes)
+        out = storage.scratch("logits", storage.capacity.samples * mask.nbytes)
         defines = {"SOFTCAP": softcap} if softcap else {}
         graph.matmul("logits", sampled, (weight,), "LOGITS", (mask, out), defines)
         return Value(out, weight.rows)
@@ -167,7 +167,7 @@ class Recorder:
     def select(self, logits: Value) -> None:
         """Fills `storage.proposals`."""
         storage, tokens = self._storage, round_up(logits.columns, TILE)
-        slices, most = ceil_div(tokens, _SLICE), storage.capacity.sequences
+        slices, most = ceil_div(tokens, _SLICE), storage.capacity.samples
         storage.scratch("step", 4 * step_words(storage.cache_shape, tokens))
         kernel = Kernel.of(
             "select",
@@ -186,8 +186,8 @@ class Recorder:
         self.graph.launch("select", kernel, (slices, self.graph.sequences, 1), 1024, arguments)
 
     def _tokens(self) -> tuple[Buffer, Buffer]:
-        """The last step's guesses, and this step's input tokens."""
-        guesses = self._storage.scratch("guesses", 4 * self._storage.capacity.sequences)
+        """The last step's guesses followed by this step's drafts, and its input tokens."""
+        guesses = self._storage.scratch("guesses", 2 * 4 * self._storage.capacity.samples)
         return guesses, self._storage.scratch("input tokens", 4 * self._storage.rows)
 
 

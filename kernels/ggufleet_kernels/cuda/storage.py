@@ -25,7 +25,7 @@ class Storage:
         self.residual = self.activations("residual", width, 4)
         self.step = self.scratch("step", 0)  # sized with the logits
         # These two are host memory that the device writes to. Proposals has room for two steps.
-        proposal_bytes = 2 * capacity.sequences * PROPOSAL.itemsize
+        proposal_bytes = 2 * capacity.samples * PROPOSAL.itemsize
         self.proposals = Buffer("proposals", "workspace", proposal_bytes)
         self.progress = Buffer("progress", "workspace", 8)
 

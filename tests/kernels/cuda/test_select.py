@@ -18,6 +18,7 @@ from ggufleet.sampling import (
     propose,
     survives_masks,
 )
+from ggufleet.step import MAX_DRAFTS
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.devices import open_backend
@@ -125,6 +126,27 @@ def test_bias_penalties_masks_and_logprobs_match_the_definition(cuda, tokens):
             expected = propose(logits, sampling, inputs, **extras)
             assert NONE_LEFT in expected["guess"]
             assert_same(select(driver, logits, sampling, inputs, **extras), expected, sampling)
+
+
+def test_penalties_count_the_drafts_before_a_row(cuda):
+    random, rows = np.random.default_rng(0), 64
+    inputs = random.integers(0, 5, rows, np.int32)
+    logits = random.standard_normal((rows, 301), np.float32)
+    logits[:, :5] += 6
+    adjustments = np.array([(1, 0.5, 2, 1), (3, 0, 0, 1)], ADJUSTMENT)
+    sampling = make_sampling(
+        rows,
+        key=range(rows),
+        temperature=1,
+        repetition_penalty=1.1,
+        frequency_penalty=0.3,
+        input_in_reply=np.arange(rows) % (MAX_DRAFTS + 2),
+        adjustment_count=2,
+    )
+    before = inputs[np.arange(rows)[:, None] + np.arange(-MAX_DRAFTS, 1)]
+    with selecting(cuda, 301) as driver:
+        found = select(driver, logits, sampling, inputs, adjustments=adjustments)
+    assert_same(found, propose(logits, sampling, before, adjustments), sampling)
 
 
 def test_a_guess_that_survives_masks_is_drawn_under_one(cuda):

@@ -52,8 +52,15 @@ inline Ranked slice_top(const float* logits, Ranked ceiling = ~0ull) {
   return block_reduce(top, Max());
 }
 
-// Writes the slice with its bias, penalties and mask. `input` is the token that the row read.
-inline void adjust(float* out, const float* raw, const Step* step, const Sampling& s, int input) {
+// Writes the slice with its bias, penalties and mask. `input` points to the token that the row
+// read, among those of the rows before it.
+inline void adjust(float* out, const float* raw, const Step* step, const Sampling& s,
+                   const int* input) {
+  // The inputs that the adjustments do not count, and whether each has a record there.
+  __shared__ int recent[1 + MAX_DRAFTS], recorded[1 + MAX_DRAFTS];
+  const int uncounted = s.penalized() ? max(s.input_in_reply, 1) : 0;
+  if (threadIdx.x < uncounted)
+    recent[threadIdx.x] = load_fresh<int>(input - threadIdx.x), recorded[threadIdx.x] = false;
   each_logit(raw, slice_begin(), slice_end(), [&](int token, float logit) {
     const bool allowed = !s.mask || token / 32 < step->mask_words &&
                                         step->mask(s.mask - 1)[token / 32] >> token % 32 & 1;
@@ -63,19 +70,19 @@ inline void adjust(float* out, const float* raw, const Step* step, const Samplin
 
   auto apply = [&](Adjustment a) {
     if (a.token < slice_begin() || a.token >= slice_end()) return;
-    if (a.token == input && s.penalized()) a.seen = 1, a.count += s.input_in_reply;
+    for (int i = 0; i < uncounted; ++i)
+      if (a.token == recent[i]) recorded[i] = a.seen = 1, a.count += s.input_in_reply > 0;
     float x = out[a.token] + a.bias;
     if (a.seen && s.repetition_penalty)
       x = x > 0 ? x / s.repetition_penalty : x * s.repetition_penalty;
     out[a.token] = a.count ? x - s.frequency_penalty * a.count - s.presence_penalty : x;
   };
-  bool has_input = false;
-  for (int i = threadIdx.x; i < s.adjustment_count; i += THREADS) {
-    const Adjustment a = step->adjustments()[s.adjustment_offset + i];
-    has_input |= a.token == input;
-    apply(a);
-  }
-  if (!__syncthreads_or(has_input) && threadIdx.x == 0) apply({input});
+  for (int i = threadIdx.x; i < s.adjustment_count; i += THREADS)
+    apply(step->adjustments()[s.adjustment_offset + i]);
+  __syncthreads();
+  if (threadIdx.x == 0)
+    for (int i = 0; i < uncounted; ++i)
+      if (!recorded[i]) apply({recent[i]});
   __syncthreads();
 }
 
@@ -191,7 +198,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 
   if (sampling.adjusted()) {
     float* adjusted = all_adjusted + u64(sample) * TOKENS;
-    adjust(adjusted, raw, step, sampling, load_fresh<int>(inputs + step->sampled_row(sample)));
+    adjust(adjusted, raw, step, sampling, inputs + step->sampled_row(sample));
     logits = adjusted;
   }
   summarize(slices[blockIdx.x], raw, logits, sampling, draw);

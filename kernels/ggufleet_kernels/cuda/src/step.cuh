@@ -3,7 +3,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int PAGE_TOKENS = 16;
+constexpr int PAGE_TOKENS = 16, MAX_DRAFTS = 7;  // as in ggufleet.step
 
 // ggufleet.sampling.SAMPLING
 struct Sampling {
