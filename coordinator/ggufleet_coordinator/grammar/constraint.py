@@ -112,7 +112,9 @@ class Constraint:
     def __init__(self, branches: list[Branch], vocabulary_size: int) -> None:
         self._branches, self._vocabulary_size = branches, vocabulary_size
         self._checks = _Budget()
-        self._masks = _Budget(_BURST_SECONDS)  # The first mask is the one that may be slowest.
+        self._masks = _Budget()
+        self._timed = False
+        """Whether any mask has been made. The first may be slow, so it is made on a thread."""
 
     def allows(self, token: int) -> bool:
         """True if the next mask has this token. A grammar that is slow to tell says False."""
@@ -123,7 +125,8 @@ class Constraint:
 
     def quick_mask(self) -> bytes | None:
         """The next mask, unless it needs `next_mask`. A hop to a thread takes longer than most."""
-        if not (self._masks.spent and any(branch.grammar for branch in self._branches)):
+        quick = self._timed and not self._masks.spent
+        if quick or not any(branch.grammar for branch in self._branches):
             with suppress(RequestError):  # The matcher keeps its error for `next_mask`.
                 return self._compute_mask()
         return None
@@ -146,6 +149,7 @@ class Constraint:
         began = time.thread_time()
         masks = [branch.mask(self._vocabulary_size) for branch in self._branches]
         self._masks.charge(time.thread_time() - began)
+        self._timed = True
         if len(masks) == 1:
             return masks[0]
         return bytes(np.bitwise_or.reduce([np.frombuffer(mask, np.uint8) for mask in masks]))

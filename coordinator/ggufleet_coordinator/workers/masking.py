@@ -47,6 +47,10 @@ class _Mask(NamedTuple):
                     word ^= 1 << bit
         return cls(words, count > 4 * len(words), tokens)
 
+    def continues(self, last: Self) -> bool:
+        """Whether the next mask is likely to be this one again, as in a run of digits or blanks."""
+        return self == last or (len(self.tokens) > 1 and set(self.tokens) < set(last.tokens))
+
 
 class Masking:
     """Decides which masks one sequence's worker gets, and judges the tokens drawn without them.
@@ -145,7 +149,7 @@ class Masking:
         if len(self.forced) == _MOST_FORCED:
             return wire.AFTER_MASK_UNSPECIFIED
         missing = self._miss_rate >= _WAIT_ABOVE
-        repeated = self._quick and position == self._sent_for + 1 and mask == self._sent
+        repeated = self._quick and position == self._sent_for + 1 and mask.continues(self._sent)
         if repeated and (missing or (mask.wide and self._cut)):
             # In reasoning, a string or a number the mask stays the same, and then needs no proof.
             return wire.AFTER_MASK_RUN_MASKED

@@ -56,6 +56,17 @@ def test_a_check_allows_exactly_the_tokens_of_the_mask(tokenizer, grammars):
                 break
 
 
+def test_only_the_first_mask_of_a_quick_grammar_needs_a_thread(tokenizer, grammars, monkeypatch):
+    async def masks():
+        assert quick.quick_mask() is None
+        assert await quick.next_mask() == quick.quick_mask()
+
+    monkeypatch.setattr(constraint, "_LOOP_SECONDS", 0)
+    monkeypatch.setattr(constraint, "_BURST_SECONDS", 10)
+    quick = Constraint([Branch(grammars[0])], tokenizer.size)
+    asyncio.run(masks())
+
+
 def test_a_slow_grammar_is_kept_off_the_event_loop(tokenizer, grammars, monkeypatch):
     async def masks():
         assert slow.quick_mask() is None

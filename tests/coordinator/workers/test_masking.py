@@ -104,6 +104,13 @@ def test_a_model_that_ignores_the_format_keeps_waiting():
     assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == {WAIT: LENGTH - 1}
 
 
+def test_a_few_tokens_that_remain_of_the_last_mask_are_expected_again():
+    allowed = np.tile(np.arange(SIZE) < 3, (LENGTH, 1))
+    allowed[1, 3] = True
+    logits = np.tile(np.arange(SIZE, dtype=np.float32), (LENGTH, 1))
+    assert run(logits, allowed)[1] == {WAIT: 1, MASKED: 1}
+
+
 def test_a_mask_that_stays_the_same_is_kept_where_top_p_allows_no_proof():
     allowed = np.tile(np.arange(SIZE) > 0, (LENGTH, 1))
     logits = random_logits(np.random.default_rng(0), spread=0.1)
