@@ -50,8 +50,9 @@ $(VENV)/installed: pyproject.toml
 	@$(PIP) --editable .
 	@touch $@
 
+# The tests import little of these packages, so compiling them all would only cost time.
 $(VENV)/installed-dev: $(VENV)/installed
 	@echo "Installing the development tools in $(VENV)" >&2
-	@$(PIP) --editable . --group dev
-	@$(PIP) --no-deps --group vocabularies
+	@$(PIP) --no-compile --editable . --group dev
+	@$(PIP) --no-compile --no-deps --group vocabularies
 	@touch $@
