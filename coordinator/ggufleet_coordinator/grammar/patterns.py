@@ -27,7 +27,7 @@ def without_look_around(pattern: str) -> tuple[list[str], bool]:
     tokens: list[str] = _TOKEN.findall(pattern)
     kept: list[str] = []
     conditions: list[str | None] = []
-    one_branch = "|" not in _outside_groups(tokens)
+    one_branch = not has_branches(pattern)
     at = 0
     while at < len(tokens):
         token, at = tokens[at], at + 1
@@ -44,6 +44,14 @@ def without_look_around(pattern: str) -> tuple[list[str], bool]:
         else:
             kept.append(token)
     return ["".join(kept), *filter(None, conditions)], None not in conditions
+
+
+def has_branches(pattern: str) -> bool:
+    """Whether the pattern has a `|` outside every group."""
+    tokens, at = _TOKEN.findall(pattern), 0
+    while at < len(tokens) and tokens[at] != "|":
+        at = _group_end(tokens, at + 1) + 1 if tokens[at].startswith("(") else at + 1
+    return at < len(tokens)
 
 
 def one_of(words: Iterable[str]) -> str:
@@ -110,11 +118,3 @@ def _group_end(tokens: list[str], start: int) -> int:
         if not depth:
             return index
     return len(tokens)
-
-
-def _outside_groups(tokens: list[str]) -> list[str]:
-    outside, at = [], 0
-    while at < len(tokens):
-        outside.append(tokens[at])
-        at = _group_end(tokens, at + 1) + 1 if tokens[at].startswith("(") else at + 1
-    return outside

@@ -12,6 +12,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from ggufleet_coordinator.grammar.patterns import has_branches
 from ggufleet_coordinator.json_text import quoted
 from ggufleet_coordinator.tool_calls.formats import Arguments, LiteralArguments, TaggedArguments
 from ggufleet_coordinator.tool_calls.lark_writer import ANY_TEXT, LarkWriter, either
@@ -101,20 +102,12 @@ def _bare_string(node: Node) -> str:
     pattern = node.get("pattern", "")
     inner = pattern.removeprefix("^").removesuffix("$")
     # An anchor binds to one side of a bare alternation only, so such a pattern is left out too.
-    ambiguous = inner != pattern and "|" in _outside_groups(inner)
+    ambiguous = inner != pattern and has_branches(inner)
     if inner and not (ambiguous or _BEYOND_A_LEXEME.search(inner) or inner.endswith("\\")):
         before = "" if pattern.startswith("^") else ANY_TEXT
         after = "" if pattern.endswith("$") else ANY_TEXT
         lexeme += f" & ({before} /{regex_to_lark(inner, 'dw')}/ {after})"
     return f"({lexeme})"
-
-
-def _outside_groups(pattern: str) -> str:
-    kept, depth = [], 0
-    for character in re.sub(r"\\.|\[(?:\\.|[^]\\])*+\]?", "", pattern):
-        depth += (character == "(") - (character == ")")
-        kept.append("" if depth else character)
-    return "".join(kept)
 
 
 class _Tagged(_Spelled):
