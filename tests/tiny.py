@@ -102,10 +102,10 @@ def write_tiny_model(
         "tokenizer.ggml.add_bos_token": False,
         "tokenizer.chat_template": CHATML,
     }
-    return _write(path, keys | (metadata or {}), weights | (tensors or {}), type)
+    return write_gguf(path, keys | (metadata or {}), weights | (tensors or {}), type)
 
 
-def _write(path, keys, weights, matrix_type):
+def write_gguf(path, keys, weights, matrix_type):
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
     if alignment := keys.pop("general.alignment", None):
         writer.add_custom_alignment(alignment)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Backend
+from ggufleet_kernels.pooling_backend import PoolingBackend
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,18 @@ def open_backend(choice: str, threads: int | None = None) -> Backend:
     from ggufleet_kernels.cuda.backend import CudaBackend
 
     return CudaBackend(int(device.removeprefix("cuda:")))
+
+
+def open_pooling_backend(choice: str, threads: int | None = None) -> PoolingBackend:
+    """The same, for an embedding or reranking model."""
+    device = find_devices(choice)[0]
+    if device == "cpu":
+        from ggufleet_kernels.cpu.pooling_backend import CpuPoolingBackend
+
+        return CpuPoolingBackend(threads)
+    from ggufleet_kernels.cuda.pooling_backend import CudaPoolingBackend
+
+    return CudaPoolingBackend(int(device.removeprefix("cuda:")))
 
 
 def examine_gpus() -> Iterator[tuple[str, str]]:

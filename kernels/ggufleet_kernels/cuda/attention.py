@@ -9,30 +9,26 @@ from ggufleet_kernels.cuda.attention_tasks import SEGMENT, most_parts
 from ggufleet_kernels.cuda.attention_tiling import tile_attention
 from ggufleet_kernels.cuda.builder import GraphBuilder, Value
 from ggufleet_kernels.cuda.layout import TILE, ceil_div
-from ggufleet_kernels.cuda.program import Define, Kernel
+from ggufleet_kernels.cuda.program import Buffer, Define, Kernel
+from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.weights import Attention, Floats
 
 
 def qkv(graph: GraphBuilder, x: Value, attention: Attention) -> Value:
     """The result is Q, followed in each row by the gate's sigmoids if the attention has a gate."""
     storage, size, matrices = graph.storage, attention.head_size, attention.matrices
-    context = storage.capacity.context
-    rope = storage.constant(
-        "RoPE table",
-        (attention.rope, size),
-        lambda: attention.rope.table(np.arange(context, dtype=np.int32), size),
-    )
+    rope = rope_table(storage, attention)
     columns = attention.q.rows * (2 if attention.gate else 1)
     q = Value(storage.activations("queries", columns, 2), columns)
     bias = gains = unnormed = None
     if (values := attention.bias) is not None:
-        bias = storage.constant("bias", attention, lambda: _pad_bias(values, attention))
+        bias = storage.constant("bias", attention, lambda: pad_bias(values, attention))
 
     norms = [*filter(None, (*(attention.head_norms or ()), attention.value_norm))]
     normed = list(zip(norms[:1] if attention.kv_source else norms, matrices, strict=False))
     if normed:
         parts = [np.resize(norm.gain, matrix.rows) for norm, matrix in normed]
-        gains = storage.constant("head gains", attention, lambda: _pad_parts(parts))
+        gains = storage.constant("head gains", attention, lambda: pad_parts(parts))
         if TILE % size:
             unnormed = storage.activations("floats", gains.nbytes // 4, 4)
     epsilons = zip_longest("QKV", (norm.epsilon for norm in norms), fillvalue=0.0)
@@ -77,6 +73,13 @@ def attend(graph: GraphBuilder, q: Value, attention: Attention) -> Value:
     return Value(out, attention.q.rows)
 
 
+def rope_table(storage: Storage, attention: Attention) -> Buffer:
+    rope, size, context = attention.rope, attention.head_size, storage.capacity.context
+    return storage.constant(
+        "RoPE table", (rope, size), lambda: rope.table(np.arange(context, dtype=np.int32), size)
+    )
+
+
 def _heads(graph: GraphBuilder, attention: Attention) -> dict[str, Define]:
     """The macros of src/heads.cuh."""
     storage = graph.storage
@@ -92,11 +95,11 @@ def _heads(graph: GraphBuilder, attention: Attention) -> dict[str, Define]:
     }
 
 
-def _pad_bias(bias: Floats, attention: Attention) -> Floats:
+def pad_bias(bias: Floats, attention: Attention) -> Floats:
     q_rows, k_rows = attention.q.rows, attention.k.rows
     parts = [bias[:q_rows]] if attention.kv_source else np.split(bias, [q_rows, q_rows + k_rows])
-    return _pad_parts([*parts, np.zeros(q_rows if attention.gate else 0, np.float32)])
+    return pad_parts([*parts, np.zeros(q_rows if attention.gate else 0, np.float32)])
 
 
-def _pad_parts(parts: Sequence[Floats]) -> Floats:
+def pad_parts(parts: Sequence[Floats]) -> Floats:
     return np.concatenate([np.pad(part, (0, -len(part) % TILE)) for part in parts])

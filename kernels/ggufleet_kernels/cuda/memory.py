@@ -1,7 +1,7 @@
 """Adds up what a model will take on a GPU, and sizes the KV cache from the rest. Needs no GPU."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ggufleet.cache_layout import CacheLayout
@@ -9,7 +9,8 @@ from ggufleet.errors import DeviceError
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.layout import ceil_div, matrix_bytes, round_up
 from ggufleet_kernels.cuda.plan import Plan
-from ggufleet_kernels.cuda.program import Purpose
+from ggufleet_kernels.cuda.program import Launch
+from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.weights import Matrix
 
 # The driver's share, as measured on an H100.
@@ -45,20 +46,9 @@ class Budget:
     @classmethod
     def of(cls, plan: Plan) -> "Budget":
         storage = plan.storage
-
-        def total(purpose: Purpose) -> int:
-            return sum(buffer.nbytes for buffer in storage.buffers(purpose))
-
-        rounded = [
-            round_up(b.nbytes, _GRAIN)
-            for b in storage.buffers("workspace")
-            if b.nbytes > _GRAIN // 2
-        ]
         sources = [buffer.source for buffer in storage.buffers("weights")]
         return cls(
-            weights=total("weights"),
-            workspace=sum(rounded) + _GRAIN,
-            graphs=_BYTES_PER_LAUNCH * sum(map(len, plan.launches.values())),
+            **fixed_memory(storage, plan.launches.values()),
             matrices=tuple(source for source in sources if isinstance(source, Matrix)),
             shape=storage.cache_shape,
         )
@@ -109,6 +99,16 @@ class Budget:
             ):
                 yield f"a {name} file"
                 break
+
+
+def fixed_memory(storage: Storage, graphs: Iterable[Sequence[Launch]]) -> dict[str, int]:
+    """The bytes of weights, workspace and graphs."""
+    large = [b.nbytes for b in storage.buffers("workspace") if b.nbytes > _GRAIN // 2]
+    return {
+        "weights": sum(buffer.nbytes for buffer in storage.buffers("weights")),
+        "workspace": sum(round_up(nbytes, _GRAIN) for nbytes in large) + _GRAIN,
+        "graphs": _BYTES_PER_LAUNCH * sum(map(len, graphs)),
+    }
 
 
 def size(nbytes: int) -> str:

@@ -70,6 +70,7 @@ def test_every_kernel_compiles_cleanly(layers, target):
     kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
     unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
+    unused |= {name for name in sources if name.startswith("packed_")}  # see test_pooling.py
     assert {kernel.name for kernel in kernels} == sources - unused
     formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
     assert formats == {kind.name for kind in TYPES}

@@ -93,7 +93,7 @@ def rotate_and_store(
             if normed:
                 x = x * factor * gains.load(floats, element + which * heads.size)
             if which < 2:
-                x = _rotate(x, rotations.load(floats, task.row * heads.size + element))
+                x = rotate(x, rotations.load(floats, task.row * heads.size + element))
             head.store(x, element)
 
     for index in code.range(0, heads.group):
@@ -202,7 +202,7 @@ def attend(
             mixed.store(mixed.load(floats, element) / total, element)
 
 
-def _rotate(x: Value, pairs: Value) -> Value:
+def rotate(x: Value, pairs: Value) -> Value:
     """Rotates each adjacent pair of `x` by its (cosine, sine) in `pairs`."""
     lanes = range(x.type.lanes)
     cosine, sine = pairs.pick(i & ~1 for i in lanes), pairs.pick(i | 1 for i in lanes)

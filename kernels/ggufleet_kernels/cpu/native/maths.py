@@ -36,6 +36,16 @@ def times_sigmoid(x: Value, logits: Value) -> Value:
     return x / (exp(logits * -1) + 1)
 
 
+def exact_gelu(x: Value) -> Value:
+    """x times the normal distribution function, whose tail is Abramowitz and Stegun's 7.1.26."""
+    minus_size = _minus_abs(x)
+    t = x.code.value(1, x.type) / minus_size.fma(-0.3275911 * math.sqrt(0.5), 1)
+    series = x.code.value(1.061405429 / 2, x.type)
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = series.fma(t, coefficient / 2)
+    return minus_size.fma(series * t * exp(x * x * -0.5), x.at_least(0))
+
+
 def softplus(x: Value) -> Value:
     """`log(1 + exp(x))`, by the series of `log(1 + y) = 2 * atanh(y / (2 + y))` for y up to 1."""
     small = exp(_minus_abs(x))

@@ -59,7 +59,7 @@ def record_at(task: Task, quantized: bool, records: Value, width: Value, span: V
 def encode(task: Task, quantized: bool, *, x: Value, width: Value, out: Value) -> None:
     """Writes the records of `x`."""
     row = row_at(x, task.row, width)
-    _write_records(task, quantized, width, out, lambda column: row.load(FLOATS, column))
+    write_records(task, quantized, width, out, lambda column: row.load(FLOATS, column))
 
 
 def encode_scaled(
@@ -67,7 +67,7 @@ def encode_scaled(
 ) -> None:
     """Writes the records of `x * gain`."""
     row = row_at(x, task.row, width)
-    _write_records(
+    write_records(
         task, quantized, width, out, lambda at: row.load(FLOATS, at) * gain.load(FLOATS, at)
     )
 
@@ -76,7 +76,7 @@ def encode_normed(
     task: Task, quantized: bool, *, x: Value, gain: Value, epsilon: Value, width: Value, out: Value
 ) -> None:
     """Writes the records of `norm(x)`."""
-    _write_records(task, quantized, width, out, _normed(task, x, gain, epsilon, width))
+    write_records(task, quantized, width, out, _normed(task, x, gain, epsilon, width))
 
 
 def encode_gated(
@@ -105,7 +105,7 @@ def encode_gated(
                 a, b = a.at_most(_SWIGLU_LIMIT), b.at_least(-_SWIGLU_LIMIT).at_most(_SWIGLU_LIMIT)
                 return times_sigmoid(a, a * _SWIGLU_SLOPE) * (b + 1)
 
-    _write_records(task, quantized, width, out, gated)
+    write_records(task, quantized, width, out, gated)
 
 
 def add_update(
@@ -191,7 +191,7 @@ def _normed(
     return lambda column: row.load(FLOATS, column) * factor * gain.load(FLOATS, column)
 
 
-def _write_records(
+def write_records(
     task: Task, quantized: bool, width: Value, out: Value, values: Callable[[Value], Value]
 ) -> None:
     for span in task.code.range(0, count_spans(width)):

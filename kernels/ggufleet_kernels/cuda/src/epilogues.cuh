@@ -167,4 +167,7 @@ struct Epilogue : Plain {
                  logit(sums.w, usable.w)});
   }
 };
+
+#else
+#include "packed_epilogues.cuh"
 #endif

@@ -11,7 +11,7 @@ from ggufleet_worker.model.spec import ModelSpec
 # Settings that change a model's arithmetic without adding a tensor that would be left over, or
 # that deserve a plainer message: key -> (what it turns on, the values that leave that off).
 _UNSUPPORTED: dict[str, tuple[str, tuple[float, ...]]] = {
-    "pooling_type": ("an embedding model", (0,)),
+    "pooling_type": ("an embedding model of this family", (0,)),
     "attn_logit_softcapping": ("soft-capping of attention", (0,)),
     "attention.causal": ("attention to later tokens", (True,)),
     "attention.max_alibi_bias": ("ALiBi", (0,)),
@@ -43,12 +43,26 @@ def list_layers(source: Source) -> list[Source]:
     for index in range(blocks - drafting):
         layer = source.layer(index)
         layer.tensor("attn_norm.weight")  # ends the loop early if block_count is absurd
-        for key, (feature, off) in _UNSUPPORTED.items():
-            if layer.value(key, off[0]) not in off:
-                raise layer.unsupported(key, feature)
+        _check_supported(layer)
         layers.append(layer)
     source.ignore(*(f"blk.{index}." for index in range(blocks - drafting, blocks)))
     return layers
+
+
+def list_encoder_layers(source: Source) -> list[Source]:
+    """Returns a view of each layer of an embedding or reranking model."""
+    layers = []
+    for layer in map(source.layer, range(source.count("block_count"))):
+        layer.tensor("attn_output.weight")  # ends the loop early if block_count is absurd
+        _check_supported(layer, apart_from=("pooling_type", "attention.causal"))
+        layers.append(layer)
+    return layers
+
+
+def _check_supported(layer: Source, apart_from: tuple[str, ...] = ()) -> None:
+    for key, (feature, off) in _UNSUPPORTED.items():
+        if key not in apart_from and layer.value(key, off[0]) not in off:
+            raise layer.unsupported(key, feature)
 
 
 def read_model_spec(source: Source, read_layer: Callable[[Source], LayerSpec]) -> ModelSpec:

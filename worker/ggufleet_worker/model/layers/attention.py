@@ -89,6 +89,18 @@ def is_windowed(layer: Source, period: int) -> bool:
 def load_attention(
     layer: Source, spec: AttentionSpec, norm: Norm, update: Update, kv_source: Attention | None
 ) -> AttentionBlock:
+    attention = load_attention_weights(layer, spec, kv_source)
+    output = layer.matrix("attn_output", layer.width, attention.q.rows)
+    bias = layer.floats("attn_output.bias", layer.width) if spec.output_bias else None
+    # transformers gives a Llama biases on Q, K and V only together with this one, often all zeros.
+    needed = bias is not None and bias.any()
+    return AttentionBlock(norm, attention, output, bias if needed else None, update)
+
+
+def load_attention_weights(
+    layer: Source, spec: AttentionSpec, kv_source: Attention | None = None
+) -> Attention:
+    """Returns the attention up to its output projection."""
     size = spec.head_size
     q_rows, kv_rows = spec.heads * size, spec.kv_heads * size
     rows = {"attn_q": q_rows * (1 + spec.gated), "attn_k": kv_rows, "attn_v": kv_rows}
@@ -104,7 +116,7 @@ def load_attention(
         bias=_load_qkv_bias(layer, rows) if spec.qkv_bias else None,
         head_norms=head_norms,
         window=spec.window,
-        value_norm=Norm(np.ones(size, np.float32), norm.epsilon) if spec.value_norm else None,
+        value_norm=Norm(np.ones(size, np.float32), layer.norm_epsilon) if spec.value_norm else None,
         gate=gate,
         sinks=layer.floats("attn_sinks.weight", spec.heads) if spec.sinks else None,
     )
@@ -112,12 +124,7 @@ def load_attention(
         attention = _with_adjacent_pairs(attention)
     if kv_source:
         attention = replace(attention, k=kv_source.k, v=kv_source.v, kv_source=kv_source)
-
-    output = layer.matrix("attn_output", layer.width, q_rows)
-    bias = layer.floats("attn_output.bias", layer.width) if spec.output_bias else None
-    # transformers gives a Llama biases on Q, K and V only together with this one, often all zeros.
-    needed = bias is not None and bias.any()
-    return AttentionBlock(norm, attention, output, bias if needed else None, update)
+    return attention
 
 
 def _load_qkv(

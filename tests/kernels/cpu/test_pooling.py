@@ -1,0 +1,38 @@
+"""Pooling models on the CPU, against the NumPy reference."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from ggufleet_kernels.cpu.native.instructions import usable_instruction_sets
+from ggufleet_kernels.cpu.pooling_backend import CpuPoolingBackend
+from tests.kernels import pooling
+
+
+@pytest.mark.parametrize("name", pooling.MODELS)
+def test_each_model_matches_the_reference_with_the_same_bits_in_any_batch(tmp_path, name):
+    model = pooling.with_a_nan_token(pooling.tiny(tmp_path, name))
+    with closing(pooling.start(CpuPoolingBackend(2), model)) as backend:
+        pooling.check_against_reference(backend, model, 5e-5)
+        pooling.check_same_bits_in_any_batch(backend, model)
+        pooling.check_nans_stay_in_their_input(backend, model)
+
+
+def test_quantized_weights_stay_close_to_the_reference(tmp_path):
+    model = pooling.tiny(tmp_path, "bert", Type.Q8_0)
+    with closing(pooling.start(CpuPoolingBackend(2), model)) as backend:
+        pooling.check_against_reference(backend, model, 0.08)  # activations are rounded to bytes
+        pooling.check_same_bits_in_any_batch(backend, model)
+
+
+def test_narrower_vectors_and_fewer_threads_change_no_bit(tmp_path):
+    names = [instructions.name for instructions in usable_instruction_sets()]
+    if "avx2" not in names[1:]:
+        pytest.skip("this processor has no AVX-512 to compare with AVX2")
+    model, results = pooling.tiny(tmp_path, "qwen3"), []
+    for backend in (CpuPoolingBackend(2), CpuPoolingBackend(1, "avx2")):
+        with closing(pooling.start(backend, model)):
+            results.append(pooling.run(backend, pooling.random_inputs(model, pooling.LENGTHS)))
+    np.testing.assert_array_equal(*results)
