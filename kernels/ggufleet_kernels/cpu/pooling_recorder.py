@@ -128,7 +128,7 @@ class PoolingRecorder:
             *(size, norm is not None),
             x=heads,
             width=attention.matrices[part].rows,
-            gain=self._padded(norm and norm.gain),
+            gain=self._padded(norm.gain if norm else None),
             epsilon=float(norm.epsilon if norm else 0),
             rotations=self._rotations.setdefault((rope, size), table),
         )

@@ -72,8 +72,8 @@ def pack_inputs(step: PackedStep, first_result: int, out: Ints) -> int:
     owner, place = expand((step.lengths + QUERY_TILE - 1) // QUERY_TILE)
     # In causal attention an input's last queries take longest, so they start first.
     tiles = np.column_stack((bounds[owner], step.lengths[owner], place * QUERY_TILE))[::-1]
-    header = len(step.tokens), len(step.lengths), len(tiles), first_result
-    arrays = header, step.tokens, *step.places(), bounds, tiles.ravel()
+    header = np.array([len(step.tokens), len(step.lengths), len(tiles), first_result])
+    arrays = [header, step.tokens, *step.places(), bounds, tiles.ravel()]
     words = sum(map(len, arrays))
     np.concatenate(arrays, out=out[:words], casting="same_kind")
     return words
