@@ -23,6 +23,7 @@ from ggufleet_coordinator.api.grpc.session_service import SERVICE_NAME as SESSIO
 from ggufleet_coordinator.api.grpc.session_service import SessionService
 from ggufleet_coordinator.api.limits import grpc_options, raise_file_limit
 from ggufleet_coordinator.metrics import Metrics
+from ggufleet_coordinator.requests.dispatch import LocalDispatch
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.requests.model_text import ModelTexts
 from ggufleet_coordinator.sessions.location import open_store
@@ -62,7 +63,8 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
     credentials = server_credentials(settings.tls_cert, settings.tls_key)
     texts = ModelTexts()
     pools = Pools(settings, metrics, texts.load)
-    inference = Inference(pools, texts, settings)
+    dispatch = LocalDispatch(settings.max_waiting)
+    inference = Inference(pools, dispatch, texts, settings)
     store = MonitoredStore(open_store(settings.sessions), metrics.session_store_errors)
     sessions = Sessions(inference, store, settings, metrics)
     rpc = RpcHandlers(gate)
@@ -80,7 +82,7 @@ async def _serve(settings: CoordinatorSettings, on_ready: Callable[[Addresses], 
             await checks.set(name, statuses.SERVING if pools.attached() else statuses.NOT_SERVING)
 
     discovery = Discovery(settings, pools, metrics, report_health)
-    FleetService(discovery, pools, inference).add_to(server, rpc)
+    FleetService(discovery, pools, dispatch).add_to(server, rpc)
 
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(gate.accounting.close)

@@ -94,6 +94,14 @@ class AttachRequest(_message.Message):
     PROCEEDS_FIELD_NUMBER: _builtins.int
     RELEASES_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
+    GATHER_SECONDS_FIELD_NUMBER: _builtins.int
+    GATHER_TOKENS_FIELD_NUMBER: _builtins.int
+    gather_seconds: _builtins.float
+    """Until the next commands, the worker may leave this long between Proposals, and join the steps
+    in between into one. A sequence's first row, or any other event, ends the wait.
+    """
+    gather_tokens: _builtins.int
+    """It also ends once the sequences have about this many rows each."""
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Sequences to begin."""
@@ -139,10 +147,12 @@ class AttachRequest(_message.Message):
         proceeds: _abc.Iterable[_builtins.int] | None = ...,
         releases: _abc.Iterable[_builtins.int] | None = ...,
         batches: _abc.Iterable[_pooling_pb2.InputBatch] | None = ...,
+        gather_seconds: _builtins.float = ...,
+        gather_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "gather_seconds", b"gather_seconds", "gather_tokens", b"gather_tokens", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,17 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Protocol, Self
 
+from ggufleet.errors import GgufleetError
 from ggufleet.rpc.status import OverloadedError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_coordinator.requests.context import RequestContext
 from ggufleet_coordinator.requests.fair_queue import FairQueue
-from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.requests.usage import Usage
+from ggufleet_coordinator.workers.catalog import ModelFile
 from ggufleet_coordinator.workers.pools import Pool
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
@@ -20,33 +21,58 @@ _LEAST_RETRY_SECONDS = 0.1
 _MOST_RETRY_SECONDS = 30.0
 
 
+class TicketQueue(Protocol):
+    def enqueue(self, ticket: "Ticket") -> None:
+        """Have the ticket's choices run."""
+
+    def advance(self, ticket: "Ticket", choice: TokenSequence) -> None:
+        """Note that a choice has begun or ended."""
+
+    def forget(self, ticket: "Ticket") -> None:
+        """Stop counting a request as waiting, because it has begun, ended or been refused."""
+
+
 @dataclass(eq=False)
 class Ticket:
     """A request's place in a queue. Enter it with `with`, and `submit` the work before leaving."""
 
-    queue: "RequestQueue"
-    pool: Pool
+    queue: TicketQueue
+    pool: ModelFile
     call: RequestContext
     number: int
     usage: Usage
-    choices: list[Generation] = field(default_factory=list)
+    choices: list[TokenSequence] = field(default_factory=list)
     followers: range = range(0)
     """The choices that wait until the first has put their prompt in a worker's cache."""
-    refusal: OverloadedError | None = None
-    """This is set if the request has lost its place to another caller."""
+    refusal: GgufleetError | None = None
+    """This is set if the request has lost its place to another caller, or never got one."""
+    on_placed: Callable[[float], None] | None = None
+    """Is told `usage.placed_at` when that is set."""
 
-    def submit(self, choices: Sequence[Generation]) -> None:
+    def submit(self, choices: Sequence[TokenSequence]) -> None:
         self.choices = [each for each in choices if not each.ended]
         self.usage.follow(self.choices)
         self.call.usages.append(self.usage)
-        if self.choices:
+        if self.refusal:
+            self.refuse(self.refusal)
+        elif self.choices:
+            for choice in self.choices:
+                choice.on_advance = partial(self._advanced, choice)
             self.queue.enqueue(self)
 
-    def refuse(self, refusal: OverloadedError) -> None:
+    def refuse(self, refusal: GgufleetError) -> None:
         self.refusal = refusal
         self.queue.forget(self)
-        for generation in self.choices:
-            generation.fail(refusal)
+        for choice in self.choices:
+            choice.fail(refusal)
+
+    def _advanced(self, choice: TokenSequence) -> None:
+        self.call.release_memory()
+        scored = choice.length == choice.max_length and not choice.prompt_logprobs_due
+        if (scored or not choice.ended) and (usage := self.usage).first_token_at is None:
+            usage.first_token_at = time.monotonic()
+            usage.prompt_tokens, usage.cached_tokens = len(choice.prompt), choice.cached_tokens
+        self.queue.advance(self, choice)
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +83,7 @@ class Ticket:
 
 
 class RequestQueue:
-    """Bounds the requests that wait for one pool."""
+    """The TicketQueue of one pool, which bounds the requests that wait for it."""
 
     def __init__(self, pool: Pool, max_waiting: int) -> None:
         self._pool = pool
@@ -90,12 +116,7 @@ class RequestQueue:
         return ticket
 
     def enqueue(self, ticket: Ticket) -> None:
-        if ticket.refusal:  # It lost its place while it was being tokenized.
-            ticket.refuse(ticket.refusal)
-            return
         choices = ticket.choices
-        for generation in choices:
-            generation.on_advance = partial(self._advanced, ticket, generation)
         # A prompt of up to a page is too short for the cache to hold any of it.
         leaders = 1 if choices[0].length > PAGE_TOKENS else len(choices)
         ticket.followers = range(leaders, len(choices))
@@ -103,8 +124,18 @@ class RequestQueue:
         self._add(ticket, range(leaders))
         self._fair.release()
 
+    def advance(self, ticket: Ticket, choice: TokenSequence) -> None:
+        self.forget(ticket)
+        if ticket.followers and choice is ticket.choices[0]:
+            followers, ticket.followers = ticket.followers, range(0)
+            self._add(ticket, followers)
+        if choice.ended:
+            self._unplaced.pop(choice, None)
+            self._fair.remove(choice)
+        else:
+            self._fair.begin(choice, choice.cached_tokens)
+
     def forget(self, ticket: Ticket) -> None:
-        """Stop counting a request as waiting, because it has begun, ended or been refused."""
         if ticket in (tickets := self._waiting.get(ticket.call.sharer, {})):
             del tickets[ticket]
             self._waiting_total -= 1
@@ -135,25 +166,8 @@ class RequestQueue:
         if ticket := self._unplaced.pop(sequence, None):
             ticket.usage.placed_at = now = time.monotonic()
             self._pool.metrics.queue_time.observe(now - ticket.usage.arrival)
-
-    def _advanced(self, ticket: Ticket, generation: Generation) -> None:
-        self.forget(ticket)
-        ticket.call.release_memory()
-        scored = generation.length == generation.max_length and not generation.prompt_logprobs_due
-        if (scored or not generation.ended) and (usage := ticket.usage).first_token_at is None:
-            usage.first_token_at = time.monotonic()
-            usage.prompt_tokens, usage.cached_tokens = (
-                len(generation.prompt),
-                generation.cached_tokens,
-            )
-        if ticket.followers and generation is ticket.choices[0]:
-            followers, ticket.followers = ticket.followers, range(0)
-            self._add(ticket, followers)
-        if generation.ended:
-            self._unplaced.pop(generation, None)
-            self._fair.remove(generation)
-        else:
-            self._fair.begin(generation, generation.cached_tokens)
+            if ticket.on_placed:
+                ticket.on_placed(now)
 
 
 def _greed(tickets: dict[Ticket, None]) -> tuple[bool, int]:

@@ -14,7 +14,7 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Scores, Start
 from ggufleet_coordinator.requests.context import current_request
 from ggufleet_coordinator.requests.prepared import PreparedRequest
-from ggufleet_coordinator.workers.pools import Pool
+from ggufleet_coordinator.workers.catalog import ModelFile
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _AT_ONCE = 8
@@ -65,7 +65,7 @@ class _Scoring(TokenSequence):
 
 
 async def choice_probabilities(
-    request: PreparedRequest, reasoning: Sequence[int], pool: Pool
+    request: PreparedRequest, reasoning: Sequence[int], pool: ModelFile
 ) -> list[api.ChoiceProbability]:
     """`reasoning` is the reply's tokens before its answer."""
     texts = list(dict.fromkeys(request.options.format.choices.texts))
@@ -93,7 +93,7 @@ async def choice_probabilities(
     ]
 
 
-async def _score(batch: Sequence[_Scoring], pool: Pool) -> list[float]:
+async def _score(batch: Sequence[_Scoring], pool: ModelFile) -> list[float]:
     try:
         for scoring in batch:
             pool.place(scoring)

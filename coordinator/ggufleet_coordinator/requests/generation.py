@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ggufleet.errors import GgufleetError
 from ggufleet.rpc.status import INTERNAL_ERROR, DeadlineError, ServerError
@@ -43,8 +43,6 @@ class Generation(TokenSequence):
         super().__init__(prompt, received, request.start(output.choice, output.stop_ids))
         self.output = output
         self.error: GgufleetError | None = None
-        self.on_advance: Callable[[], None] | None = None
-        """Tells the RequestQueue that the reply has begun, and later that it has ended."""
         self._request = request
         self._recorder = MetricsRecorder(metrics, request.arrival, len(prompt))
         self._logprobs = Logprobs(request) if Logprobs.wanted(options) else None
@@ -52,7 +50,6 @@ class Generation(TokenSequence):
         if self._logprobs and output.choice == 0 and not received:
             self.prompt_logprobs_due = self._logprobs.begin_prompt()
         self._mask_pending = False
-        self.cached_tokens = 0
         self._finish: api.Finish | None = None
 
         self._loop = asyncio.get_running_loop()

@@ -13,7 +13,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from google.protobuf.message import Message
 
@@ -22,7 +21,7 @@ from ggufleet.rpc.status import OverloadedError
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
 from ggufleet_coordinator.requests import validation
-from ggufleet_coordinator.requests.admission import RequestQueue, Ticket
+from ggufleet_coordinator.requests.admission import Ticket
 from ggufleet_coordinator.requests.bounds import CallerSemaphores
 from ggufleet_coordinator.requests.chat import (
     ChatRequest,
@@ -31,6 +30,7 @@ from ggufleet_coordinator.requests.chat import (
     encode_chat,
 )
 from ggufleet_coordinator.requests.context import current_request
+from ggufleet_coordinator.requests.dispatch import Dispatch
 from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.requests.model_text import ModelText, ModelTexts
 from ggufleet_coordinator.requests.output import ReplyOutput
@@ -40,7 +40,7 @@ from ggufleet_coordinator.requests.replies import Replies
 from ggufleet_coordinator.requests.resume import OtherOriginError, origin_of, replay_choices
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.text.detokenize import detokenize
-from ggufleet_coordinator.workers.pools import Pool, Pools
+from ggufleet_coordinator.workers.catalog import Catalog, ModelFile
 
 _INLINE_CHARACTERS = 2000
 """Tokenizing this much holds the loop for about a millisecond. More goes to a thread."""
@@ -69,7 +69,7 @@ _SEED_BITS = 53
 
 _Streamed = api.StreamGenerateRequest | api.StreamChatRequest
 _Request = api.GenerateRequest | api.ChatRequest | _Streamed
-_Begin = Callable[[Pool], Awaitable[Replies]]
+_Begin = Callable[[ModelFile], Awaitable[Replies]]
 """Starts a request on one file. Its time limit counts from its arrival, however often it does."""
 _Result = TypeVar("_Result")
 _Tokenized = TypeVar("_Tokenized", api.TokenizeResponse, api.TokenizeChatResponse)
@@ -82,12 +82,17 @@ class Inference:
     piece, which limits its size. `exact` says that the model's name is no alias.
     """
 
-    def __init__(self, pools: Pools, texts: ModelTexts, settings: CoordinatorSettings) -> None:
+    def __init__(
+        self,
+        pools: Catalog[ModelFile],
+        dispatch: Dispatch,
+        texts: ModelTexts,
+        settings: CoordinatorSettings,
+    ) -> None:
         self._pools = pools
         self._texts = texts
         self._settings = settings
-        self._queues = WeakValueDictionary[int, RequestQueue]()
-        """By the id of its pool. A queue keeps its pool alive, and its requests keep it alive."""
+        self._dispatch = dispatch
         self._pacer = Pacer()
         self._long_threads = ThreadPoolExecutor(_LONG_AT_ONCE, "encode")
         self._long_turns = CallerSemaphores(_LONG_AT_ONCE)
@@ -125,7 +130,7 @@ class Inference:
         # A file whose queue is full may be the right one, so its retry delay is the best answer.
         raise next((each for each in errors if isinstance(each, OverloadedError)), errors[0])
 
-    async def _begin(self, request: _Request, begin: _Begin, pool: Pool) -> Replies:
+    async def _begin(self, request: _Request, begin: _Begin, pool: ModelFile) -> Replies:
         defaulted = self._fill_defaults(request.options, self._texts[pool])
         try:
             replies = await begin(pool)
@@ -147,7 +152,7 @@ class Inference:
         request: api.GenerateRequest | api.StreamGenerateRequest,
         whole: bool,
         arrival: float,
-        pool: Pool,
+        pool: ModelFile,
     ) -> Replies:
         text = self._texts[pool]
         validation.check_generate(request, text.tokenizer.size, pool.context)
@@ -160,12 +165,17 @@ class Inference:
             return await self._start(ticket, request, prompt, whole)
 
     async def _chat(
-        self, request: ChatRequest, whole: bool, earlier: Sequence[int], arrival: float, pool: Pool
+        self,
+        request: ChatRequest,
+        whole: bool,
+        earlier: Sequence[int],
+        arrival: float,
+        pool: ModelFile,
     ) -> Replies:
         text = self._texts[pool]
         validation.check_chat(request, text.tokenizer.size)
         with self._admit(pool, arrival) as ticket:
-            branches = any(CAPABILITY_BRANCH_POINTS in link.capabilities for link in pool.links)
+            branches = CAPABILITY_BRANCH_POINTS in pool.capabilities
             encode = partial(encode_chat, request, text, earlier, branches=branches)
             prompt, rules, branch_points = await self._run(encode, _characters(request))
             return await self._start(ticket, request, prompt, whole, rules, branch_points)
@@ -214,23 +224,18 @@ class Inference:
         """Describes the model that a request with this name, which may be empty, would get."""
         return self._describe(self._find(name, exact)[0])
 
-    def queued(self, pool: Pool) -> int:
-        """How many sequences wait here for a worker of `pool`, or for room on one."""
-        queue = self._queues.get(id(pool))
-        return pool.unplaced + (queue.queued if queue else 0)
-
-    def _describe(self, pool: Pool) -> api.Model:
+    def _describe(self, pool: ModelFile) -> api.Model:
         tokenizer = self._texts[pool].tokenizer
         return api.Model(
             name=pool.name,
             architecture=pool.architecture,
             context_length=pool.context,
             vocabulary_size=tokenizer.size,
-            devices=[link.device for link in pool.links],
+            devices=pool.devices,
             sampling_defaults=tokenizer.vocabulary.sampling_defaults,
         )
 
-    def _find(self, model: str, exact: bool = False) -> tuple[Pool, ModelText]:
+    def _find(self, model: str, exact: bool = False) -> tuple[ModelFile, ModelText]:
         pool = self._pools.find(model, None if exact else current_request.get().request_id)
         return pool, self._texts[pool]
 
@@ -246,10 +251,8 @@ class Inference:
                     defaulted.append(field.name)
         return defaulted
 
-    def _admit(self, pool: Pool, arrival: float) -> Ticket:
-        if (queue := self._queues.get(id(pool))) is None:
-            queue = self._queues[id(pool)] = RequestQueue(pool, self._settings.max_waiting)
-        return queue.join(current_request.get(), arrival)
+    def _admit(self, pool: ModelFile, arrival: float) -> Ticket:
+        return self._dispatch.join(pool, current_request.get(), arrival)
 
     async def _run(self, work: Callable[[], _Result], characters: int) -> _Result:
         """Run `work`, which costs as much as tokenizing `characters`, without stalling the loop."""
@@ -269,6 +272,8 @@ class Inference:
         rules: ReplyRules | None = None,
         branch_points: Sequence[int] = (),
     ) -> Replies:
+        if ticket.refusal:  # It lost its place while it was being tokenized.
+            raise ticket.refusal
         pool, options, context = ticket.pool, request.options, current_request.get()
         text, context_length = self._texts[pool], pool.context
         check_fit(len(prompt), context_length, options, whole=whole)

@@ -4,11 +4,12 @@ import asyncio
 import weakref
 
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
+from ggufleet.v1.worker_pb2 import Hello
 from ggufleet_coordinator.grammar.compiler import Compiler
 from ggufleet_coordinator.text.template import ChatTemplate
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 from ggufleet_coordinator.tool_calls.markup import Markup
-from ggufleet_coordinator.workers.pools import Pool
+from ggufleet_coordinator.workers.catalog import ModelFile
 
 
 class ModelText:
@@ -25,17 +26,17 @@ class ModelTexts:
     """Keeps a ModelText for as long as its pool lives. Pools of one file share one."""
 
     def __init__(self) -> None:
-        self._by_pool = weakref.WeakKeyDictionary[Pool, ModelText]()
+        self._by_pool = weakref.WeakKeyDictionary[ModelFile, ModelText]()
         self._by_file = weakref.WeakValueDictionary[str, ModelText]()
         self._building = asyncio.Lock()
 
-    async def load(self, pool: Pool, vocabulary: Vocabulary) -> None:
+    async def load(self, pool: ModelFile, hello: Hello) -> None:
         """Raises ModelError if the vocabulary cannot be used."""
         async with self._building:
             text = self._by_file.get(pool.fingerprint)
             if text is None:
-                text = await asyncio.to_thread(ModelText, vocabulary)
+                text = await asyncio.to_thread(ModelText, hello.vocabulary)
             self._by_pool[pool] = self._by_file[pool.fingerprint] = text
 
-    def __getitem__(self, pool: Pool) -> ModelText:
+    def __getitem__(self, pool: ModelFile) -> ModelText:
         return self._by_pool[pool]

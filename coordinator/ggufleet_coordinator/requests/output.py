@@ -93,11 +93,11 @@ class ReplyOutput:
         """
         check, rules = self._request.text.grammars.check, self._request.rules
         if reason == api.FINISH_REASON_END_OF_TURN and self._schema:
-            await check(self._schema, "".join(self._read_texts), current_request.get().caller)
+            await check(self._schema, "".join(self._read_texts), current_request.get().sharer)
         elif reason == api.FINISH_REASON_TOOL_CALLS and self.parser and rules:
             for call in self.parser.calls:
                 if schema := rules.schemas.get(call.name):
-                    await check(schema, "".join(call.pieces), current_request.get().caller)
+                    await check(schema, "".join(call.pieces), current_request.get().sharer)
 
     def move_to(self, piece: api.Reply) -> None:
         """Hand over the text, reasoning and calls that have come since the last piece."""

@@ -9,7 +9,7 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.requests.choice_probabilities import choice_probabilities
 from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.requests.prepared import PreparedRequest
-from ggufleet_coordinator.workers.pools import Pool
+from ggufleet_coordinator.workers.catalog import ModelFile
 
 
 class Replies:
@@ -22,7 +22,7 @@ class Replies:
     """
 
     def __init__(
-        self, request: PreparedRequest, pool: Pool, generations: Sequence[Generation]
+        self, request: PreparedRequest, pool: ModelFile, generations: Sequence[Generation]
     ) -> None:
         self.model = pool.name
         """The name of the model that answers, even if the request left it empty."""

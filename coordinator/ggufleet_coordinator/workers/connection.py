@@ -15,8 +15,9 @@ from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.crash_suspects import Disconnect
+from ggufleet_coordinator.workers.cursor import ProtocolError
 from ggufleet_coordinator.workers.dialer import Dialer
-from ggufleet_coordinator.workers.link import Link, ProtocolError
+from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.pools import Pool, Pools
 
 log = logging.getLogger(__name__)

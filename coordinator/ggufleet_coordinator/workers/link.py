@@ -2,9 +2,9 @@
 
 import asyncio
 import itertools
-import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,30 +12,33 @@ from functools import partial
 import numpy as np
 
 from ggufleet.errors import RequestError
-from ggufleet.rpc.status import INTERNAL_ERROR, ServerError
-from ggufleet.sampling import NO_TOKEN, SAMPLING, SHORTLIST, choose, pack_sampling
+from ggufleet.rpc.status import ServerError
+from ggufleet.sampling import SAMPLING, SHORTLIST, choose, pack_sampling
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.metrics import ModelMetrics
-from ggufleet_coordinator.workers.masking import Masking
+from ggufleet_coordinator.workers.cursor import (
+    COMMIT_SECONDS,
+    Cursor,
+    Draw,
+    ProtocolError,
+    Rows,
+    Terms,
+)
 from ggufleet_coordinator.workers.occupancy import Occupancy
 from ggufleet_coordinator.workers.sequence import TokenSequence
-
-log = logging.getLogger(__name__)
 
 _START_TOKENS_PER_MESSAGE = 2**20
 """Starts are split: a lost worker's sequences restart at once, and could pass the size limit."""
 
-_COMMIT_SECONDS = 0.05
-"""The longest that a commit waits. A worker need not use all of the run-ahead that it is given."""
+_GATHER_SECONDS_PER_WORKER = 0.00125
+_MOST_GATHER_SECONDS = 0.025
+"""Each other busy worker adds to the time between a worker's events, which keeps those of the whole
+fleet near 800 a second. A worker that is busy alone sends every step at once."""
 
 _RELEASE_SECONDS = 0.001
 """A release waits this long, so that the reply's last piece leaves first."""
 
 _NO_SAMPLING = bytes(SAMPLING.itemsize)
-
-
-class ProtocolError(Exception):
-    """A worker said what cannot be true, so nothing more that it says is trusted."""
 
 
 @dataclass(slots=True, eq=False)
@@ -44,17 +47,12 @@ class _Seat:
 
     id: int
     sequence: TokenSequence
+    cursor: Cursor
     sampling: bytes
     """The sequence's SAMPLING record, in which each step fills in the position."""
-    committed: int
-    """How many of its tokens the worker knows to be final."""
     exclusive_until: int
     """The length at which a crash suspect is cleared, or 0 for any other sequence."""
-    masking: Masking | None
-    epoch: int = 0
     begun: bool = False
-    overruled: bool = False
-    """Whether its last token replaces a guess, and the worker has yet to be told."""
     vacated: bool = False
     withdrawn: bool = False
     """Whether it was vacated by a preemption, so that its sequence goes on elsewhere."""
@@ -87,6 +85,8 @@ class Link:
         self.occupancy = Occupancy(self.capacity, status)
         self.on_leave: Callable[[Link, TokenSequence, bool], None] = lambda *_: None
         """Is called when a sequence ends or must restart, with True for a cleared suspect."""
+        self.count_busy_workers: Callable[[], int] = lambda: 1
+        """Returns how many workers have sequences of this coordinator, of any model."""
         self._others = status.running + status.waiting
         """How many sequences other coordinators had on the worker at the last heartbeat."""
         self._run_ahead = run_ahead
@@ -94,6 +94,7 @@ class Link:
         # quarters of the run-ahead are left to cover the time that a batch takes to arrive.
         # A worker with little room is a hybrid, whose steps are slow enough for half to do.
         self._commit_after = max(min(run_ahead // 4, (hello.max_run_ahead or run_ahead) // 2), 1)
+        self._gather_tokens = min(run_ahead, hello.max_run_ahead or run_ahead) // 4
         self._metrics = metrics
         self._ids = itertools.count(1)
         self._seats: dict[int, _Seat] = {}
@@ -137,19 +138,16 @@ class Link:
             start.noise_key, start.temperature, start.top_k, start.top_p, start.min_p
         )
         exclusive_until = sequence.length + self._run_ahead + 1 if exclusive else 0
-        masking = None
-        if start.masked and sequence.length < sequence.max_length:
-            able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
-            masking = Masking(sequence, may_run_ahead=able and not exclusive)
-        seat = _Seat(next(self._ids), sequence, sampling, sequence.length, exclusive_until, masking)
+        able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
+        terms = Terms(next(self._ids), self._commit_after, able and not exclusive, exclusive)
+        cursor = (sequence.make_cursor or Cursor)(sequence, terms, self._metrics)
+        seat = _Seat(terms.id, sequence, cursor, sampling, exclusive_until)
         if exclusive:
             self._suspects[seat.id] = seat
         self._seats[seat.id] = self._unstarted[seat.id] = seat
         self.occupancy.add(sequence)
         sequence.on_change = partial(self._changed, seat)
         self._commands_due.set()
-        if masking:
-            sequence.prepare_mask()
 
     def withdraw(self, sequence: TokenSequence) -> bool:
         """Free a sequence that has not ended. False for a crash suspect, which stays."""
@@ -174,7 +172,7 @@ class Link:
             self._sample(event.proposals)
             if not self._commit_timer:
                 loop = asyncio.get_running_loop()
-                self._commit_timer = loop.call_later(_COMMIT_SECONDS, self._commands_due.set)
+                self._commit_timer = loop.call_later(COMMIT_SECONDS, self._commands_due.set)
         elif event.HasField("scores") and (seat := self._seats.get(event.scores.id)):
             if event.scores.position not in seat.sequence.prompt_logprobs_due[:1]:
                 raise ProtocolError(f"it scored position {event.scores.position} out of order")
@@ -213,16 +211,15 @@ class Link:
                 self._exclusive_run = suspect
                 commands.proceeds.append(suspect.id)
             if commands.ListFields():
+                if self._gather_tokens > 1 and (others := self.count_busy_workers() - 1) > 0:
+                    seconds = min(others * _GATHER_SECONDS_PER_WORKER, _MOST_GATHER_SECONDS)
+                    commands.gather_seconds, commands.gather_tokens = seconds, self._gather_tokens
                 return commands
 
     def _sample(self, proposals: wire.Proposals) -> None:
-        """Draw the binding token for every row of a step."""
-        seats = [self._seats.get(id) for id in proposals.ids]
-        epochs, positions, packed = (
-            list(proposals.epochs),
-            list(proposals.positions),
-            proposals.records,
-        )
+        """Draw the binding token for every row. A sequence may have several, in order."""
+        seats = list(map(self._seats.get, proposals.ids[:]))
+        epochs, positions, packed = proposals.epochs[:], proposals.positions[:], proposals.records
         totals = proposals.totals[:] or [math.inf] * len(seats)
         count = len(packed) / SHORTLIST.itemsize
         if not len(seats) == len(epochs) == len(positions) == len(totals) == count:
@@ -233,58 +230,44 @@ class Link:
         sampling["position"] = positions
         tokens, logprobs = choose(records, sampling)
 
-        accepted, now = 0, time.monotonic()
-        draws = records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
         top_logprobs: list[bytes | None] = [None] * len(seats)
         if proposals.alternatives:
             top_logprobs = list(map(proposals.alternatives.get, range(len(seats))))
-        rows = zip(range(len(seats)), seats, epochs, positions, *draws, top_logprobs, strict=True)
-        for row, seat, epoch, position, guess, token, logprob, others in rows:
-            if seat is None or epoch != seat.epoch or seat.vacated:
+        columns = epochs, positions, records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
+        draws = zip(range(len(seats)), *columns, top_logprobs, strict=True)
+        runs = defaultdict[_Seat | None, list[Draw]](list)
+        for seat, draw in zip(seats, draws, strict=True):
+            runs[seat].append(draw)
+
+        accepted, rows = 0, Rows(records, totals, time.monotonic())
+        for seat, run in runs.items():
+            if seat is None or seat.vacated:
                 continue
             sequence = seat.sequence
-            if position != sequence.length:
-                raise ProtocolError(f"it proposed position {position} out of order")
-            if guess == NO_TOKEN:
-                sequence.fail(ServerError("the model's logits are not finite for this request"))
-                continue
             if not seat.begun:
                 seat.begun = True
                 self.occupancy.begin(sequence)
                 sequence.begin(proposals.cached_tokens.get(seat.id, 0))
-            masking = seat.masking
-            try:
-                if masking and not masking.holds(records, totals, row, token):
-                    seat.epoch += 1
-                    self._metrics.grammar_misses.inc()
-                    masking.advance(now)
-                    accepted += sequence.length - position
-                    continue
-                sequence.accept(token, logprob, others, now)
-                if masking:
-                    masking.advance(now)
-            except Exception:
-                log.exception("a reply failed at token id %d", token)
-                sequence.fail(ServerError(INTERNAL_ERROR))
-            accepted += sequence.length - position
+            length = sequence.length
+            if seat.cursor.take(run, rows):
+                self._commands_due.set()
+            accepted += sequence.length - length
             self._unsettled[seat.id] = seat
-            if token != guess:
-                seat.epoch += 1
-                seat.overruled = True
-                self._metrics.rewinds.inc()
-                self._commands_due.set()
-            elif position + 1 - seat.committed >= self._commit_after:
-                self._commands_due.set()
-            if position + 1 == seat.exclusive_until and not seat.vacated:
-                self._vacate(seat, cleared=True)
+            if seat.exclusive_until and not seat.vacated:
+                self._clear_if_past(seat)
         self._metrics.generation_tokens.inc(accepted)
 
     def _changed(self, seat: _Seat) -> None:
         if seat.sequence.ended:
             self._vacate(seat)
-        elif seat.id not in self._unstarted:
+            return
+        self._commands_due.set()
+        if seat.id not in self._unstarted:
             self._unsettled[seat.id] = seat
-            self._commands_due.set()
+
+    def _clear_if_past(self, suspect: _Seat) -> None:
+        if suspect.sequence.length >= suspect.exclusive_until:
+            self._vacate(suspect, cleared=True)
 
     def _vacate(self, seat: _Seat, *, cleared: bool = False) -> None:
         seat.vacated = True
@@ -302,7 +285,7 @@ class Link:
 
     def _add_starts(self, commands: wire.AttachRequest) -> None:
         room = _START_TOKENS_PER_MESSAGE
-        for seat in list(self._unstarted.values()):
+        for seat in [each for each in self._unstarted.values() if each.cursor.ready]:
             if room <= 0:
                 self._commands_due.set()
                 break
@@ -318,33 +301,11 @@ class Link:
             start.tokens.extend(sequence.reply)
             start.reply_length = len(sequence.reply)
             start.score_from = due.start if (due := sequence.prompt_logprobs_due) else 0
-            _add_mask(seat, commands)
+            seat.cursor.settle(commands)
 
     def _settle(self, seat: _Seat, commands: wire.AttachRequest) -> None:
-        """Tell the worker which tokens are final. It can then run on, and cache them."""
-        sequence = seat.sequence
-        if seat.withdrawn or (seat.vacated and seat.exclusive_until):
-            # Its newest tokens may be another worker's, so none is committed here.
+        # A sequence that has moved may have another worker's tokens, so none is committed here.
+        if not (seat.withdrawn or (seat.vacated and seat.exclusive_until)):
+            seat.cursor.settle(commands)
+        if seat.vacated:
             commands.releases.append(seat.id)
-            return
-        # A crash suspect is never paused, since the whole worker would wait for its reader.
-        if sequence.paused and not (sequence.ended or seat.exclusive_until):
-            return
-        forced = len(seat.masking.forced) if seat.masking else 0  # These go with the next mask.
-        length = sequence.length - forced
-        if seat.overruled:
-            token = sequence.reply[-1 - forced]
-            commands.rewinds.add(id=seat.id, epoch=seat.epoch, position=length - 1, token=token)
-        elif length > seat.committed:
-            commands.commit_ids.append(seat.id)
-            commands.commit_lengths.append(length)
-        seat.committed, seat.overruled = length, False
-        if sequence.ended:
-            commands.releases.append(seat.id)
-        else:
-            _add_mask(seat, commands)
-
-
-def _add_mask(seat: _Seat, commands: wire.AttachRequest) -> None:
-    if seat.masking and seat.masking.add_mask(seat.id, seat.epoch, commands):
-        seat.committed = seat.sequence.length

@@ -2,16 +2,13 @@
 
 import asyncio
 import logging
-import random
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 
-from ggufleet.errors import RequestError
-from ggufleet.rpc.status import ServerError, UnavailableError, UnknownModelError
-from ggufleet.v1.vocabulary_pb2 import Vocabulary
+from ggufleet.rpc.status import ServerError, UnavailableError
 from ggufleet.v1.worker_pb2 import Hello
 from ggufleet_coordinator.metrics import Metrics, ModelMetrics
 from ggufleet_coordinator.settings import CoordinatorSettings
+from ggufleet_coordinator.workers.catalog import Catalog, ModelFile
 from ggufleet_coordinator.workers.crash_suspects import CrashSuspects, Disconnect
 from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.routing import ROUTERS
@@ -25,24 +22,15 @@ _KILLS_WORKERS = (
 )
 
 
-class Pool:
+class Pool(ModelFile):
     """The workers that serve one file under one name. A sequence never leaves its pool."""
 
     def __init__(self, hello: Hello, metrics: ModelMetrics, settings: CoordinatorSettings) -> None:
-        self.name = hello.model
-        self.fingerprint = hello.fingerprint
-        self.architecture = hello.architecture
-        self.context = hello.context_length
-        """The shortest context of any worker, so that what fits does not depend on the routing."""
-        self.metrics = metrics
+        super().__init__(hello, metrics)
         self.links: list[Link] = []
         """The workers that take new sequences."""
         self.on_join: Callable[[Link], None] | None = None
         """Tells the queue of a new worker, which has been given all that was waiting for one."""
-        self.serving = False
-        """Whether its name's new requests come here. If not, its workers stand by."""
-        self.on_replace: dict[Callable[[], None], None] = {}
-        """These are called, oldest first, at each change of workers while it is `replaced`."""
         self._retired: list[Link] = []
         self._patience = settings.worker_wait_seconds
         self._router = ROUTERS[settings.routing]()
@@ -50,22 +38,11 @@ class Pool:
         self._unplaced: dict[TokenSequence, asyncio.TimerHandle] = {}
 
     @property
-    def replaced(self) -> bool:
-        """Whether no worker takes its sequences, and another file answers under its name."""
-        return not (self.links or self.serving)
-
-    @property
-    def workers(self) -> int:
-        """Counts those that are leaving too."""
-        return len(self.links) + len(self._retired)
-
-    @property
     def unplaced(self) -> int:
         """How many sequences wait for a worker to come."""
         return len(self._unplaced)
 
     def is_finishing(self, sequence: TokenSequence) -> bool:
-        """Whether `sequence` is on a worker that is leaving."""
         return any(sequence in link.occupancy for link in self._retired)
 
     def has_heir(self, link: Link) -> bool:
@@ -110,7 +87,7 @@ class Pool:
         self._suspects.record_attach(link)
         link.on_leave = self._left
         self.links.append(link)
-        self._fit_context()
+        self._recount()
         self._place_again([each for each in self._unplaced if self.hosts(each)])
         if self.on_join:
             self.on_join(link)
@@ -120,7 +97,7 @@ class Pool:
         if link in self.links:
             self.links.remove(link)
             self._retired.append(link)
-            self._fit_context()
+            self._recount()
 
     def remove(self, link: Link, disconnect: Disconnect) -> None:
         """Move a lost worker's sequences to the others."""
@@ -130,7 +107,7 @@ class Pool:
             self._retired.remove(link)
             # A worker can restart only now, so its grace period is no part of the wait for it.
             self._place_again(list(self._unplaced))
-        self._fit_context()
+        self._recount()
         held, batch, ran_alone = link.abandon()
 
         def judge(died: bool) -> None:
@@ -179,11 +156,14 @@ class Pool:
             sequence.lose_worker()
             self.place(sequence)
 
-    def _fit_context(self) -> None:
+    def _recount(self) -> None:
         self.context = min((link.context for link in self.links), default=self.context)
+        self.devices = [link.device for link in self.links]
+        self.capabilities = frozenset[int]().union(*(link.capabilities for link in self.links))
+        self.workers = len(self.links) + len(self._retired)
 
 
-class Pools:
+class Pools(Catalog[Pool]):
     """The pools, by name.
 
     Of different files with one name, that with the most ready workers gets every new request. A
@@ -197,24 +177,26 @@ class Pools:
         self,
         settings: CoordinatorSettings,
         metrics: Metrics,
-        load_vocabulary: Callable[[Pool, Vocabulary], Awaitable[None]],
+        load_vocabulary: Callable[[Pool, Hello], Awaitable[None]],
     ) -> None:
+        super().__init__(settings)
         self._load_vocabulary = load_vocabulary
         self._settings = settings
         self._metrics = metrics
-        self._aliases = settings.alias_weights()
-        self._serving: dict[str, Pool] = {}
-        # A pool lives for as long as a worker, a waiting sequence or _serving refers to it.
-        self._pools = weakref.WeakValueDictionary[tuple[str, str], Pool]()
+        self._links: set[Link] = set()
+        self.on_change: Callable[[], None] = lambda: None
+        """Is called after a worker has joined, retired or left."""
 
     async def pool_for(self, hello: Hello) -> Pool:
         """Returns the pool that a worker belongs in, or raises ModelError for its vocabulary."""
         pool = Pool(hello, ModelMetrics(self._metrics, hello.model), self._settings)
-        pool = self._pools.setdefault((hello.model, hello.fingerprint), pool)
-        await self._load_vocabulary(pool, hello.vocabulary)
+        pool = self._files.setdefault((hello.model, hello.fingerprint), pool)
+        await self._load_vocabulary(pool, hello)
         return pool
 
     def join(self, pool: Pool, link: Link) -> None:
+        self._links.add(link)
+        link.count_busy_workers = self._count_busy
         pool.add(link)
         self._choose_serving(pool.name)
         if len(pool.links) == 1 and any(p.links for p in self.files(pool.name) if p is not pool):
@@ -229,46 +211,9 @@ class Pools:
         self._choose_serving(pool.name)
 
     def leave(self, pool: Pool, link: Link, disconnect: Disconnect) -> None:
+        self._links.remove(link)
         pool.remove(link, disconnect)
         self._choose_serving(pool.name)
-
-    def attached(self) -> list[Pool]:
-        """The pools that take requests and have a worker, by name."""
-        return [pool for _, pool in sorted(self._serving.items()) if pool.links]
-
-    def files(self, name: str | None = None) -> list[Pool]:
-        """Every pool, or those that a model's name or an alias may lead to, in order."""
-        names = {name, *self._aliases.get(name or "", ())}
-        return [
-            pool for (each, _), pool in sorted(self._pools.items()) if not name or each in names
-        ]
-
-    def aliases(self) -> dict[str, list[Pool]]:
-        """The aliases that have a worker, each with its models' pools, the heaviest first."""
-        pools = {alias: list(self._weights(alias)) for alias in self._aliases}
-        return {alias: each for alias, each in pools.items() if each and each[0].links}
-
-    def find(self, name: str, request_id: str | None = None) -> Pool:
-        """The pool for a request's model. An empty name will do while there is only one.
-
-        With a `request_id`, the name may be an alias. The id picks among its models, so every
-        attempt at a request gets the same one from any coordinator.
-        """
-        if request_id is not None and name in self._aliases:
-            if weights := self._weights(name):
-                return random.Random(request_id).choices(list(weights), list(weights.values()))[0]
-            raise UnavailableError(f"no worker serves a model of the alias {name}; try again later")
-        if pool := self._serving.get(name):
-            return pool
-        pools = self.attached() or list(self._serving.values())
-        if not pools:
-            raise UnavailableError("no worker is attached yet; try again later")
-        names = ", ".join(pool.name for pool in pools)
-        if name:
-            raise UnknownModelError.about("model", f"is {name[:100]!r}; the fleet serves {names}")
-        if len(pools) > 1:
-            raise RequestError.about("model", f"is empty; it must be one of {names}")
-        return pools[0]
 
     def _choose_serving(self, name: str) -> None:
         pools = [pool for pool in self.files(name) if pool.name == name]
@@ -279,12 +224,8 @@ class Pools:
                 log.info("new requests for %s go to the file %s", name, best.fingerprint)
             self._serving[name], best.serving = best, True
         for pool in pools:
-            if pool.replaced:
-                for callback in list(pool.on_replace):
-                    callback()
+            pool.announce_if_replaced()
+        self.on_change()
 
-    def _weights(self, alias: str) -> dict[Pool, float]:
-        """An alias's pools, heaviest first. Those with no worker count only if all have none."""
-        shares = sorted(self._aliases[alias].items(), key=lambda share: (-share[1], share[0]))
-        known = {self._serving[name]: w for name, w in shares if w and name in self._serving}
-        return {pool: weight for pool, weight in known.items() if pool.links} or known
+    def _count_busy(self) -> int:
+        return sum([link.load > 0 for link in self._links])

@@ -2,9 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from ggufleet.errors import GgufleetError
 from ggufleet.v1.worker_pb2 import Scores, Start
+
+if TYPE_CHECKING:
+    from ggufleet_coordinator.metrics import ModelMetrics
+    from ggufleet_coordinator.workers.cursor import Cursor, Terms
 
 
 class TokenSequence(ABC):
@@ -13,6 +18,9 @@ class TokenSequence(ABC):
     A Link reads the attributes and reports through the methods. The subclass decides what a token
     means and when the sequence ends.
     """
+
+    make_cursor: "Callable[[TokenSequence, Terms, ModelMetrics], Cursor] | None" = None
+    """Stands in for Cursor if the sequence's grammar is in another process."""
 
     def __init__(self, prompt: Sequence[int], reply: Sequence[int], start: Start) -> None:
         self.prompt = prompt
@@ -34,6 +42,10 @@ class TokenSequence(ABC):
         self.paused = False
         """While this is set the Link withholds commits, so the worker stops at its run-ahead."""
         self.ended = False
+        self.cached_tokens = 0
+        """How many of the prompt's tokens the prefix cache held."""
+        self.on_advance: Callable[[], None] | None = None
+        """Tells the request's Ticket that the reply has begun, and later that it has ended."""
         self.on_change: Callable[[], None] | None = None
         """Tells the Link or Pool that holds the sequence that it ended, got a mask or unpaused."""
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty
 
 import grpc
 
@@ -14,14 +14,13 @@ from ggufleet.rpc.credentials import Keys, authorization
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceServicer
 from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.service.outbox import Outbox
 
 log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.2
 _HANG_UP_SECONDS = 1.0
 """An idle worker that drains waits this long for a frozen coordinator, or a Start on its way."""
-
-_Outbox = SimpleQueue[AttachResponse | None]
 
 
 class WorkerService(WorkerServiceServicer):
@@ -33,7 +32,7 @@ class WorkerService(WorkerServiceServicer):
         """Once this is set, no more streams begin."""
         self._grace_ends = self._busy_at = 0.0
         self._keys = Keys({"coordinator": token}) if token else None
-        self._outboxes: dict[_Outbox, bool] = {}
+        self._outboxes: dict[Outbox, bool] = {}
         """For each stream, whether its coordinator can let a draining worker finish."""
 
     def drain(self, grace_seconds: float) -> None:
@@ -70,7 +69,7 @@ class WorkerService(WorkerServiceServicer):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is still loading its model")
         peer = context.peer()
         # Run-ahead bounds this queue: a coordinator that reads nothing can commit nothing.
-        outbox: _Outbox = SimpleQueue()
+        outbox = Outbox()
         may_finish = FINISH_ON_DRAIN in map(tuple, context.invocation_metadata())
         self._outboxes[outbox] = may_finish
         stream = engine.attach(outbox.put)
@@ -81,6 +80,7 @@ class WorkerService(WorkerServiceServicer):
             try:
                 with suppress(grpc.RpcError):
                     for request in requests:
+                        outbox.follow(request)
                         engine.command(stream, request)
             finally:
                 engine.detach(stream)
@@ -96,7 +96,7 @@ class WorkerService(WorkerServiceServicer):
         status.finishing = self.draining
         return AttachResponse(status=status)
 
-    def _write(self, engine: Engine, outbox: _Outbox, may_finish: bool) -> Iterator[AttachResponse]:
+    def _write(self, engine: Engine, outbox: Outbox, may_finish: bool) -> Iterator[AttachResponse]:
         """The Hello and the heartbeat come from this thread, so no step can hold them up."""
         yield AttachResponse(hello=engine.hello)
         due = 0.0
@@ -108,12 +108,12 @@ class WorkerService(WorkerServiceServicer):
                 due = time.monotonic() + _BEAT_SECONDS
                 continue
             try:
-                response = outbox.get(timeout=left)
+                events = outbox.take(left)
             except Empty:
                 continue
-            if response is None:
+            yield from filter(None, events)
+            if None in events:
                 break
-            yield response
         if self.draining:
             farewell = engine.status()
             farewell.draining = True

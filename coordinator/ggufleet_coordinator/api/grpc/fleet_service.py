@@ -6,7 +6,7 @@ import grpc
 
 from ggufleet.v1 import fleet_pb2 as api
 from ggufleet_coordinator.api.grpc.handling import RpcHandlers
-from ggufleet_coordinator.requests.inference import Inference
+from ggufleet_coordinator.requests.dispatch import LocalDispatch
 from ggufleet_coordinator.workers.connection import Connection, State
 from ggufleet_coordinator.workers.discovery import Discovery
 from ggufleet_coordinator.workers.pools import Pools
@@ -15,8 +15,8 @@ SERVICE_NAME: str = api.DESCRIPTOR.services_by_name["FleetService"].full_name
 
 
 class FleetService:
-    def __init__(self, discovery: Discovery, pools: Pools, inference: Inference) -> None:
-        self._inference = inference
+    def __init__(self, discovery: Discovery, pools: Pools, dispatch: LocalDispatch) -> None:
+        self._dispatch = dispatch
         self._discovery = discovery
         self._pools = pools
 
@@ -30,7 +30,7 @@ class FleetService:
         connections = sorted(self._discovery.connections, key=attrgetter("address"))
         response = api.ListWorkersResponse(workers=map(self._describe, connections))
         for pool in self._pools.files():
-            queued = self._inference.queued(pool)
+            queued = self._dispatch.queued(pool)
             if pool.serving or pool.workers or queued:
                 response.files.add(
                     model=pool.name,
