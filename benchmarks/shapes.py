@@ -31,6 +31,8 @@ class Shape(NamedTuple):
     """Gated DeltaNet's V heads."""
     global_kv_heads: int = 0
     """The KV heads of Gemma 4's layers that have no window."""
+    mtp: bool = False
+    """Whether a multi-token prediction block follows the layers."""
 
 
 SHAPES = {
@@ -101,9 +103,21 @@ def _model(s: Shape, mix: str) -> Iterator[Tensor]:
         mixer = _delta_net(s, types) if delta else _attention(s, types, layer)
         for tensor in (*_norms(s), *mixer, *_feed_forward(s, types)):
             yield tensor._replace(name=f"blk.{layer}.{tensor.name}")
-    yield _norm("output_norm", s.width, LOGIT_STD / (WEIGHT_STD * s.width**0.5))
+    output_gain = LOGIT_STD / (WEIGHT_STD * s.width**0.5)
+    yield _norm("output_norm", s.width, output_gain)
+    if s.mtp:
+        for tensor in _mtp_block(s, _layer_types(s, mix, s.layers), output_gain):
+            yield tensor._replace(name=f"blk.{s.layers}.{tensor.name}")
     if s.family == "gemma4":
         yield Tensor("rope_freqs.weight", (GEMMA4_GLOBAL_HEAD_SIZE // 2,), mean=1, std=0)
+
+
+def _mtp_block(s: Shape, types: Types, output_gain: float) -> Iterator[Tensor]:
+    yield from (*_norms(s), *_attention(s, types, s.layers), *_feed_forward(s, types))
+    yield Tensor("nextn.eh_proj.weight", (s.width, 2 * s.width), types.base)
+    yield _norm("nextn.enorm", s.width)
+    yield _norm("nextn.hnorm", s.width)
+    yield _norm("nextn.shared_head_norm", s.width, output_gain)
 
 
 def _layer_types(s: Shape, mix: str, layer: int) -> Types:
@@ -205,7 +219,9 @@ def add_metadata(writer: gguf.GGUFWriter, s: Shape) -> None:
     writer.add_context_length(131072)
     writer.add_embedding_length(s.width)
     writer.add_feed_forward_length(s.ffn or s.expert_ffn * s.experts_used)
-    writer.add_block_count(s.layers)
+    writer.add_block_count(s.layers + s.mtp)
+    if s.mtp:
+        writer.add_nextn_predict_layers(1)
     writer.add_head_count(s.heads)
     writer.add_vocab_size(s.vocab)
     writer.add_layer_norm_rms_eps(1e-5 if s.family in ("llama", "gpt-oss") else 1e-6)

@@ -79,11 +79,13 @@ def _memory_of(tables, starts, counts):
 
 
 @contextmanager
-def drive(backend, model, *, batch_tokens=256, sequences=256, kv_tokens=4096, **capacity):
+def drive(
+    backend, model, drafter=None, *, batch_tokens=256, sequences=256, kv_tokens=4096, **capacity
+):
     """Start `backend` on `model`, yield a Driver, and close the back end afterwards."""
     with closing(backend):
         capacity = Capacity(model.context, batch_tokens, sequences, kv_tokens, **capacity)
-        backend.compile(model.forward, capacity)
+        backend.compile(model.forward, capacity, drafter)
         backend.upload()
         yield Driver(backend, backend.warm_up())
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ggufleet.cache_layout import CacheLayout
 from ggufleet.sampling import make_sampling
 from ggufleet.step import NO_SLOT, STATE, Step
+from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats
 
@@ -54,8 +55,8 @@ class Backend(Protocol):
     def gpu_uuid(self) -> str | None:
         """As nvidia-smi gives it, less the prefix. None on a CPU."""
 
-    def compile(self, forward: Forward, capacity: Capacity) -> None:
-        """Learn the model's weights and shapes, and build the code for them."""
+    def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
+        """Learn the weights and shapes of the model and any drafter, and build their code."""
 
     def upload(self) -> None:
         """Put the weights where the code reads them."""
@@ -68,6 +69,9 @@ class Backend(Protocol):
 
     def collect(self) -> NDArray[np.void]:
         """Wait for the oldest uncollected step, and return its PROPOSAL records."""
+
+    def drafts(self) -> NDArray[np.int32]:
+        """The tokens that the drafter put in the step last collected, in the order of its rows."""
 
     def progress(self) -> object:
         """A value that changes with every layer, where a step may be slow. Any thread may ask."""

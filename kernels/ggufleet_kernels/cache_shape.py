@@ -3,6 +3,7 @@
 Both back ends share this. ggufleet.cache_layout describes the result as the scheduler sees it.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -38,9 +39,18 @@ class CacheShape:
 
     A group's layers are dealt out over the planes, so a block holds the same memory whichever group
     has it. With one group, a plane is simply one layer's pages, end to end.
+
+    Each layer of a drafter has a plane of its own after those. Whatever its window, it uses the
+    page tables of the first group, which is that of full attention.
     """
 
-    def __init__(self, attentions: Iterable[Attention], state_bytes: int, capacity: Capacity):
+    def __init__(
+        self,
+        attentions: Iterable[Attention],
+        state_bytes: int,
+        capacity: Capacity,
+        drafter: Iterable[Attention] = (),
+    ):
         self.capacity = capacity
         self.state_bytes = state_bytes  # of one slot, over all recurrent layers
         layers: defaultdict[int | None, list[Attention]] = defaultdict(list)
@@ -70,12 +80,28 @@ class CacheShape:
         self.block_bytes = self._planes * self._piece_bytes
         self._empty = CacheLayout(0, tuple(self._groups.values()))
 
+        self._drafter: dict[Attention, tuple[int, int]] = {}  # bytes before it in a block; stride
+        for layer in drafter:
+            stride = -(-page_bytes(layer, capacity.kv_type) // _ALIGNMENT) * _ALIGNMENT
+            self._drafter[layer] = self.block_bytes, stride
+            self.block_bytes += stride * self._groups[None].pages
+
+    def for_drafter(self) -> "CacheShape":
+        """The same cache, with the windows that a pass of the drafter has."""
+        view = copy.copy(self)
+        view.windows = list(dict.fromkeys(layer.window for layer in self._drafter))
+        return view
+
     def page_stride(self, layer: Attention) -> int:
         """The distance from one of the layer's pages to the next, in bytes."""
+        if place := self._drafter.get(layer.kv_source or layer):
+            return place[1]
         return self._piece_bytes // self._groups[layer.window].pages
 
     def offset(self, layer: Attention, blocks: int) -> int:
         """Where the layer's page 0 lies in a cache of `blocks` blocks."""
+        if place := self._drafter.get(layer.kv_source or layer):
+            return place[0] * blocks
         plane, within = self._places[layer.kv_source or layer]
         return plane * blocks * self._piece_bytes + within
 

@@ -14,10 +14,10 @@ FUSED = {
 """The tensors that some files have in place of several, with their parts in order."""
 
 
-def convert_weights(config, fuse=()):
-    """Returns the values of each tensor, by name."""
+def convert_weights(config, fuse=(), weights=None):
+    """Returns the values of each tensor, by name. `weights` stands in for `random_weights`."""
     family, tensors = architecture(config), {}
-    for source, name, values in random_weights(config):
+    for source, name, values in weights or random_weights(config):
         if (family == "gemma3" or family.startswith("qwen35")) and _has_offset(name):
             values = values + 1
         if family in ("llama", "granite", "granitemoe") and (

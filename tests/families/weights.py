@@ -72,9 +72,13 @@ class _Weights:
     def mtp_block(self, index):
         for name, gguf_name, values in self.layer(layer_config(self.config, index)):
             yield f"mtp.layers.0.{name}", f"blk.{index}.{gguf_name}", values
+        projection, norm = self.matrix(self.width, columns=2 * self.width), self.norm()
+        # The routing levels come from the token's embedding here too.
+        projection[: self.experts] = np.eye(self.experts, 2 * self.width)
+        projection[:, : self.width] /= norm + self.offset
         for name, gguf_name, values in [
-            ("fc", "eh_proj", self.matrix(self.width, columns=2 * self.width)),
-            ("pre_fc_norm_embedding", "enorm", self.norm()),
+            ("fc", "eh_proj", projection),
+            ("pre_fc_norm_embedding", "enorm", norm),
             ("pre_fc_norm_hidden", "hnorm", self.norm()),
             ("norm", "shared_head_norm", self.norm()),
         ]:

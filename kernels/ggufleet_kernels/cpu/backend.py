@@ -10,13 +10,17 @@ from ggufleet.errors import DeviceError
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity, warm_up_step
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cpu.drafting import DraftRecorder
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.packing import pack
-from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.pool import Pool
 from ggufleet_kernels.cpu.proposals import Proposer
-from ggufleet_kernels.cpu.recorder import Recorder, state_bytes
+from ggufleet_kernels.cpu.recorder import state_bytes
+from ggufleet_kernels.cpu.runner import Runner
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
+from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, needs_passes
+from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
@@ -44,19 +48,26 @@ class CpuBackend:
         self._proposer = Proposer(self._pool, self._instructions)
         self._storage = Storage()
         self._pending: deque[Step] = deque()
-        self._guesses = np.empty(0, np.int32)
+        self._samples = 0
+        self._drafts = NO_DRAFTS
 
-    def compile(self, forward: Forward, capacity: Capacity) -> None:
-        inventory = Inventory()
+    def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
+        inventory, drafting = Inventory(), DraftInventory(drafter)
         forward(inventory)
-        storage = self._storage
-        shape = CacheShape(inventory.attentions, state_bytes(inventory.delta_nets), capacity)
-        storage.reserve_weights(inventory.tables + inventory.matrices)
+        storage, instructions = self._storage, self._instructions
+        states = state_bytes(inventory.delta_nets)
+        shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
+        storage.reserve_weights(
+            inventory.tables + inventory.matrices + drafting.tables + drafting.matrices
+        )
         self._layout = _size_cache(shape, storage.sizes["weights"])
-        self._recorder = Recorder(storage, shape, self._layout)
-        self._logits: Floats = forward(self._recorder)
-        self._layers = Program(self._recorder.layers.phases, self._instructions)
-        self._head = Program(self._recorder.head.phases, self._instructions)
+        self._drafter, self._first_draft = drafter, capacity.samples
+        self._guesses = np.zeros(2 * capacity.samples, np.int32)  # see draft_passes.py
+        recorder = DraftRecorder(storage, shape, self._layout)
+        self._model = Runner(recorder, instructions, forward, drafter.follow if drafter else None)
+        if drafter:
+            recorder = DraftRecorder(storage, shape.for_drafter(), self._layout)
+            self._draft_pass = Runner(recorder, instructions, drafter.forward)
 
     def upload(self) -> None:
         weights = list(self._storage.weights.items())
@@ -72,23 +83,24 @@ class CpuBackend:
 
     def collect(self) -> NDArray[np.void]:
         step = self._pending.popleft()
-        tokens = step.tokens.copy()
-        guessed = tokens < 0
-        tokens[guessed] = np.maximum(self._guesses[~tokens[guessed]], 0)
-        try:
-            self._run_layers(step, tokens)
-            self._pool.run(self._head, len(step.sampled_rows))
-            proposals = self._proposer.propose(self._logits, step, tokens)
-        except MemoryError:
-            raise out_of_memory("workspace") from None
-        self._guesses = proposals["guess"].copy()
-        return proposals
+        self._drafts = NO_DRAFTS
+        if needs_passes(step):
+            passes = DraftPasses(step, self._drafter, self._first_draft)
+            for each, first_guess in passes:
+                self._propose(self._draft_pass, each, first_guess)
+            step, places = passes.drafted_step()
+            self._drafts = self._guesses[places]
+        self._samples = len(step.sampled_rows)
+        return self._propose(self._model, step, 0)
+
+    def drafts(self) -> NDArray[np.int32]:
+        return self._drafts
 
     def progress(self) -> object:
         return self._pool.progress()
 
     def logits(self) -> Floats:
-        return self._logits[: len(self._guesses)].copy()
+        return self._model.logits[: self._samples].copy()
 
     def memory(self) -> dict[str, int]:
         return self._storage.sizes.copy()
@@ -96,15 +108,20 @@ class CpuBackend:
     def close(self) -> None:
         self._pool.close()
         self._storage = Storage()
-        for name in ("_recorder", "_logits", "_layers", "_head"):
+        for name in ("_model", "_draft_pass"):
             vars(self).pop(name, None)
 
-    def _run_layers(self, step: Step, tokens: NDArray[np.int32]) -> None:
-        recorder, sampled = self._recorder, step.sampled_rows
-        for rows in recorder.inputs.passes(step, tokens):
-            self._pool.run(self._layers, len(rows))
-            (here,) = np.nonzero((sampled >= rows.start) & (sampled < rows.stop))
-            recorder.sampled[here] = recorder.residual[sampled[here] - rows.start]
+    def _propose(self, runner: Runner, step: Step, first_guess: int) -> NDArray[np.void]:
+        tokens = step.tokens.copy()
+        guessed = tokens < 0
+        tokens[guessed] = self._guesses[~tokens[guessed]]
+        try:
+            runner.run(self._pool, step, tokens)
+            proposals = self._proposer.propose(runner.logits, step, tokens)
+        except MemoryError:
+            raise out_of_memory("workspace") from None
+        self._guesses[first_guess:][: len(proposals)] = np.maximum(proposals["guess"], 0)
+        return proposals
 
 
 def _size_cache(shape: CacheShape, weight_bytes: int) -> CacheLayout:

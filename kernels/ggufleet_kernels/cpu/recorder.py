@@ -64,7 +64,7 @@ class Recorder:
 
     def __init__(self, storage: Storage, shape: CacheShape, layout: CacheLayout) -> None:
         self._storage, self._shape, self._layout = storage, shape, layout
-        self._kv_cache = storage.allocate("kv_cache", layout.blocks * shape.block_bytes)
+        self._kv_cache = storage.kv_cache(layout.blocks * shape.block_bytes)
         self.inputs = PassInputs(storage, shape)
         self.layers = Builder(storage, PASS_ROWS)
         self.head = Builder(storage, shape.capacity.samples)

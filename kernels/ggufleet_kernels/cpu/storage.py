@@ -30,6 +30,7 @@ class Storage:
         self.sizes = {"weights": 0, "kv_cache": 0, "workspace": 0}
         self.weights: dict[Matrix, NDArray[np.uint8]] = {}
         self._workspace: dict[Hashable, NDArray[Any]] = {}
+        self._kv_cache: NDArray[np.uint8] | None = None
 
     def reserve_weights(self, matrices: Iterable[Matrix]) -> None:
         """Makes room for the matrices end to end, so that even small ones are in huge pages."""
@@ -38,6 +39,12 @@ class Storage:
         pieces = np.split(self.allocate("weights", int(ends[-1])), ends[:-1])
         for (matrix, shape), piece in zip(shapes.items(), pieces, strict=True):
             self.weights[matrix] = piece.reshape(shape)
+
+    def kv_cache(self, size: int) -> NDArray[np.uint8]:
+        """Returns the one cache that a model and its drafter share."""
+        if self._kv_cache is None:
+            self._kv_cache = self.allocate("kv_cache", size)
+        return self._kv_cache
 
     def array(self, name: Hashable, dtype: DTypeLike, *shape: int) -> NDArray[Any]:
         if (name, shape) not in self._workspace:

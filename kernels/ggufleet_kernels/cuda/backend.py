@@ -1,6 +1,10 @@
-"""The back end for NVIDIA GPUs. A step is one copy to the device and one graph launch."""
+"""The back end for NVIDIA GPUs. A step is one copy to the device and one graph launch.
+
+So is each pass of a drafter. The passes are queued before the step, and the host waits for none.
+"""
 
 from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +13,7 @@ from ggufleet.cache_layout import CacheLayout
 from ggufleet.sampling import PROPOSAL
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity, warm_up_step
-from ggufleet_kernels.cuda.attention_tasks import most_parts
+from ggufleet_kernels.cuda.attention_tasks import TaskLimits, most_parts
 from ggufleet_kernels.cuda.compiler import compile_all
 from ggufleet_kernels.cuda.gpu import Gpu, device_errors
 from ggufleet_kernels.cuda.identity import gpu_uuid
@@ -18,6 +22,8 @@ from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.upload import upload_weights
+from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, needs_passes
+from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats
 
@@ -32,12 +38,14 @@ class CudaBackend:
         self.gpu_uuid = gpu_uuid(index)
         self._memory: dict[str, int] = {}
         self._submitted = 0
-        self._pending: deque[tuple[int, int]] = deque()  # (half of the host buffers, proposals)
+        # For each step: its half of the host buffers, its proposals, and its drafts' places there.
+        self._pending: deque[tuple[int, int, NDArray[np.int32]]] = deque()
         self._samples = 0
+        self._drafts = NO_DRAFTS
 
-    def compile(self, forward: Forward, capacity: Capacity) -> None:
-        self._capacity = capacity
-        self.plan = Plan(forward, capacity, self.gpu.target)
+    def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
+        self._capacity, self._drafter = capacity, drafter
+        self.plan = Plan(forward, capacity, self.gpu.target, drafter)
         self._budget = Budget.of(self.plan)
         self.layout = self._budget.cache(self._free_at_start)
         with device_errors("loading kernels"):
@@ -63,11 +71,16 @@ class CudaBackend:
             self._inputs = (
                 gpu.pinned(2 * storage.step.nbytes, np.uint8).view(np.int32).reshape(2, -1)
             )
-            self._proposals = gpu.pinned(storage.proposals.nbytes, np.uint8).view(PROPOSAL)
+            # This is not pinned, so the driver has read it when `write` returns.
+            self._pass_inputs = np.empty(self._inputs.shape[1], np.int32)
+            proposals = gpu.pinned(storage.proposals.nbytes, np.uint8)
+            self._proposals = proposals.view(PROPOSAL).reshape(2, -1)
             self._done = gpu.event(), gpu.event()
             storage.proposals.address = self._proposals.ctypes.data
             storage.progress.address = self._progress.ctypes.data
             self._graphs = {size: gpu.capture(ls) for size, ls in self.plan.launches.items()}
+            passes = self.plan.draft_launches.items()
+            self._draft_graphs = {size: gpu.capture(launches) for size, launches in passes}
 
         self.submit(warm_up_step(self.layout))
         self.collect()
@@ -79,29 +92,33 @@ class CudaBackend:
         return self.layout
 
     def submit(self, step: Step) -> None:
-        half, capacity = self._submitted % 2, self._capacity
-        inputs = self._inputs[half]
-        size = Size.of(step)
-        words = pack_step(
-            step,
-            self.plan.task_limits[size],
-            most_parts(capacity),
-            half * capacity.samples,
-            inputs,
-        )
+        half, places = self._submitted % 2, NO_DRAFTS
         with device_errors("starting a step"):
-            self.gpu.write(self.plan.storage.step.address, inputs[:words])
+            if needs_passes(step):
+                passes = DraftPasses(step, self._drafter, self._capacity.samples)
+                for each, first_guess in passes:
+                    size = Size.of(each)
+                    limits = self.plan.draft_task_limits[size]
+                    self._copy_in(each, limits, self._pass_inputs, half, first_guess)
+                    self.gpu.replay(self._draft_graphs[size])
+                step, places = passes.drafted_step()
+            size = Size.of(step)
+            self._copy_in(step, self.plan.task_limits[size], self._inputs[half], half, 0)
             self.gpu.replay(self._graphs[size])
             self._done[half].record(self.gpu.stream)
         self._submitted += 1
-        self._pending.append((half, len(step.sampled_rows)))
+        self._pending.append((half, len(step.sampled_rows), places))
 
     def collect(self) -> NDArray[np.void]:
-        half, self._samples = self._pending.popleft()
+        half, self._samples, places = self._pending.popleft()
         with device_errors("running a step"):
             self._done[half].synchronize()
-        first = half * self._capacity.samples
-        return self._proposals[first : first + self._samples].copy()
+        proposals: NDArray[np.void] = self._proposals[half]
+        self._drafts = np.maximum(proposals["guess"][places], 0) if len(places) else NO_DRAFTS
+        return proposals[: self._samples].copy()
+
+    def drafts(self) -> NDArray[np.int32]:
+        return self._drafts
 
     def progress(self) -> object:
         return int(self._progress[0])
@@ -119,3 +136,22 @@ class CudaBackend:
     def close(self) -> None:
         self.gpu.close()
         self._memory = {}
+
+    def _copy_in(
+        self,
+        step: Step,
+        limits: Mapping[int | None, TaskLimits],
+        staging: NDArray[np.int32],
+        half: int,
+        first_guess: int,
+    ) -> None:
+        words = pack_step(
+            step,
+            limits,
+            most_parts(self._capacity),
+            staging,
+            first_proposal=half * self._proposals.shape[1] + first_guess,
+            first_guess=first_guess,
+            with_lanes=bool(self._drafter and self._drafter.follows),
+        )
+        self.gpu.write(self.plan.storage.step.address, staging[:words])

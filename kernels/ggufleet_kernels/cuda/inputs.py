@@ -19,8 +19,9 @@ from ggufleet_kernels.cuda.attention_tasks import (
     plan_attention,
 )
 from ggufleet_kernels.cuda.layout import ceil_div
+from ggufleet_kernels.draft_passes import lanes_of
 
-_HEADER_WORDS = 14
+_HEADER_WORDS = 16
 _GROUP_WORDS = 3
 _RUN_WORDS = 3 + STATE.itemsize // 4
 
@@ -32,12 +33,19 @@ def step_words(shape: CacheShape, vocabulary_size: int) -> int:
     sample = 1 + SAMPLING.itemsize // 4 + ceil_div(vocabulary_size, 32)
     sequences = capacity.samples * sample + capacity.sequences * (shape.table_entries + _RUN_WORDS)
     adjustments = MAX_ADJUSTMENTS * ADJUSTMENT.itemsize // 4
-    rows = 2 * capacity.batch_tokens
+    rows = 3 * capacity.batch_tokens
     return _HEADER_WORDS + rows + len(shape.windows) * group + sequences + adjustments
 
 
 def pack_step(
-    step: Step, limits: Mapping[int | None, TaskLimits], parts: int, first_proposal: int, out: Ints
+    step: Step,
+    limits: Mapping[int | None, TaskLimits],
+    parts: int,
+    out: Ints,
+    *,
+    first_proposal: int,
+    first_guess: int,
+    with_lanes: bool,
 ) -> int:
     """Fills the front of `out`, and returns how many words that took.
 
@@ -54,6 +62,7 @@ def pack_step(
     arrays = [
         *(step.tokens, positions, step.sampled_rows, _words(step.sampling), step.pages),
         *(_words(step.adjustments), _words(step.masks), runs),
+        lanes_of(step)[sequence] if with_lanes else runs[:0],
     ]
     sizes = [len(step.tokens), len(step.counts), len(step.sampled_rows), step.masks.shape[1]]
     task_counts = []
@@ -65,8 +74,8 @@ def pack_step(
 
     first = _HEADER_WORDS + _GROUP_WORDS * len(limits)
     *offsets, end = accumulate(map(len, arrays), initial=first)
-    header = [*sizes, long_runs, first_proposal, *offsets[:8]]
-    for group in zip(offsets[8::2], offsets[9::2], task_counts, strict=True):
+    header = [*sizes, long_runs, first_proposal, first_guess, *offsets[:9]]
+    for group in zip(offsets[9::2], offsets[10::2], task_counts, strict=True):
         header += group
     np.concatenate((header, *arrays), out=out[:end], casting="same_kind")
     return end

@@ -5,13 +5,16 @@ from typing import NamedTuple
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cuda.attention_tasks import TaskLimits
 from ggufleet_kernels.cuda.attention_tiling import task_limits
 from ggufleet_kernels.cuda.builder import GraphBuilder
 from ggufleet_kernels.cuda.delta_net import slot_bytes
+from ggufleet_kernels.cuda.drafting import DraftRecorder
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
-from ggufleet_kernels.cuda.recorder import Recorder, repack_kernel
+from ggufleet_kernels.cuda.recorder import repack_kernel
 from ggufleet_kernels.cuda.storage import Storage
+from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Matrix
@@ -35,34 +38,56 @@ class Size(NamedTuple):
 
 
 class Plan:
-    def __init__(self, forward: Forward, capacity: Capacity, target: Target) -> None:
-        inventory = Inventory()
+    """`launches` and `task_limits` are the model's, and those named `draft_` a drafter's pass's."""
+
+    def __init__(
+        self, forward: Forward, capacity: Capacity, target: Target, drafter: Drafter | None = None
+    ) -> None:
+        inventory, drafting = Inventory(), DraftInventory(drafter)
         forward(inventory)
-        shape = CacheShape(
-            inventory.attentions, sum(map(slot_bytes, inventory.delta_nets)), capacity
-        )
+        states = sum(map(slot_bytes, inventory.delta_nets))
+        shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
         self.storage = Storage(shape, inventory.matrices[-1].columns)
         self.launches: dict[Size, list[Launch]] = {}
-        most_rows = {
-            True: min(capacity.sequences, capacity.batch_tokens),
-            False: capacity.batch_tokens,
-        }
-        sizes = {
-            Size.holding(n + 1, decoding)
-            for decoding, most in most_rows.items()
-            for n in range(most)
-        }
-        for size in sorted(sizes):
-            recorder = Recorder(GraphBuilder(self.storage, target, *size))
+        self.draft_launches: dict[Size, list[Launch]] = {}
+        self.task_limits: dict[Size, dict[int | None, TaskLimits]] = {}
+        self.draft_task_limits: dict[Size, dict[int | None, TaskLimits]] = {}
+
+        def limits(storage: Storage, of: Inventory, size: Size) -> dict[int | None, TaskLimits]:
+            windows = storage.cache_shape.windows
+            return task_limits(windows, of.attentions, capacity.kv_type, *size, target)
+
+        for size in _sizes(capacity):
+            recorder = DraftRecorder(GraphBuilder(self.storage, target, *size))
             self.logits = forward(recorder)
             recorder.select(self.logits)
+            if drafter and drafter.follow:
+                drafter.follow(recorder, recorder.last_stream)
             self.launches[size] = recorder.graph.launches
-        self.task_limits = {
-            size: task_limits(shape.windows, inventory.attentions, capacity.kv_type, *size, target)
-            for size in sizes
-        }
+            self.task_limits[size] = limits(self.storage, inventory, size)
+        if drafter is None:
+            return
+
+        storage = self.storage.for_drafter(drafting.matrices[-1].columns)
+        for size in _sizes(capacity):
+            if size.decoding or not drafter.follows:  # only a draft model has a backlog to read
+                recorder = DraftRecorder(GraphBuilder(storage, target, *size))
+                recorder.select(drafter.forward(recorder))
+                self.draft_launches[size] = recorder.graph.launches
+                self.draft_task_limits[size] = limits(storage, drafting, size)
+
+    @property
+    def graphs(self) -> list[list[Launch]]:
+        return [*self.launches.values(), *self.draft_launches.values()]
 
     def kernels(self) -> set[Kernel]:
         sources = [buffer.source for buffer in self.storage.buffers("weights")]
         repacks = {repack_kernel(source) for source in sources if isinstance(source, Matrix)}
-        return repacks | {launch.kernel for step in self.launches.values() for launch in step}
+        return repacks | {launch.kernel for graph in self.graphs for launch in graph}
+
+
+def _sizes(capacity: Capacity) -> list[Size]:
+    most_rows = {True: min(capacity.sequences, capacity.batch_tokens), False: capacity.batch_tokens}
+    return sorted(
+        {Size.holding(n + 1, decoding) for decoding, most in most_rows.items() for n in range(most)}
+    )

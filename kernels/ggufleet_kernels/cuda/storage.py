@@ -1,5 +1,6 @@
 """Every buffer that a model needs, known before any is allocated."""
 
+import copy
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -18,16 +19,22 @@ class Storage:
     def __init__(self, cache_shape: CacheShape, width: int) -> None:
         self.cache_shape = cache_shape
         self.capacity = capacity = cache_shape.capacity
-        self.width = width  # of the residual stream
         self.rows = round_up(capacity.batch_tokens, TILE)  # in every activation buffer
         self._buffers: dict[Hashable, Buffer] = {}
-        self.unit_norm = Norm(np.ones(width, np.float32), 0.0)
-        self.residual = self.activations("residual", width, 4)
+        self._start_stream(width)
         self.step = self.scratch("step", 0)  # sized with the logits
-        # These two are host memory that the device writes to. Proposals has room for two steps.
-        proposal_bytes = 2 * capacity.samples * PROPOSAL.itemsize
+        # These two are host memory that the device writes to. Proposals has room for two steps,
+        # each with its drafts.
+        proposal_bytes = 2 * 2 * capacity.samples * PROPOSAL.itemsize
         self.proposals = Buffer("proposals", "workspace", proposal_bytes)
         self.progress = Buffer("progress", "workspace", 8)
+
+    def for_drafter(self, width: int) -> "Storage":
+        """The same buffers, as a drafter sees them. It never runs while the model does."""
+        view = copy.copy(self)
+        view.cache_shape = self.cache_shape.for_drafter()
+        view._start_stream(width)
+        return view
 
     def buffers(self, purpose: Purpose) -> list[Buffer]:
         return [buffer for buffer in self._buffers.values() if buffer.purpose == purpose]
@@ -66,3 +73,8 @@ class Storage:
         for layer, buffer in self._buffers.items():
             if isinstance(layer, Attention):
                 buffer.address = address + self.cache_shape.offset(layer, layout.blocks)
+
+    def _start_stream(self, width: int) -> None:
+        self.width = width  # of the residual stream
+        self.unit_norm = Norm(np.ones(width, np.float32), 0.0)
+        self.residual = self.activations("residual", width, 4)

@@ -41,7 +41,7 @@ class ReferenceBackend:
     def __init__(self, ops=ReferenceOps):
         self._ops = ops
 
-    def compile(self, forward, capacity):
+    def compile(self, forward, capacity, drafter=None):
         self._forward, self._pages = forward, capacity.kv_tokens // PAGE_TOKENS
         slots = capacity.state_slots or 2 * capacity.sequences
         inventory = Inventory()

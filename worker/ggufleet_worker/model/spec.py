@@ -14,3 +14,4 @@ class ModelSpec:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     layer_embedding_width: int = 0  # of the embedding that each layer has of its own, if any
+    mtp: LayerSpec | None = None  # of the multi-token prediction block that its files may carry

@@ -215,6 +215,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       shortlist.set(0, shortlist.guess = token, 0, load_fresh<float>(raw + token) - log_sum, 0, 0);
     else total = follow_chain(shortlist, raw, logits, slices, sampling, draw, log_sum);
   }
-  if (threadIdx.x == 0)
-    guesses[sample] = shortlist.guess, proposal.shortlist = shortlist, proposal.total = total;
+  if (threadIdx.x == 0) {
+    guesses[step->first_guess + sample] = shortlist.guess;
+    proposal.shortlist = shortlist, proposal.total = total;
+  }
 }

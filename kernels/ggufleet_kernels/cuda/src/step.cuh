@@ -52,7 +52,8 @@ struct Step {
   int rows, sequences, samples, mask_words;
   int long_runs;       // RecurrentRuns that do not fit the ring, which come before the others
   int first_proposal;  // the host reads one half of the results while the next step fills the other
-  int at[8];
+  int first_guess;     // 0, but for a pass of the drafter: see draft_passes.py
+  int at[9];
 
   // One of these follows for each cache group of attention layers.
   struct Group {
@@ -72,6 +73,7 @@ struct Step {
   const Adjustment* adjustments() const { return array<Adjustment>(at[5]); }
   const u32* mask(int i) const { return array<u32>(at[6]) + i * mask_words; }
   const RecurrentRun& run(int i) const { return array<RecurrentRun>(at[7])[i]; }
+  int lane(int row) const { return array(at[8])[row]; }  // only with an MTP block
 
   // Where a row's keys and values go: page * PAGE_TOKENS + place in the page.
   int slot(int group, int row) const { return array(groups(group).slots_at)[row]; }

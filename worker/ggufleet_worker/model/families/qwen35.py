@@ -6,7 +6,7 @@ As for Qwen3-VL, `rope.dimension_sections` changes nothing for text.
 from dataclasses import replace
 
 from ggufleet_worker.model.families.common import read_feed_forward, read_model_spec
-from ggufleet_worker.model.layers.attention import read_attention, read_head_size
+from ggufleet_worker.model.layers.attention import AttentionSpec, read_attention, read_head_size
 from ggufleet_worker.model.layers.delta_net import read_delta_net
 from ggufleet_worker.model.layers.experts import ExpertsSpec
 from ggufleet_worker.model.layers.layer import LayerSpec, MixerSpec
@@ -31,7 +31,10 @@ def read_spec(source: Source, context: int) -> ModelSpec:
             feed_forward = replace(feed_forward, shared_gate=True)
         return LayerSpec(read_mixer(layer), feed_forward, feed_forward_norm="post_attention_norm")
 
-    return read_model_spec(source, read_layer)
+    spec = read_model_spec(source, read_layer)
+    # The MTP block is one more layer of attention, with the family's feed-forward block.
+    attending = (layer for layer in spec.layers[::-1] if isinstance(layer.mixer, AttentionSpec))
+    return replace(spec, mtp=next(attending, None))
 
 
 def _is_recurrent(layer: Source) -> bool:

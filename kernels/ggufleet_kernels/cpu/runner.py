@@ -1,0 +1,54 @@
+"""Runs a model, or a drafter, on a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufleet.step import Step
+from ggufleet_kernels.cpu.builder import Builder
+from ggufleet_kernels.cpu.drafting import DraftRecorder
+from ggufleet_kernels.cpu.native.instructions import InstructionSet
+from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.draft_passes import lanes_of
+from ggufleet_kernels.drafter import DraftOps
+from ggufleet_kernels.weights import Floats
+
+
+class Runner:
+    """The programs of one `forward`, and of the MTP block that may `follow` it."""
+
+    def __init__(
+        self,
+        recorder: DraftRecorder,
+        instructions: InstructionSet,
+        forward: Callable[[DraftOps[Any]], Any],
+        follow: Callable[[DraftOps[Any], Any], None] | None = None,
+    ) -> None:
+        self._recorder = recorder
+        self.logits: Floats = forward(recorder)
+        self._layers = Program(recorder.layers.phases, instructions)
+        self._head = Program(recorder.head.phases, instructions)
+        self._follow = None
+        if follow:
+            recorder.layers = Builder(recorder.layers.storage, recorder.layers.rows)
+            follow(recorder, recorder.last_stream)
+            self._follow = Program(recorder.layers.phases, instructions)
+
+    def run(self, pool: Pool, step: Step, tokens: NDArray[np.int32]) -> None:
+        """Fills a row of `logits` for each sampled row."""
+        recorder, sampled, lanes = self._recorder, step.sampled_rows, self._recorder.lanes
+        for rows in recorder.inputs.passes(step, tokens):
+            if lanes:
+                own_lanes = lanes_of(step).repeat(step.counts)[rows.start : rows.stop]
+                places = own_lanes, recorder.inputs.positions[: len(rows)]
+                lanes.recall(*places)
+            pool.run(self._layers, len(rows))
+            (here,) = np.nonzero((sampled >= rows.start) & (sampled < rows.stop))
+            recorder.sampled[here] = recorder.residual[sampled[here] - rows.start]
+            if lanes:
+                lanes.keep(recorder.last_stream, *places)
+            if self._follow:
+                pool.run(self._follow, len(rows))
+        pool.run(self._head, len(sampled))

@@ -1,0 +1,202 @@
+"""Drafters on each back end: what they draw, and that they leave the model's results alone."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType
+
+from ggufleet.errors import DeviceError
+from ggufleet.modelfile import read_model
+from ggufleet.sampling import ADJUSTMENT, make_sampling, propose
+from ggufleet.step import Drafting
+from ggufleet_kernels.cpu.backend import CpuBackend
+from ggufleet_kernels.devices import open_backend
+from ggufleet_kernels.draft_passes import DraftPasses
+from ggufleet_worker.model import load_draft_model, load_mtp
+from tests.driver import Tables, drive, make_step, read
+from tests.families import VARIANTS, write_variant
+from tests.tiny import TOKENS, write_tiny_model
+
+F16 = GGMLQuantizationType.F16
+LIMITS = {"batch_tokens": 320, "sequences": 16, "state_slots": 8}
+TEXT = np.random.default_rng(0).integers(0, 250, 400).tolist()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    try:
+        open_backend(request.param).close()
+    except DeviceError as error:
+        pytest.skip(str(error))
+    return request.param
+
+
+@pytest.fixture
+def pass_logits(monkeypatch):
+    """Returns a function that starts to list the [row, token] logits of a back end's passes."""
+    passes, found = DraftPasses.__iter__, []
+
+    def watch(backend):
+        def watched(self):
+            for each, place in passes(self):
+                yield each, place
+                rows = len(each.sampled_rows)
+                if isinstance(backend, CpuBackend):
+                    found.append(backend._draft_pass.logits[:rows].copy())
+                else:
+                    backend._samples = rows
+                    found.append(backend.logits())
+
+        monkeypatch.setattr(DraftPasses, "__iter__", watched)
+        return found
+
+    return watch
+
+
+def step_of(runs, counts, *, temperature=0.8, **drafting):
+    """Each run gets its count of rows for drafts. Those are sampled, and the row before them."""
+    runs = [([*run, *[0] * n], *rest) for (run, *rest), n in zip(runs, counts, strict=True)]
+    ends = np.cumsum([len(run) for run, _, _ in runs])
+    rows, keys, positions = [], [], []
+    for index in reversed(range(len(runs))):  # so that proposals are not in the order of rows
+        run, start, _ = runs[index]
+        for back in range(counts[index], -1, -1):
+            rows.append(ends[index] - 1 - back)
+            keys.append(index)
+            positions.append(start + len(run) - back)
+    sampling = make_sampling(len(rows), key=keys, position=positions, temperature=temperature)
+    arrays = {name: np.array(values, np.int32) for name, values in drafting.items()}
+    return make_step(runs, rows, sampling, drafting=Drafting(np.array(counts, np.int32), **arrays))
+
+
+def draw(logits, key, position):
+    sampling = make_sampling(key=key, position=position, temperature=0.8)
+    return propose(logits[None], sampling)["guess"][0]
+
+
+class Settled(Tables):
+    """Settles recurrent state only up to each run's first token, so that drafts can be dropped."""
+
+    def state(self, start, end):
+        return super().state(start, end) if end - start > 8 else self._keeping(start)
+
+    def _keeping(self, start):
+        position, self.settled = self.settled, start + 1
+        source = self.slot if start else -1
+        return source, position, self.slot, self.settled, [(-1, -1)] * 3
+
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe"])
+def test_an_mtp_blocks_logits_equal_transformers_layers(variant, device, pass_logits, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.worker.model.mtp import ModelWithMtp
+
+    path = write_variant(tmp_path / "model.gguf", variant, mtp_num_hidden_layers=1)
+    oracle, model = ModelWithMtp(VARIANTS[variant] | {"mtp_num_hidden_layers": 1}), read(path)
+    with drive(open_backend(device), model, load_mtp(read_model(path), model), **LIMITS) as driver:
+        found = pass_logits(driver.backend)
+        long, short, new = (Settled(**vars(t)) for t in driver.page_tables([320, 40, 20]))
+        # The long prompt crosses a pass of the CPU, a segment of keys, and a step.
+        driver.run(step_of([(TEXT[:270], 0, long)], [0], lanes=[5]))
+        runs = [(TEXT[300:310], 0, short), (TEXT[270:290], 270, long)]
+        driver.run(step_of(runs, [0, 0], lanes=[0, 5]))
+
+        texts, tables, counts = [TEXT[:291], TEXT[300:311], [7]], [long, short, new], [3, 1, 4]
+        for accepted in (2, 0, 3):
+            runs = [(text[-1:], len(text) - 1, t) for text, t in zip(texts, tables, strict=True)]
+            found.clear()
+            driver.run(step_of(runs, counts, lanes=[5, 0, 9]))
+            all_drafts = np.split(driver.backend.drafts(), np.cumsum(counts)[:-1])
+            for index, (text, drafts) in enumerate(zip(texts, all_drafts, strict=True)):
+                places = [sum(n > depth for n in counts[:index]) for depth in range(len(drafts))]
+                ours = np.array([each[row] for each, row in zip(found, places, strict=False)])
+                theirs = oracle.draft_logits(text, drafts)
+                assert theirs.std() > 1.5
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.02)
+                drawn = [draw(row, index, len(text) + j) for j, row in enumerate(ours)]
+                assert drafts.tolist() == drawn
+                text += [*drafts[:accepted].tolist(), 11]
+
+
+def draft_models(folder, served, drafting):
+    model = read(write_variant(folder / "model.gguf", served, type=F16))
+    if drafting == "tiny":
+        path = write_tiny_model(folder / "draft.gguf")
+    else:
+        path = write_variant(folder / "draft.gguf", drafting, type=F16)
+    return model, read(path), load_draft_model(read_model(path), model)
+
+
+@pytest.mark.parametrize(("served", "drafting"), [("qwen3.5", "gemma-4-e"), ("gemma-4", "tiny")])
+def test_a_draft_model_draws_what_it_would_alone_and_changes_no_proposal(
+    served, drafting, device, tmp_path
+):
+    model, alone, drafter = draft_models(tmp_path, served, drafting)
+    texts, counts = [TEXT[:281], TEXT[300:331], TEXT[340:361], TEXT[370:381]], [4, 0, 2, 1]
+
+    def decode(driver, drafts=None):
+        tables = driver.page_tables([len(text) + 4 for text in texts])
+        for text, table in zip(texts, tables, strict=True):
+            driver.run(replace(step_of([(text[:-1], 0, table)], [0]), drafting=None))
+        runs = [(text[-1:], len(text) - 1, t) for text, t in zip(texts, tables, strict=True)]
+        if drafts is not None:
+            step = step_of(runs, counts)
+            step.tokens[[1, 2, 3, 4, 7, 8, 10]] = drafts
+            return driver.run(replace(step, drafting=None))
+        # The drafter reads some of the past in a step that drafts nothing, and the rest with it.
+        early = {"backlog_starts": [0, 0], "backlog_counts": [270, 10]}
+        backlog = texts[0][:270] + texts[3][:10]
+        again = [(texts[i][-2:-1], len(texts[i]) - 2, tables[i]) for i in (0, 3)]
+        driver.run(step_of(again, [0, 0], backlog=backlog, **early))
+        late = {"backlog_starts": [270, 0, 0, 0], "backlog_counts": [10, 5, 20, 0]}
+        backlog = texts[0][270:280] + texts[1][:5] + texts[2][:20]
+        return driver.run(step_of(runs, counts, backlog=backlog, **late))
+
+    with drive(open_backend(device), model, drafter, **LIMITS) as driver:
+        _, logits = decode(driver)
+        drafts = driver.backend.drafts()
+    with drive(open_backend(device), model, **LIMITS) as driver:
+        np.testing.assert_array_equal(logits, decode(driver, drafts)[1])
+    with drive(open_backend(device), alone, **LIMITS) as driver:
+        for index, own in enumerate(np.split(drafts, np.cumsum(counts)[:-1])):
+            for depth, draft in enumerate(own):
+                text = texts[index] + own[:depth].tolist()
+                (row,) = driver.logits([text], every_row=False)
+                assert draft == draw(row, index, len(text))
+
+
+def test_a_model_that_drafts_for_itself_is_right_under_bias_and_cuts(device, tiny_model):
+    model = read(tiny_model)
+    drafter = load_draft_model(read_model(tiny_model), model)
+    # With room for one sequence, there is still a proposal for each draft.
+    with drive(open_backend(device), model, drafter, sequences=1, drafts=7) as driver:
+        (table,) = driver.page_tables([32])
+        behind = {"backlog": TEXT[:20], "backlog_starts": [0], "backlog_counts": [20]}
+        step = step_of([([~0], 20, table)], [7], temperature=1.5, **behind)
+        step.sampling["top_k"], step.sampling["adjustment_count"] = 5, 3
+        biases = np.array([(1, 4, 0, 0), (2, 4, 0, 0), (3, 4, 0, 0)], ADJUSTMENT)
+        # The run starts from a guess that the host has not seen.
+        driver.backend.submit(step_of([(TEXT[:20], 0, table)], [0]))
+        driver.backend.submit(replace(step, adjustments=biases))
+        driver.backend.collect()
+        assert len(driver.backend.drafts()) == 0
+        guesses = driver.backend.collect()["guess"]
+        assert driver.backend.drafts().tolist() == guesses[:-1].tolist()
+        assert len(set(guesses)) > 2
+
+
+def test_a_drafter_that_is_not_finite_or_lacks_a_token_fails_nothing(device, tmp_path):
+    model = read(write_tiny_model(tmp_path / "model.gguf", padding_rows=5000))
+    broken = {"output_norm.weight": np.full(64, np.nan)}
+    file = read_model(write_tiny_model(tmp_path / "draft.gguf", tensors=broken))
+    padding = len(TOKENS) + 4999
+    with drive(open_backend(device), model, load_draft_model(file, model)) as driver:
+        (table,) = driver.page_tables([4])
+        step = step_of([([padding], 0, table)], [3])
+        step.sampling["adjustment_count"] = 1
+        step = replace(step, adjustments=np.array([(padding, 1, 0, 0)], ADJUSTMENT))
+        proposals, logits = driver.run(step)
+        assert driver.backend.drafts().tolist() == [0, 0, 0]
+        assert (proposals["guess"] >= 0).all()
+        np.testing.assert_array_equal(logits, driver.logits([[padding, 0, 0, 0]])[0])
