@@ -48,7 +48,7 @@ class Budget:
         storage = plan.storage
         sources = [buffer.source for buffer in storage.buffers("weights")]
         return cls(
-            **fixed_memory(storage, plan.launches.values()),
+            **fixed_memory(storage, plan.graphs),
             matrices=tuple(source for source in sources if isinstance(source, Matrix)),
             shape=storage.cache_shape,
         )

@@ -9,11 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ggufleet.errors import DeviceError
+from ggufleet.modelfile import read_model
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda import compiler
 from ggufleet_kernels.cuda.layout import TYPES
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.program import A100, H100, PROBE, RTX_4090, Kernel, Target
+from ggufleet_worker.model import load_mtp
+from tests.driver import read
+from tests.families import write_variant
 from tests.kernels.cuda.blocks import DELTA_SHAPES, MIXTURE_SHAPES, DeltaModel, MixtureModel
 from tests.kernels.cuda.layers import SHAPES, Layer
 
@@ -48,12 +52,20 @@ def layers():
     return {name: Layer(shape) for name, shape in SHAPES.items()}
 
 
+@pytest.fixture(scope="module")
+def with_mtp(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mtp")
+    path = write_variant(folder / "model.gguf", "qwen3.5", mtp_num_hidden_layers=1)
+    model = read(path)
+    return model, load_mtp(read_model(path), model)
+
+
 def plan_of(layer, target):
     return Plan(layer.forward, Capacity(2048, 2048, 256, kv_type=layer.shape.kv_type), target)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
-def test_every_kernel_compiles_cleanly(layers, target):
+def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     kernels, selects = {PROBE}, set()
     for name, sizes in CASES.items():
         plan = plan_of(layers[name], target)
@@ -67,6 +79,9 @@ def test_every_kernel_compiles_cleanly(layers, target):
         kernels |= {
             x.kernel for x in launches if x.kernel.name not in dense or x.label in EPILOGUES
         }
+    model, mtp = with_mtp
+    launches = Plan(model.forward, Capacity(64, 8, 8), target, mtp).draft_launches[Size(8, True)]
+    kernels |= {x.kernel for x in launches if x.kernel.name in ("embed_pair", "keep_hidden")}
     kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
     unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
