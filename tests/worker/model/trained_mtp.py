@@ -36,8 +36,8 @@ def sentence(first, second, length):
     return [ord("a") + value for value in values]
 
 
-def write_trained(path, **tensors):
-    """Writes the model, and returns `path`. Its layers take the tensors named in place of theirs."""
+def write_trained(path):
+    """Writes the model, and returns `path`."""
     config = VARIANTS["qwen3.5"] | _SMALL
     model = ModelWithMtp(config)
     threads = torch.get_num_threads()
@@ -46,8 +46,9 @@ def write_trained(path, **tensors):
     torch.set_num_threads(threads)
     state = {name.removeprefix("whole."): w.numpy() for name, w in model.state_dict().items()}
     weights = [(name, gguf_name, state[name]) for name, gguf_name, _ in random_weights(config)]
-    trained = convert_weights(config, weights=weights)
-    return write_variant(path, "qwen3.5", tensors=trained | tensors, **_SMALL)
+    return write_variant(
+        path, "qwen3.5", tensors=convert_weights(config, weights=weights), **_SMALL
+    )
 
 
 def _train(model):
