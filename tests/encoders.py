@@ -78,10 +78,27 @@ class TinyEncoder:
             else:
                 std = 0.5 if "embed" in name else 1.3 / shape[1] ** 0.5
                 self.weights[f"{name}.weight"] = rng.normal(0, std, shape)
-            biased = len(shape) == 1 or (family != "nomic-bert" and "embed" not in name)
+            biased = len(shape) == 1 or not ("embed" in name or name.endswith("_proj"))
             if biased and family != "qwen3":
                 self.weights[f"{name}.bias"] = rng.normal(0, 0.3, shape[0])
         self.weights = {name: values.astype(np.float32) for name, values in self.weights.items()}
+
+    @property
+    def config(self):
+        """Its config.json."""
+        config = {
+            "model_type": self.family.replace("nomic-", "nomic_"),
+            "vocab_size": len(self.tokens),
+            "hidden_size": self.width,
+            "intermediate_size": self.ffn,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.heads,
+            "max_position_embeddings": self.context + 2 * (self.family == "xlm-roberta"),
+        }
+        if self.family == "qwen3":
+            sizes = {"num_key_value_heads": self.kv_heads, "head_dim": self.head_size}
+            return config | sizes | {"rope_theta": 1e6}
+        return config | {"type_vocab_size": self.segments, "layer_norm_eps": 1e-12}
 
     def _modules(self):
         width, ffn, size, family = self.width, self.ffn, self.head_size, self.family

@@ -1,4 +1,4 @@
-"""Converts Llama, Mistral and Granite models from safetensors to GGUF."""
+"""Converts Llama, Mistral, Granite, BERT and XLM-R models from safetensors to GGUF."""
 
 from ggufleet.convert.writer import QUANTS, convert
 

@@ -77,7 +77,11 @@ def _read_file(path: Path) -> Checkpoint:
             end = last
         if base + end > size:
             raise truncated(path, size, base + end)
-        return {name: _view(path, name, entry, data[base:]) for name, entry in entries.items()}
+        return {
+            name: _view(path, name, entry, data[base:])
+            for name, entry in entries.items()
+            if not name.endswith(".position_ids")  # integers that older BERTs saved with weights
+        }
     except (AttributeError, LookupError, TypeError, ValueError):
         raise damaged(path, "its header does not describe its tensors") from None
 

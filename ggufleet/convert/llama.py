@@ -12,7 +12,7 @@ from ggufleet.convert.settings import Settings, unsupported
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = "lm_head.weight"
-_MAX_VOCABULARY = 1 << 20
+MAX_VOCABULARY = 1 << 20
 
 
 class Weight(NamedTuple):
@@ -53,8 +53,8 @@ class Llama:
         self._attention_bias = config.flag("attention_bias")
         if config.flag("mlp_bias"):
             raise config.refusal("mlp_bias", "false")
-        if self.vocabulary_size > _MAX_VOCABULARY:
-            raise config.refusal("vocab_size", f"at most {_MAX_VOCABULARY}")
+        if self.vocabulary_size > MAX_VOCABULARY:
+            raise config.refusal("vocab_size", f"at most {MAX_VOCABULARY}")
         if self._heads % self._kv_heads:
             raise config.refusal("num_key_value_heads", "a divisor of 'num_attention_heads'")
         if self._head_size % 2:

@@ -67,14 +67,19 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not UTF-8 text; save it as that") from None
 
 
-def read_settings(path: Path, *, optional: bool = False) -> Settings:
-    if optional and not path.exists():
-        return Settings(path, {})
+def read_json(path: Path) -> Any:
     try:
         values = json.loads(read_text(path))
         json.dumps(values, ensure_ascii=False).encode()  # fails on half a surrogate pair
     except ValueError as error:
         raise ModelError(f"{path} is not valid JSON ({error}); download it again") from None
+    return values
+
+
+def read_settings(path: Path, *, optional: bool = False) -> Settings:
+    if optional and not path.exists():
+        return Settings(path, {})
+    values = read_json(path)
     if type(values) is not dict:
         raise ModelError(f"{path} does not hold a JSON object; download it again")
     return Settings(path, values)

@@ -12,9 +12,11 @@ from gguf import GGMLQuantizationType, GGUFWriter, LlamaFileType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from ggufleet.convert.bert import Bert, XlmRoberta
 from ggufleet.convert.checkpoint import read_checkpoint, to_float32
 from ggufleet.convert.granite import Granite, GraniteMoe
 from ggufleet.convert.llama import Llama, Weight
+from ggufleet.convert.pooling import POOLING_FILES
 from ggufleet.convert.settings import read_settings
 from ggufleet.convert.vocabulary import add_vocabulary
 from ggufleet.errors import ModelError
@@ -29,10 +31,20 @@ SETTINGS_FILES = (
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    *POOLING_FILES,
 )
 PARTIAL_SUFFIX = ".partial"
 
-_MODEL_TYPES = {"llama": Llama, "mistral": Llama, "granite": Granite, "granitemoe": GraniteMoe}
+_MODEL_TYPES: dict[str, type[Llama | Bert]] = {
+    "llama": Llama,
+    "mistral": Llama,
+    "granite": Granite,
+    "granitemoe": GraniteMoe,
+    "bert": Bert,
+    "xlm-roberta": XlmRoberta,
+}
+# Rounding would change a router's picks, and llama.cpp reads BERT's small tables only as F32.
+_EXACT = ".ffn_gate_inp.", "position_embd.", "token_types.", "cls."
 _FILE_TYPES = {
     "F16": LlamaFileType.MOSTLY_F16,
     "BF16": LlamaFileType.MOSTLY_BF16,
@@ -48,8 +60,8 @@ def convert(source: Path, target: Path, quant: str = "F16") -> None:
     """Converts a Hugging Face folder. `target` appears, or is replaced, only once it is whole.
 
     Matrices get the type `quant`, one of QUANTS in either case, or F16 if their rows do not divide
-    into Q8_0's blocks. Vectors and routers are F32. Raises ModelError for a model that GGUF would
-    not describe faithfully.
+    into Q8_0's blocks. Vectors, routers, rank heads and the embeddings of positions and segments
+    are F32. Raises ModelError for a model that GGUF would not describe faithfully.
     """
     quant = quant.upper()
     if quant not in QUANTS:
@@ -59,24 +71,24 @@ def convert(source: Path, target: Path, quant: str = "F16") -> None:
             raise ModelError(f"{source} is not a folder; give the one that holds config.json")
         if not target.parent.is_dir() or (target.exists() and not target.is_file()):
             raise ModelError(f"cannot write {target}; give a file's path in a folder that exists")
-        llama, writer = describe(source)
+        model, writer = describe(source)
         writer.add_file_type(_FILE_TYPES[quant])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _write(writer, llama.weights(read_checkpoint(source)), GGMLQuantizationType[quant], target)
+        _write(writer, model.weights(read_checkpoint(source)), GGMLQuantizationType[quant], target)
     except OSError as error:
         raise ModelError(f"cannot convert {source} to {target}: {error}") from error
 
 
-def describe(source: Path) -> tuple[Llama, GGUFWriter]:
+def describe(source: Path) -> tuple[Llama | Bert, GGUFWriter]:
     """Reads SETTINGS_FILES alone, so a model can be refused before its weights are downloaded."""
     config = read_settings(source / "config.json")
     if (model_type := str(config.get("model_type"))) not in _MODEL_TYPES:
         raise config.refusal("model_type", " or ".join(map(repr, _MODEL_TYPES)))
-    llama = _MODEL_TYPES[model_type](config)
-    writer = GGUFWriter(None, llama.architecture)
-    llama.add_metadata(writer)
-    add_vocabulary(writer, config, llama.vocabulary_size)
-    return llama, writer
+    model = _MODEL_TYPES[model_type](config)
+    writer = GGUFWriter(None, model.architecture)
+    model.add_metadata(writer)
+    add_vocabulary(writer, config, model.vocabulary_size)
+    return model, writer
 
 
 def _write(
@@ -104,7 +116,7 @@ def _write(
 
 def _type_for(weight: Weight, quant: GGMLQuantizationType) -> GGMLQuantizationType:
     shape = weight.values.shape
-    if len(shape) == 1 or ".ffn_gate_inp." in weight.name:  # rounding would change a router's picks
+    if len(shape) == 1 or any(part in weight.name for part in _EXACT):
         return GGMLQuantizationType.F32
     block_size, _ = gguf.GGML_QUANT_SIZES[quant]
     return GGMLQuantizationType.F16 if shape[-1] % block_size else quant

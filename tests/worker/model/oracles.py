@@ -37,3 +37,15 @@ def transformers_logits(model, tokens):
 
     with torch.no_grad():
         return model(torch.tensor(np.array([tokens], np.int64))).logits[0].numpy()
+
+
+def transformers_encoder(tiny):
+    """The model, less any rank head, that holds a tests.encoders.TinyEncoder's weights."""
+    import torch
+    from transformers import AutoConfig, AutoModel
+
+    model = AutoModel.from_config(AutoConfig.for_model(**tiny.config)).eval()
+    own = {name: torch.tensor(values) for name, values in tiny.weights.items()}
+    missing, _ = model.load_state_dict(own, strict=False)
+    assert all(name.startswith("pooler.") for name in missing)
+    return model
