@@ -14,6 +14,8 @@ __all__ = [
     "Client",
     "ConnectionOptions",
     "DeadlineError",
+    "EmbedOptions",
+    "Embeddings",
     "Finish",
     "GgufleetError",
     "Message",
@@ -21,8 +23,11 @@ __all__ = [
     "Options",
     "OverloadedError",
     "Piece",
+    "RankedDocument",
+    "Ranking",
     "Reply",
     "RequestError",
+    "RerankOptions",
     "ServerError",
     "Session",
     "SessionBusyError",
@@ -41,6 +46,13 @@ sys.meta_path.append(MovedModules())
 if TYPE_CHECKING:
     from ggufleet.client.clients import AsyncClient, Client
     from ggufleet.client.coordinators import ConnectionOptions
+    from ggufleet.client.embeddings import (
+        Embeddings,
+        EmbedOptions,
+        RankedDocument,
+        Ranking,
+        RerankOptions,
+    )
     from ggufleet.client.options import ChatOptions, Message, Options, Tool
     from ggufleet.client.replies import Finish, Model, Piece, Reply, Token, ToolCall
     from ggufleet.client.sessions import Session
@@ -61,6 +73,13 @@ else:
         "client.options": ("ChatOptions", "Message", "Options", "Tool"),
         "client.clients": ("AsyncClient", "Client"),
         "client.coordinators": ("ConnectionOptions",),
+        "client.embeddings": (
+            "EmbedOptions",
+            "Embeddings",
+            "RankedDocument",
+            "Ranking",
+            "RerankOptions",
+        ),
         "client.replies": ("Finish", "Model", "Piece", "Reply", "Token", "ToolCall"),
         "client.sessions": ("Session",),
         "rpc.status": (

@@ -8,6 +8,9 @@ CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 SCHEMA_VIOLATION = "schema_violation"
 """The code of a RequestError for a finished reply that breaks a keyword of its JSON Schema."""
 
+WRONG_TASK = "wrong_task"
+"""The code of a RequestError for a call that its model cannot take, as a chat with an embedder."""
+
 
 class GgufleetError(Exception):
     """An error's message is one line that names the cause and the cure, and is shown as it is.

@@ -1,11 +1,22 @@
 """Clients of a coordinator: one that blocks, and one for asyncio."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self, Unpack
 
 import grpc
 
 from ggufleet.client.coordinators import Attempts, ConnectionOptions, Coordinators, Send, sender
+from ggufleet.client.embeddings import (
+    Embeddings,
+    EmbedOptions,
+    Inputs,
+    Ranking,
+    RerankOptions,
+    embed_request,
+    read_embeddings,
+    read_ranking,
+    rerank_request,
+)
 from ggufleet.client.options import (
     ChatOptions,
     Conversation,
@@ -30,8 +41,9 @@ class Client:
     Of several addresses it uses one until that is unavailable, and then the next. A stream
     goes on there from the last token received, and any other call is sent again.
 
-    `model` may be left out while the fleet serves only one. `timeout` is in seconds, and covers the
-    whole call. Every failure is a GgufleetError with the server's message, code and field.
+    `model` may be left out while only one model can take the call. `timeout` is in seconds, and
+    covers the whole call. Every failure is a GgufleetError with the server's message, code and
+    field.
     """
 
     def __init__(
@@ -93,6 +105,33 @@ class Client:
         attempts = Attempts(self._coordinators, timeout, request_id)
         send, choices = _sender("StreamGenerate", request), request.options.n or 1
         return Stream(ResumingCall(send, attempts, ResumeCursor(request), choices))
+
+    def embed(
+        self,
+        inputs: Inputs,
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings:
+        """Turn up to 2,048 texts, or lists of token ids, into vectors. One alone will do too."""
+        request = embed_request(inputs, options)
+        attempts = Attempts(self._coordinators, timeout, request_id)
+        return read_embeddings(attempts.call(_sender("Embed", request)))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        """Order up to 2,048 documents by their relevance to the query."""
+        request = rerank_request(query, documents, options)
+        attempts = Attempts(self._coordinators, timeout, request_id)
+        return read_ranking(request, attempts.call(_sender("Rerank", request)))
 
     def tokenize(
         self,
@@ -212,6 +251,31 @@ class AsyncClient:
         attempts = Attempts(self._coordinators, timeout, request_id)
         send, choices = _sender("StreamGenerate", request), request.options.n or 1
         return AsyncStream(AsyncResumingCall(send, attempts, ResumeCursor(request), choices))
+
+    async def embed(
+        self,
+        inputs: Inputs,
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings:
+        request = embed_request(inputs, options)
+        attempts = Attempts(self._coordinators, timeout, request_id)
+        return read_embeddings(await attempts.call_async(_sender("Embed", request)))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        request = rerank_request(query, documents, options)
+        attempts = Attempts(self._coordinators, timeout, request_id)
+        return read_ranking(request, await attempts.call_async(_sender("Rerank", request)))
 
     async def tokenize(
         self,

@@ -18,6 +18,9 @@ class Model:
     devices: list[str]
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     """The options that its file recommends, such as {"temperature": 0.6, "top_k": 20}."""
+    task: Literal["generate", "embed", "rerank"] = "generate"
+    dimensions: int | None = None
+    """For an embedding model, the number of values in a vector."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,9 +117,16 @@ def read_models(response: api.ListModelsResponse) -> list[Model]:
             vocabulary_size=model.vocabulary_size,
             devices=list(model.devices),
             sampling_defaults=read_sampling(model.sampling_defaults),
+            task=task_name(model.task),
+            dimensions=model.dimensions or None,
         )
         for model in response.models
     ]
+
+
+def task_name(task: api.Task.ValueType) -> Literal["generate", "embed", "rerank"]:
+    name: Any = api.Task.Name(task or api.TASK_GENERATE).removeprefix("TASK_").lower()
+    return name  # type: ignore[no-any-return]
 
 
 def read_sampling(defaults: api.SamplingDefaults) -> dict[str, float]:

@@ -103,6 +103,11 @@ def run(
         fleet = _local(model, logs, flags)
 
     with fleet as (client, served):
+        if served.task != "generate":
+            raise RequestError(
+                f"{served.name} can only {served.task}; give a model that generates, "
+                f"or serve this one with `ggufleet serve`"
+            )
         _say(escape(f"{served.name} on {', '.join(dict.fromkeys(served.devices))}"))
         if sampling_defaults == "model":
             recommended = served.sampling_defaults.items()
@@ -155,6 +160,8 @@ def _remote(
     with Client(address.split(","), **connection) as client:
         models = client.models(timeout=_LIST_SECONDS)
         matches = [model for model in models if name in (None, model.name)]
+        if name is None:
+            matches = [model for model in models if model.task == "generate"] or matches
         if not models:
             raise RequestError(f"{address} has no worker yet; see `ggufleet status {address}`")
         if len(matches) != 1:

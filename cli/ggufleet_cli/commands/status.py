@@ -12,7 +12,7 @@ from ggufleet_cli.logs import escape
 
 _TIMEOUT_SECONDS = 10
 _HEADINGS = "WORKER", "HEALTH", "MODEL", "RUNNING", "WAITING", "KV CACHE", "MEMORY", "DEVICE"
-_FILE_HEADINGS = "MODEL", "FILE", "STATE", "WORKERS", "QUEUED"
+_FILE_HEADINGS = "MODEL", "FILE", "STATE", "WORKERS", "QUEUED", "TASK"
 _OWN_MEMORY = "weights", "kv_cache", "workspace", "recurrent_state"
 
 
@@ -60,7 +60,8 @@ def _fields(message: api.Worker | api.ModelFile) -> dict[str, Any]:
 
 def _file_row(file: api.ModelFile) -> tuple[str, ...]:
     state = "serving" if file.serving else "standby"
-    cells = file.model, file.fingerprint, state, str(file.workers), str(file.queued)
+    task = file.task or "generate"  # A coordinator of release 0.1.0 names none.
+    cells = file.model, file.fingerprint, state, str(file.workers), str(file.queued), task
     return tuple(map(escape, cells))
 
 

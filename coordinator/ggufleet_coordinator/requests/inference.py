@@ -35,6 +35,7 @@ from ggufleet_coordinator.requests.generation import Generation
 from ggufleet_coordinator.requests.model_text import ModelText, ModelTexts
 from ggufleet_coordinator.requests.output import ReplyOutput
 from ggufleet_coordinator.requests.pacing import Pacer
+from ggufleet_coordinator.requests.pooling import Pooling
 from ggufleet_coordinator.requests.prepared import PreparedRequest, check_fit
 from ggufleet_coordinator.requests.replies import Replies
 from ggufleet_coordinator.requests.resume import OtherOriginError, origin_of, replay_choices
@@ -71,6 +72,8 @@ _Streamed = api.StreamGenerateRequest | api.StreamChatRequest
 _Request = api.GenerateRequest | api.ChatRequest | _Streamed
 _Begin = Callable[[ModelFile], Awaitable[Replies]]
 """Starts a request on one file. Its time limit counts from its arrival, however often it does."""
+_Task = api.Task.ValueType | None
+"""What a model must be able to do. With None, any will do."""
 _Result = TypeVar("_Result")
 _Tokenized = TypeVar("_Tokenized", api.TokenizeResponse, api.TokenizeChatResponse)
 
@@ -97,6 +100,7 @@ class Inference:
         self._long_threads = ThreadPoolExecutor(_LONG_AT_ONCE, "encode")
         self._long_turns = CallerSemaphores(_LONG_AT_ONCE)
         self._turns = CallerSemaphores(_SHORT_AT_ONCE)
+        self.pooling = Pooling(pools, dispatch, texts, self._run)
 
     async def generate(
         self, request: api.GenerateRequest | api.StreamGenerateRequest, *, whole: bool = False
@@ -117,10 +121,11 @@ class Inference:
 
     async def _route(self, request: _Request, begin: _Begin, exact: bool = False) -> Replies:
         """Begin a request on its model's file, or resume it on the file that it began on."""
-        pool = self._find(request.model, exact)[0]
+        pool = self._find(request.model, api.TASK_GENERATE, exact)
         if not _resumes(request):
             return await self._begin(request, begin, pool)
         files = self._pools.files(request.model or pool.name)
+        files = [each for each in files if each.task == pool.task]
         errors: list[GgufleetError] = []
         for each in (pool, *(other for other in files if other.workers and other is not pool)):
             try:
@@ -145,7 +150,7 @@ class Inference:
         self, request: _Request, begin: _Begin, model: str, defaulted: list[str]
     ) -> Replies:
         _clear(request.options, defaulted)
-        return await self._begin(request, begin, self._pools.find(model))
+        return await self._begin(request, begin, self._pools.find(model, task=api.TASK_GENERATE))
 
     async def _generate(
         self,
@@ -181,12 +186,14 @@ class Inference:
             return await self._start(ticket, request, prompt, whole, rules, branch_points)
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
-        tokenizer = self._find(request.model)[1].tokenizer
+        tokenizer = self._texts.tokenizer(pool := self._find(request.model))
 
         def encode() -> api.TokenizeResponse:
             ids = tokenizer.encode(
                 request.text, add_bos=request.add_bos, parse_control=request.parse_control
             )
+            if request.add_bos and pool.task != api.TASK_GENERATE:
+                ids += self._texts.layout(pool).closing
             return _with_ids(api.TokenizeResponse(), ids)
 
         return await self._run(encode, len(request.text))
@@ -194,7 +201,7 @@ class Inference:
     async def tokenize_chat(
         self, request: api.ChatRequest, *, exact: bool = False
     ) -> api.TokenizeChatResponse:
-        _, text = self._find(request.model, exact)
+        text = self._texts[self._find(request.model, api.TASK_GENERATE, exact)]
         validation.check_conversation(request)
 
         def encode() -> api.TokenizeChatResponse:
@@ -203,7 +210,7 @@ class Inference:
         return await self._run(encode, _characters(request))
 
     async def detokenize(self, request: api.DetokenizeRequest) -> api.DetokenizeResponse:
-        tokenizer = self._find(request.model)[1].tokenizer
+        tokenizer = self._texts.tokenizer(self._find(request.model))
 
         def decode() -> api.DetokenizeResponse:
             validation.check_token_ids("token_ids", request.token_ids, tokenizer.size)
@@ -220,12 +227,14 @@ class Inference:
             model.name, model.context_length = alias, min(pool.context for pool in pools)
         return [model for _, model in sorted(models.items())]
 
-    def model(self, name: str, *, exact: bool = False) -> api.Model:
+    def model(
+        self, name: str, *, exact: bool = False, task: _Task = api.TASK_GENERATE
+    ) -> api.Model:
         """Describes the model that a request with this name, which may be empty, would get."""
-        return self._describe(self._find(name, exact)[0])
+        return self._describe(self._find(name, task, exact))
 
     def _describe(self, pool: ModelFile) -> api.Model:
-        tokenizer = self._texts[pool].tokenizer
+        tokenizer = self._texts.tokenizer(pool)
         return api.Model(
             name=pool.name,
             architecture=pool.architecture,
@@ -233,11 +242,12 @@ class Inference:
             vocabulary_size=tokenizer.size,
             devices=pool.devices,
             sampling_defaults=tokenizer.vocabulary.sampling_defaults,
+            task=pool.task,
+            dimensions=pool.pooling.width if pool.task == api.TASK_EMBED else 0,
         )
 
-    def _find(self, model: str, exact: bool = False) -> tuple[ModelFile, ModelText]:
-        pool = self._pools.find(model, None if exact else current_request.get().request_id)
-        return pool, self._texts[pool]
+    def _find(self, model: str, task: _Task = None, exact: bool = False) -> ModelFile:
+        return self._pools.find(model, None if exact else current_request.get().request_id, task)
 
     def _fill_defaults(self, options: api.GenerationOptions, text: ModelText) -> list[str]:
         """Set what the request leaves out to what the file recommends, and return those fields."""

@@ -25,6 +25,8 @@ MAX_CHOICES = 128
 MAX_FORMAT_BYTES = 2**17
 MAX_FORMAT_CHOICES = 4096
 MAX_SCORED_CHOICES = 128
+MAX_INPUTS = 2048
+"""This limit is on the texts to embed, or the documents to rank."""
 MAX_TOOLS = 256
 MAX_TOOL_CALLS = 4096
 """This limit is on all messages together."""
@@ -54,6 +56,34 @@ def check_generate(
 def check_chat(request: api.ChatRequest | api.StreamChatRequest, vocabulary_size: int) -> None:
     _check_options(request.options, vocabulary_size)
     check_conversation(request)
+
+
+def check_embed(request: api.EmbedRequest) -> None:
+    if request.texts and request.tokens:
+        raise RequestError.about("tokens", "is given beside texts; give only one of them")
+    field = "tokens" if request.tokens else "texts"
+    if not 0 < (count := len(getattr(request, field))) <= MAX_INPUTS:
+        raise RequestError.about(field, f"has {count} entries; it must have from 1 to {MAX_INPUTS}")
+    if request.HasField("max_tokens"):
+        _check_least("max_tokens", request.max_tokens, 1)
+
+
+def check_embed_fits(request: api.EmbedRequest, dimensions: int, vocabulary_size: int) -> None:
+    if request.HasField("dimensions"):
+        _check_range("dimensions", request.dimensions, 1, dimensions)
+    try:
+        for index, row in enumerate(request.tokens):
+            check_token_ids(f"tokens[{index}].ids", row.ids, vocabulary_size)
+    except RequestError as error:  # LangChain sends the ids of OpenAI's tokenizer by default.
+        cure = "Send text rather than another tokenizer's ids"
+        raise RequestError(f"{error}. {cure}", field=error.field) from None
+
+
+def check_rerank(request: api.RerankRequest) -> None:
+    _check_count("documents", len(request.documents), MAX_INPUTS)
+    _check_least("top_n", request.top_n, 0)
+    if request.HasField("max_document_tokens"):
+        _check_least("max_document_tokens", request.max_document_tokens, 1)
 
 
 def check_conversation(request: api.ChatRequest | api.StreamChatRequest) -> None:
@@ -236,6 +266,11 @@ def _check_bytes(field: str, size: int) -> None:
 def _check_count(field: str, count: int, most: int) -> None:
     if count > most:
         raise RequestError.about(field, f"has {count} entries; the limit is {most}")
+
+
+def _check_least(field: str, value: int, least: int) -> None:
+    if value < least:
+        raise RequestError.about(field, f"is {value}; it must be at least {least}")
 
 
 def _check_range(field: str, value: int, least: int, most: int) -> None:

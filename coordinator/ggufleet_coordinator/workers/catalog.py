@@ -6,12 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ggufleet.errors import RequestError
+from ggufleet.errors import WRONG_TASK, RequestError
 from ggufleet.rpc.status import UnavailableError, UnknownModelError
+from ggufleet.v1.inference_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK, Task
+from ggufleet.v1.pooling_pb2 import POOLING_TYPE_RANK, PoolingModel
 from ggufleet.v1.worker_pb2 import Hello
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.sequence import TokenSequence
+
+TASK_NAMES = {TASK_GENERATE: "generate", TASK_EMBED: "embed", TASK_RERANK: "rerank"}
 
 
 class ModelFile(ABC):
@@ -21,6 +25,11 @@ class ModelFile(ABC):
         self.name = hello.model
         self.fingerprint = hello.fingerprint
         self.architecture = hello.architecture
+        self.pooling = PoolingModel()  # A copy lets go of the vocabulary.
+        self.pooling.CopyFrom(hello.pooling)
+        self.task = TASK_GENERATE
+        if hello.HasField("pooling"):
+            self.task = TASK_RERANK if hello.pooling.type == POOLING_TYPE_RANK else TASK_EMBED
         self.context = hello.context_length
         """The shortest context of any worker, so that what fits does not depend on the routing."""
         self.devices: list[str] = []
@@ -87,25 +96,42 @@ class Catalog(Generic[_File]):
         files = {alias: list(self._weights(alias)) for alias in self._aliases}
         return {alias: each for alias, each in files.items() if each and each[0].devices}
 
-    def find(self, name: str, request_id: str | None = None) -> _File:
-        """The file for a request's model. An empty name will do while there is only one.
+    def find(
+        self, name: str, request_id: str | None = None, task: Task.ValueType | None = None
+    ) -> _File:
+        """The file for a request's model. An empty name will do while only one has its `task`.
 
         With a `request_id`, the name may be an alias. The id picks among its models, so every
         attempt at a request gets the same one from any coordinator.
         """
+        file = self._find(name, request_id, task or TASK_GENERATE)
+        if task and file.task != task:
+            able = ", ".join(each.name for each in self.attached() if each.task == task)
+            raise RequestError.about(
+                "model",
+                f"is {file.name!r}, which can only {TASK_NAMES[file.task]}; to {TASK_NAMES[task]}, "
+                + (f"use {able}" if able else "serve a model that can"),
+                code=WRONG_TASK,
+            )
+        return file
+
+    def _find(self, name: str, request_id: str | None, preferred: Task.ValueType) -> _File:
         if request_id is not None and name in self._aliases:
             if weights := self._weights(name):
                 return random.Random(request_id).choices(list(weights), list(weights.values()))[0]
             raise UnavailableError(f"no worker serves a model of the alias {name}; try again later")
         if file := self._serving.get(name):
             return file
-        files = self.attached() or list(self._serving.values())
+        known = [file for _, file in sorted(self._serving.items())]
+        if not name:
+            known = [file for file in known if file.task == preferred] or known
+        files = [file for file in known if file.devices] or known
         if not files:
             raise UnavailableError("no worker is attached yet; try again later")
         names = ", ".join(file.name for file in files)
         if name:
             raise UnknownModelError.about("model", f"is {name[:100]!r}; the fleet serves {names}")
-        if len(files) > 1:
+        if len(files) > 1 and files[0].task == preferred:
             raise RequestError.about("model", f"is empty; it must be one of {names}")
         return files[0]
 

@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ggufleet.errors import GgufleetError
-from ggufleet.rpc.channel import FINISH_ON_DRAIN
+from ggufleet.rpc.channel import FINISH_ON_DRAIN, KNOWS_POOLING
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
 from ggufleet_coordinator.settings import CoordinatorSettings
@@ -18,6 +18,7 @@ from ggufleet_coordinator.workers.crash_suspects import Disconnect
 from ggufleet_coordinator.workers.cursor import ProtocolError
 from ggufleet_coordinator.workers.dialer import Dialer
 from ggufleet_coordinator.workers.link import Link
+from ggufleet_coordinator.workers.pooling_link import PoolingLink
 from ggufleet_coordinator.workers.pools import Pool, Pools
 
 log = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ class Connection:
                 if reply.status != health_pb2.HealthCheckResponse.SERVING:
                     return State.LOADING, "is still loading"
                 call = WorkerServiceStub(channel).Attach(
-                    metadata=(*self._dialer.metadata, FINISH_ON_DRAIN)
+                    metadata=(*self._dialer.metadata, FINISH_ON_DRAIN, KNOWS_POOLING)
                 )
                 return State.UNREACHABLE, await self._attach(call)
             except grpc.aio.AioRpcError as error:
@@ -161,7 +162,7 @@ class Connection:
         pool = await self._pools.pool_for(first.hello)
         if self._retired:
             return _RETIRED
-        link = Link(
+        link = (PoolingLink if first.hello.HasField("pooling") else Link)(
             self.address, first.hello, second.status, self._settings.run_ahead, pool.metrics
         )
         self.attached = pool, link

@@ -49,17 +49,17 @@ class TokenSequence(ABC):
         self.on_change: Callable[[], None] | None = None
         """Tells the Link or Pool that holds the sequence that it ended, got a mask or unpaused."""
 
-    @abstractmethod
     def begin(self, cached_tokens: int) -> None:
         """A worker is about to deliver its first token. This happens again after a failover."""
+        raise NotImplementedError
 
-    @abstractmethod
     def accept(self, token: int, logprob: float, top_logprobs: bytes | None, now: float) -> None:
         """Commit a token that arrived at the monotonic time `now`. It may end the sequence."""
+        raise NotImplementedError
 
-    @abstractmethod
     def accept_prompt_logprobs(self, scores: Scores) -> None:
         """Take the first of `prompt_logprobs_due`. That may end the sequence."""
+        raise NotImplementedError
 
     def prepare_mask(self) -> None:
         """Have `mask` set, and then `on_change` called. Only a masked sequence is asked."""

@@ -164,7 +164,10 @@ def test_status_shows_health_load_and_memory(launch, tmp_path):
     rows = [" ".join(row.split()) for row in table.splitlines()]
     assert f"{busy.address} serving mo\\x1bck 3/8 1 64/8,192 5,120 MiB a mock" in rows
     assert rows[-4] == f"{loading.address} is still loading"
-    assert rows[-2:] == ["MODEL FILE STATE WORKERS QUEUED", "mo\\x1bck one file serving 1 0"]
+    assert rows[-2:] == [
+        "MODEL FILE STATE WORKERS QUEUED TASK",
+        "mo\\x1bck one file serving 1 0 generate",
+    ]
     workers = {each["address"]: each for each in status(coordinator, *trust, "--api-key=a-key")}
     assert workers[busy.address]["memory"] == {"weights": 5 << 30}
     assert workers[loading.address]["health"] == "loading"

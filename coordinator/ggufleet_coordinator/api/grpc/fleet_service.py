@@ -7,6 +7,7 @@ import grpc
 from ggufleet.v1 import fleet_pb2 as api
 from ggufleet_coordinator.api.grpc.handling import RpcHandlers
 from ggufleet_coordinator.requests.dispatch import LocalDispatch
+from ggufleet_coordinator.workers.catalog import TASK_NAMES
 from ggufleet_coordinator.workers.connection import Connection, State
 from ggufleet_coordinator.workers.discovery import Discovery
 from ggufleet_coordinator.workers.pools import Pools
@@ -38,6 +39,7 @@ class FleetService:
                     serving=pool.serving,
                     workers=len(pool.links),
                     queued=queued,
+                    task=TASK_NAMES[pool.task],
                 )
         return response
 

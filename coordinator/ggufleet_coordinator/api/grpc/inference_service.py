@@ -3,6 +3,7 @@
 import grpc
 
 from ggufleet.v1 import inference_pb2 as api
+from ggufleet_coordinator.api.grpc.embeddings import embed_response
 from ggufleet_coordinator.api.grpc.handling import Context, RpcHandlers
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.requests.replies import Replies
@@ -20,6 +21,8 @@ class InferenceService:
             "StreamGenerate": rpc.stream(api.StreamGenerateRequest, self._stream_generate),
             "Chat": rpc.unary(api.ChatRequest, self._chat),
             "StreamChat": rpc.stream(api.StreamChatRequest, self._stream_chat),
+            "Embed": rpc.unary(api.EmbedRequest, self._embed),
+            "Rerank": rpc.unary(api.RerankRequest, self._rerank),
             "Tokenize": rpc.unary(api.TokenizeRequest, self._tokenize),
             "TokenizeChat": rpc.unary(api.TokenizeChatRequest, self._tokenize_chat),
             "Detokenize": rpc.unary(api.DetokenizeRequest, self._detokenize),
@@ -44,6 +47,12 @@ class InferenceService:
 
     async def _stream_chat(self, request: api.StreamChatRequest, context: Context) -> None:
         await _stream(await self._inference.chat(request), api.StreamChatResponse, context)
+
+    async def _embed(self, request: api.EmbedRequest, _: Context) -> api.EmbedResponse:
+        return await embed_response(await self._inference.pooling.embed(request))
+
+    async def _rerank(self, request: api.RerankRequest, _: Context) -> api.RerankResponse:
+        return await self._inference.pooling.rerank(request)
 
     async def _tokenize(self, request: api.TokenizeRequest, _: Context) -> api.TokenizeResponse:
         return await self._inference.tokenize(request)

@@ -17,9 +17,10 @@ from ggufleet.rpc.status import OverloadedError, UnknownModelError
 from ggufleet_coordinator.api.anthropic import messages
 from ggufleet_coordinator.api.anthropic import models as anthropic_models
 from ggufleet_coordinator.api.anthropic.errors import anthropic_error
+from ggufleet_coordinator.api.cohere.rerank import rerank, rerank_error
 from ggufleet_coordinator.api.http.errors import ErrorShape, report
 from ggufleet_coordinator.api.http.exchange import Endpoint, Handler, InFlight
-from ggufleet_coordinator.api.openai import completions, tokenizing
+from ggufleet_coordinator.api.openai import completions, embeddings, tokenizing
 from ggufleet_coordinator.api.openai import models as openai_models
 from ggufleet_coordinator.api.openai.errors import openai_error
 from ggufleet_coordinator.api.openai.responses.routes import ResponsesRoutes
@@ -82,6 +83,11 @@ def make_app(
             route("DELETE", "/v1/responses/{id}", responses.delete),
             route("POST", "/v1/messages", create_message, anthropic_error),
             route("POST", "/v1/messages/count_tokens", count_message_tokens, anthropic_error),
+            route("POST", "/v1/embeddings", partial(embeddings.embeddings, inference.pooling)),
+            *(
+                route("POST", path, partial(rerank, inference.pooling), rerank_error)
+                for path in ("/v1/rerank", "/v2/rerank", "/rerank")
+            ),
             route("POST", "/tokenize", partial(tokenizing.tokenize, inference)),
             route("POST", "/detokenize", partial(tokenizing.detokenize, inference)),
             Route("/v1/models", show_models),

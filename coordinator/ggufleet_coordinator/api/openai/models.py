@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet_coordinator.api.http.exchange import Json
+from ggufleet_coordinator.workers.catalog import TASK_NAMES
 
 
 def model_entry(model: api.Model, created: int) -> Json:
@@ -13,7 +14,8 @@ def model_entry(model: api.Model, created: int) -> Json:
         "created": created,
         "owned_by": "ggufleet",
         "context_length": model.context_length,
-    }
+        "task": TASK_NAMES[model.task],
+    } | ({"dimensions": model.dimensions} if model.dimensions else {})
 
 
 def model_list(models: Sequence[api.Model], created: int) -> Json:

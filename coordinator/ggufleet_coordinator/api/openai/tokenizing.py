@@ -55,7 +55,7 @@ async def tokenize(inference: Inference, exchange: Exchange) -> None:
         ids = list((await inference.tokenize_chat(request)).token_ids)
     else:
         ids = list((await inference.tokenize(request)).token_ids)
-    context = inference.model(request.model).context_length
+    context = inference.model(request.model, task=None).context_length
     await exchange.send_json({"count": len(ids), "max_model_len": context, "tokens": ids})
 
 

@@ -1,0 +1,1 @@
+"""The reranking API of Cohere, which Jina, vLLM and llama-server share."""
