@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ggufleet_cli import settings
-from ggufleet_cli.flags import find_model, flag, is_default, log_flag, model_argument
+from ggufleet_cli.flags import flag, is_default, log_flag, model_argument
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.supervisor.local_fleet import LocalFleet, describe, spread_over_devices
+from ggufleet_cli.supervisor.stack import plan_models
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
 
@@ -21,14 +22,24 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FIRST_CALL_TOKENS = 64
+_FIRST_BODIES: dict[str, dict[str, object]] = {
+    "chat/completions": {
+        "messages": [{"role": "user", "content": "Hello"}],
+        "max_tokens": _FIRST_CALL_TOKENS,
+    },
+    "completions": {"prompt": "Hello", "max_tokens": _FIRST_CALL_TOKENS},
+    "embeddings": {"input": "Hello"},
+    "rerank": {"query": "Hello", "documents": ["Goodbye", "Hi"]},
+}
 
 
 @click.command()
 @model_argument()
+@click.argument("more_models", metavar="[MODEL]...", nargs=-1)
 @flag(
     "--workers",
     type=click.IntRange(min=1),
-    help="How many workers, dealt out over the devices. Default: one for each.",
+    help="Workers for each model, dealt out over the devices. Default: one a device.",
 )
 @settings.listening_flags(CoordinatorSettings)
 @flag(
@@ -49,10 +60,16 @@ _FIRST_CALL_TOKENS = 64
 @settings.sessions_flag
 @log_flag(server=True, expose=True)
 def serve(
-    model: str, workers: int | None, worker_http_port: int, logs: LogStyle, **flags: Any
+    model: str,
+    more_models: tuple[str, ...],
+    workers: int | None,
+    worker_http_port: int,
+    logs: LogStyle,
+    **flags: Any,
 ) -> None:
-    """Serve MODEL from this machine, and start any worker that dies again.
+    """Serve each MODEL from this machine, and start any worker that dies again.
 
+    NAME=MODEL gives a model the name that requests use.
     SIGTERM or Ctrl-C lets running calls finish. A second one does not.
     """
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -61,18 +78,20 @@ def serve(
         if is_default("silence_seconds"):
             del flags["silence_seconds"]  # so that it rises with --step-stall-seconds
         coordinator_flags, worker_flags = settings.split(flags)
-        common = WorkerSettings(find_model(model), port=0, **worker_flags)
+        models, claims = plan_models([model, *more_models], worker_flags)
+        spread = [worker for common in models for worker in spread_over_devices(common, workers)]
         each = [
             replace(worker, http_port=worker_http_port and worker_http_port + index)
-            for index, worker in enumerate(spread_over_devices(common, workers))
+            for index, worker in enumerate(spread)
         ]
-        with LocalFleet(each, logs, **coordinator_flags) as fleet:
-            chats = _has_template(common)  # This is read while the workers load.
+        with LocalFleet(each, logs, claims, **coordinator_flags) as fleet:
+            route = _first_route(models[0])  # This is read while the workers load.
             addresses = fleet.wait_ready()
             log.info("ready: %s", describe(addresses))
             if log.isEnabledFor(logging.INFO):
+                name = models[0].name if more_models else None
                 advice, command = first_call(
-                    addresses, chats=chats, keyed=bool(flags["api_keys_file"])
+                    addresses, route, name, keyed=bool(flags["api_keys_file"])
                 )
                 if logs.format == "json":
                     log.info("%s %s", advice, command)
@@ -81,35 +100,38 @@ def serve(
             fleet.supervise()
 
 
-def first_call(addresses: "Addresses", *, chats: bool, keyed: bool) -> tuple[str, str]:
+def first_call(
+    addresses: "Addresses", route: str, model: str | None, *, keyed: bool
+) -> tuple[str, str]:
     """Return a sentence, and a shell command that gets an answer from the server."""
     advice = "Set GGUFLEET_API_KEY to one of the keys, and try it:" if keyed else "Try it:"
     secure = addresses.scheme == "https"
     if not addresses.http:
-        words = ["ggufleet", "run", "--address", _dialled(addresses.grpc), "-p", "Hello"]
-        words += [
-            "--max-tokens",
-            str(_FIRST_CALL_TOKENS),
-            *["--tls"] * secure,
-            *["--raw"] * (not chats),
-        ]
+        words = ["ggufleet", "status", _dialled(addresses.grpc)]
+        if route.endswith("completions"):
+            words[1:2] = ["run", *filter(None, [model]), "--address"]
+            words += ["-p", "Hello", "--max-tokens", str(_FIRST_CALL_TOKENS)]
+            words += ["--raw"] * (route == "completions")
+        words += ["--tls"] * secure
         return f"HTTP is off; add --http-port 8080 for the HTTP API. {advice}", shlex.join(words)
-    route, asked = "completions", dict[str, object](prompt="Hello")
-    if chats:
-        route, asked = "chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}
     words = ["curl", f"{addresses.scheme}://{_dialled(addresses.http)}/v1/{route}"]
     words += ["--insecure"] * secure  # The certificate is for a name, not for this address.
     words += ["-H", "Content-Type: application/json"]
-    words += ["-d", json.dumps(asked | {"max_tokens": _FIRST_CALL_TOKENS})]
+    words += ["-d", json.dumps(({"model": model} if model else {}) | _FIRST_BODIES[route])]
     return advice, shlex.join(words) + ' -H "Authorization: Bearer $GGUFLEET_API_KEY"' * keyed
 
 
-def _has_template(worker: WorkerSettings) -> bool:
-    from ggufleet.modelfile import read_model
+def _first_route(worker: WorkerSettings) -> str:
+    from gguf import PoolingType
 
-    return bool(
-        worker.chat_template or read_model(worker.model).metadata.get("tokenizer.chat_template")
-    )
+    from ggufleet.modelfile import read_model
+    from ggufleet.modelfile.pooling import pooling_type
+
+    file = read_model(worker.model)
+    if pooling := pooling_type(file):
+        return "rerank" if pooling == PoolingType.RANK else "embeddings"
+    chats = worker.chat_template or file.metadata.get("tokenizer.chat_template")
+    return "chat/completions" if chats else "completions"
 
 
 def _dialled(address: str) -> str:

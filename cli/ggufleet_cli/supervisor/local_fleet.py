@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
@@ -43,6 +43,7 @@ class _Slot:
 
     name: str
     settings: WorkerSettings
+    claim: float
     child: Child | None = None
     start_at: float = 0.0
     ready_at: float = math.inf
@@ -53,14 +54,24 @@ class LocalFleet:
     """Entering starts the processes, `wait_ready` waits for them, and leaving ends them.
 
     Workers listen on loopback, where a port of 0 becomes a free one that stays theirs. Those that
-    name the same device divide `memory_fraction` between them, and on a CPU the cores too.
+    name the same device divide `memory_fraction` in proportion to their files' `claims`, which are
+    1 by default. A claim of 0 is for a model that takes a fixed amount, and so is loaded first.
+    On a CPU each model's workers divide the cores, since different models mostly work by turns.
     `coordinator` holds the fields of CoordinatorSettings but for those about reaching workers.
     """
 
     def __init__(
-        self, workers: Sequence[WorkerSettings], logs: LogStyle, **coordinator: Any
+        self,
+        workers: Sequence[WorkerSettings],
+        logs: LogStyle,
+        claims: Mapping[Path, float] | None = None,
+        **coordinator: Any,
     ) -> None:
-        self._slots = [_Slot(f"worker {index}", each) for index, each in enumerate(workers)]
+        self._slots = [
+            _Slot(f"worker {index}", each, (claims or {}).get(each.model, 1))
+            for index, each in enumerate(workers)
+        ]
+        self._slots.sort(key=lambda slot: slot.claim > 0)
         self._logs = logs
         # A step that the workers are told to put up with must not lose them their coordinator.
         patience = [CoordinatorSettings.silence_seconds, *(w.step_stall_seconds for w in workers)]
@@ -154,17 +165,23 @@ class LocalFleet:
     def _start_due(self) -> None:
         for slot in self._slots:
             if self._may_start(slot) and slot.start_at <= time.monotonic():
-                sharing = self._sharing(slot)
-                # The host gives memory out as it is touched, so what others took still looks free.
-                loaded = 0 if slot.settings.device == "cpu" else sum(map(_is_ready, sharing))
-                share = memory_share(slot.settings.memory_fraction, len(sharing), loaded)
-                settings = replace(slot.settings, memory_fraction=share)
-                if settings.device == "cpu" and not settings.threads:
-                    settings = replace(
-                        settings, threads=max(count_threads(None) // len(sharing), 1)
-                    )
+                settings = self._with_shares(slot)
                 with _signals_deferred():
                     slot.child = Child(slot.name, settings, self._logs)
+
+    def _with_shares(self, slot: _Slot) -> WorkerSettings:
+        settings, sharing = slot.settings, self._sharing(slot)
+        on_cpu = settings.device == "cpu"
+        if slot.claim:
+            total = sum(each.claim for each in sharing) / slot.claim
+            # The host gives memory out as it is touched, so what others took still looks free.
+            held = 0 if on_cpu else sum(each.claim for each in sharing if _is_ready(each))
+            share = memory_share(settings.memory_fraction, total, held / slot.claim)
+            settings = replace(settings, memory_fraction=share)
+        if on_cpu and not settings.threads:
+            alike = sum(each.settings.model == settings.model for each in sharing)
+            settings = replace(settings, threads=max(count_threads(None) // alike, 1))
+        return settings
 
 
 def spread_over_devices(common: WorkerSettings, count: int | None = None) -> list[WorkerSettings]:
@@ -173,8 +190,11 @@ def spread_over_devices(common: WorkerSettings, count: int | None = None) -> lis
     return [replace(common, device=devices[i % len(devices)]) for i in range(count or len(devices))]
 
 
-def memory_share(fraction: float, workers: int, loaded: int) -> float:
-    """What a worker may take of the memory that is free once `loaded` others hold their shares."""
+def memory_share(fraction: float, workers: float, loaded: float) -> float:
+    """What a worker may take of the memory that is free once `loaded` others hold their shares.
+
+    Each is counted by its claim, as a multiple of this worker's.
+    """
     share = fraction / workers
     return min(share / (1 - loaded * share), 1.0)
 
