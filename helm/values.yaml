@@ -38,6 +38,7 @@ coordinator:
 
 # One pool of workers for each model, each with its changes to `worker`:
 #   qwen: {model: "hf:Qwen/Qwen3-8B-GGUF:Q4_K_M", replicas: 4}
+#   embedder: {model: "hf:sentence-transformers/all-MiniLM-L6-v2", gpu: false}
 # With none, `worker` is the only pool.
 pools: {}
 

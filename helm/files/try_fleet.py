@@ -13,8 +13,15 @@ with Client(address, api_key=key, tls_ca=authority[0] if authority else None) as
     if not (models := client.models(timeout=30)):
         sys.exit("no model has a worker")
     for model in models:
-        reply = client.generate("Once upon a time", model=model.name, max_tokens=8, timeout=120)
-        print(f"{model.name} answers {reply.text!r}")
-    session = client.sessions.create(model=models[0].name, timeout=30)
-    client.sessions.delete(session.id, timeout=30)
-    print("the session store works")
+        text, call = "Once upon a time", {"model": model.name, "timeout": 120}
+        if model.task == "embed":
+            answer = client.embed(text, **call).vectors[0][:3]
+        elif model.task == "rerank":
+            answer = client.rerank(text, [text], **call).results[0].relevance_score
+        else:
+            answer = client.generate(text, max_tokens=8, **call).text
+        print(f"{model.name} answers {answer!r}")
+    if talker := next((model for model in models if model.task == "generate"), None):
+        session = client.sessions.create(model=talker.name, timeout=30)
+        client.sessions.delete(session.id, timeout=30)
+        print("the session store works")

@@ -36,6 +36,18 @@ def test_one_more_file_puts_the_workers_on_gpus():
     assert (device["driver"], worker["environment"]["GGUFLEET_DEVICE"]) == ("nvidia", "cuda")
 
 
+def test_one_more_file_adds_an_embedder_and_a_reranker_under_the_workers_name():
+    files = "docker-compose.yml", "docker-compose.retrieval.yml"
+    services = compose(*files, GGUFLEET_CONTEXT="8192", GGUFLEET_RERANKER="mine.gguf")
+    assert services["reranker"]["command"][0] == "mine.gguf"
+    assert services["worker"]["environment"]["GGUFLEET_CONTEXT"] == "8192"
+    for service in (services["embedder"], services["reranker"]):
+        assert service["networks"]["default"]["aliases"] == ["worker"]
+        assert service["environment"]["GGUFLEET_CONTEXT"] == ""
+        for key in ("build", "volumes", "healthcheck", "read_only"):
+            assert service[key] == services["worker"][key]
+
+
 def test_prometheus_and_grafana_find_their_files_and_targets(services, tmp_path):
     files = {
         volume["target"]: Path(volume["source"])
