@@ -32,7 +32,6 @@ class Mixture:
     ) -> None:
         """Adds the mixture's result times `scale` to `out`, or replaces `out` with that."""
         builder, experts, shared = self._builder, self._experts, self._experts.shared
-        width = experts.gate.columns
         bias = None if experts.router_bias is None else pad(experts.router_bias)
         router = Matmul(experts.router, builder.activations("router", experts.count), bias)
         matmuls = []
@@ -41,7 +40,7 @@ class Mixture:
         else:
             builder.matmul(router_inputs, router)
 
-        shared_results = builder.activations("shared result", width)
+        shared_results = builder.activations("shared result", experts.gate.columns)
         shared_logits = np.full((builder.rows, SPAN), np.inf, np.float32)  # whose sigmoid is 1
         if shared:
             gates, ups = (builder.activations(name, shared.up.rows) for name in ("gate", "up"))
@@ -58,9 +57,27 @@ class Mixture:
         if shared:
             hidden = Rows.gated(gates, ups, experts.activation)
             builder.matmul(hidden, Matmul(shared.down, shared_results))
+        own = (shared_results, shared_logits) if shared else None
+        self._add(results, own, out, scale, accumulate)
+
+    def record_routed(self, inputs: Rows, logits: Floats, out: Floats) -> None:
+        """Replaces `out` with the routed experts' result alone, given the router's logits."""
+        records = self._builder.encode(inputs, self._experts.gate, self._experts.up)
+        self._route(logits)
+        self._add(self._run_routed(records), None, out, 1, accumulate=False)
+
+    def _add(
+        self,
+        results: Floats,
+        shared: tuple[Floats, Floats] | None,
+        out: Floats,
+        scale: float,
+        accumulate: bool,
+    ) -> None:
+        shared_results, shared_logits = shared or (results, results)  # unread if there is none
         call = Call(
             add_experts,
-            experts.used,
+            self._experts.used,
             shared is not None,
             accumulate,
             places=self._places,
@@ -69,10 +86,10 @@ class Mixture:
             shared_results=shared_results,
             shared_logits=shared_logits,
             scale=float(scale),
-            width=width,
+            width=self._experts.gate.columns,
             out=out,
         )
-        builder.phase(Job(call))
+        self._builder.phase(Job(call))
 
     def _route(self, logits: Floats) -> None:
         builder, experts = self._builder, self._experts

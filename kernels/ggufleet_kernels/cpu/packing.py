@@ -1,5 +1,6 @@
 """Copies matrices out of their file into the panels that native/formats.py describes."""
 
+import math
 import mmap
 
 import numpy as np
@@ -16,6 +17,10 @@ def packed_shape(matrix: Matrix) -> tuple[int, int, int]:
     format = FORMATS[matrix.type]
     panels = -(-matrix.rows // matrix.stack // PANEL_ROWS) * matrix.stack
     return panels, -(-matrix.columns // format.columns), PANEL_ROWS * format.size
+
+
+def packed_bytes(matrix: Matrix) -> int:
+    return math.prod(packed_shape(matrix))
 
 
 def pack(matrix: Matrix, packed: NDArray[np.uint8]) -> None:

@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ Argument = NDArray[Any] | ctypes.c_void_p | int | float
 
 # Calls through this type release the GIL.
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-_SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p)
+SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p)
 
 
 class Call:
@@ -76,25 +76,27 @@ class Program:
 
 
 class Pool:
-    """The calling thread and `threads - 1` helpers, which sleep between runs."""
+    """Helper threads, which sleep between runs. A caller that waits takes the place of one."""
 
     def __init__(self, threads: int, instructions: InstructionSet) -> None:
         self._threads = threads
         self._runs = 0
-        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "ggufleet-cpu")
+        self._helpers = ThreadPoolExecutor(threads, "ggufleet-cpu")
         self._dispatch = load(self._dispatching(np.zeros(0, JOB)).kernel, instructions)
 
     def run(self, program: Program, rows: int) -> None:
-        # Each run has counters of its own, and no table changes. So a helper that wakes after the
-        # end finds nothing to do, and need not be waited for.
-        call = self._dispatching(program.table(rows))
-
-        def work() -> None:
-            self._dispatch(call.slots.ctypes.data, 0, rows, 0)
-
+        work = self._work(program, rows)
         for _ in range(self._threads - 1):
             self._helpers.submit(work)
         work()
+
+    def start(self, program: Program, rows: int) -> list[Future[None]]:
+        """Runs the program in the background. It is done as soon as any of the futures is.
+
+        Runs that are started so never overlap: each takes every helper, and keeps it to its end.
+        """
+        work = self._work(program, rows)
+        return [self._helpers.submit(work) for _ in range(self._threads)]
 
     def progress(self) -> tuple[int, bytes]:
         """Returns a value that changes whenever a task is taken or done. Any thread may ask."""
@@ -117,6 +119,12 @@ class Pool:
     def close(self) -> None:
         self._helpers.shutdown()
 
+    def _work(self, program: Program, rows: int) -> Callable[[], None]:
+        # Each run has counters of its own, and no table changes. So a helper that wakes after the
+        # end finds nothing to do, and need not be waited for.
+        call = self._dispatching(program.table(rows))
+        return lambda: self._dispatch(call.slots.ctypes.data, 0, rows, 0)
+
     def _dispatching(self, table: NDArray[np.void]) -> Call:
         self._runs += 1
         self._counters = np.zeros(COUNTERS_BYTES // 8, np.int64)
@@ -126,7 +134,7 @@ class Pool:
             count=len(table),
             counters=self._counters,
             threads=self._threads,
-            give_way=_SCHED_YIELD,
+            give_way=SCHED_YIELD,
         )
 
 

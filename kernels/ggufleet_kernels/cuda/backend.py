@@ -5,6 +5,7 @@ So is each pass of a drafter. The passes are queued before the step, and the hos
 
 from collections import deque
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +28,16 @@ from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats
 
+if TYPE_CHECKING:  # a GPU alone needs no LLVM
+    from ggufleet_kernels.cpu.expert_host import ExpertHost, ExpertService
+
 
 class CudaBackend:
-    def __init__(self, index: int) -> None:
+    """With `experts`, the routed experts run there. It is closed with this back end."""
+
+    def __init__(self, index: int, experts: "ExpertHost | None" = None) -> None:
+        self._expert_host = experts
+        self._experts: ExpertService | None = None
         with device_errors("starting"):
             self.gpu = Gpu(index)
             self._progress = self.gpu.pinned(1, np.uint64)
@@ -45,15 +53,21 @@ class CudaBackend:
 
     def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
         self._capacity, self._drafter = capacity, drafter
-        self.plan = Plan(forward, capacity, self.gpu.target, drafter)
+        self.plan = Plan(forward, capacity, self.gpu.target, drafter, bool(self._expert_host))
         self._budget = Budget.of(self.plan)
         self.layout = self._budget.cache(self._free_at_start)
         with device_errors("loading kernels"):
             self.gpu.load(compile_all(self.plan.kernels(), self.gpu.target.arch))
+            if self._expert_host and (mailbox := self.plan.storage.mailbox):
+                memory = self.gpu.pinned(mailbox.dtype.itemsize, np.uint8)
+                self.plan.storage.mailbox_memory.address = memory.ctypes.data
+                self._experts = self._expert_host.serve(mailbox, memory, capacity.memory_fraction)
 
     def upload(self) -> None:
         with device_errors("taking the weights"):
             upload_weights(self.gpu, self.plan.storage.buffers("weights"))
+        if self._experts:
+            self._experts.upload()
 
     def warm_up(self) -> CacheLayout:
         gpu, storage = self.gpu, self.plan.storage
@@ -104,6 +118,8 @@ class CudaBackend:
                 step, places = passes.drafted_step()
             size = Size.of(step)
             self._copy_in(step, self.plan.task_limits[size], self._inputs[half], half, 0)
+            if self._experts:  # first, since under a debugger a launch waits for its end
+                self._experts.start(len(step.tokens))
             self.gpu.replay(self._graphs[size])
             self._done[half].record(self.gpu.stream)
         self._submitted += 1
@@ -112,6 +128,8 @@ class CudaBackend:
     def collect(self) -> NDArray[np.void]:
         half, self._samples, places = self._pending.popleft()
         with device_errors("running a step"):
+            if self._experts:  # sleeps, where the driver's wait would take a core from them
+                self._experts.finish(self._done[half].query)
             self._done[half].synchronize()
         proposals: NDArray[np.void] = self._proposals[half]
         self._drafts = np.maximum(proposals["guess"][places], 0) if len(places) else NO_DRAFTS
@@ -121,7 +139,7 @@ class CudaBackend:
         return self._drafts
 
     def progress(self) -> object:
-        return int(self._progress[0])
+        return int(self._progress[0]), self._experts and self._experts.progress()
 
     def logits(self) -> Floats:
         value = self.plan.logits
@@ -134,8 +152,10 @@ class CudaBackend:
         return self._memory.copy()  # as of the warm-up: nothing is allocated after it
 
     def close(self) -> None:
+        if self._expert_host:  # first, since the GPU may be waiting for it
+            self._expert_host.close()
         self.gpu.close()
-        self._memory = {}
+        self._memory, self._experts = {}, None
 
     def _copy_in(
         self,

@@ -8,6 +8,7 @@ import numpy as np
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.builder import GraphBuilder, Value
+from ggufleet_kernels.cuda.cpu_experts import run_on_cpu
 from ggufleet_kernels.cuda.layout import CHUNK, PANEL_ROWS, TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.program import Buffer, Define, Kernel
 from ggufleet_kernels.cuda.tiling import FEW_ROWS
@@ -19,10 +20,10 @@ _DEEPEST_RING = 16
 
 
 def mix(graph: GraphBuilder, x: Value, experts: Experts, next_norm: Norm, scale: float) -> Value:
-    results = _run_experts(graph, x, x, experts)
+    results, routes = _run_experts(graph, x, x, experts)
     new, residual = graph.residual(next_norm, x)
     tiles = ceil_div(x.columns, TILE)
-    defines = graph.finishing(Value(results, x.columns, scale), "RESIDUAL", _routes(experts), tiles)
+    defines = graph.finishing(Value(results, x.columns, scale), "RESIDUAL", routes, tiles)
     kernel = Kernel.of("combine", BIASED=False, OUTPUT_SCALE=1.0, **defines)
     grid = 1, ceil_div(graph.rows, 16), tiles
     graph.launch("experts' sum", kernel, grid, 256, (results, x.stats, *residual, None))
@@ -47,11 +48,11 @@ def mix_beside(
         arguments += graph.gain(norm), copies[-1].buffer
     graph.launch("regain", Kernel.of("regain", **graph.activations), grid, 1024, arguments)
 
-    results = _run_experts(graph, copies[0], copies[1], block.experts)
+    results, routes = _run_experts(graph, copies[0], copies[1], block.experts)
     new, residual = graph.residual(next_norm, x)
     kernel = Kernel.of(
         "add_branches",
-        ROUTES=_routes(block.experts),
+        ROUTES=routes,
         DENSE_EPSILON=block.dense_norm.epsilon,
         MIXTURE_EPSILON=block.mixture_norm.epsilon,
         EPSILON=block.post_norm.epsilon,
@@ -65,9 +66,14 @@ def mix_beside(
     return new
 
 
-def _run_experts(graph: GraphBuilder, router_input: Value, x: Value, experts: Experts) -> Buffer:
-    """Returns [row, route, output], each route's weighted result in floats."""
+def _run_experts(
+    graph: GraphBuilder, router_input: Value, x: Value, experts: Experts
+) -> tuple[Buffer, int]:
+    """Returns [row, route, output], each route's weighted result in floats, and how many routes."""
     storage, routes = graph.storage, _routes(experts)
+    logits = _router_logits(graph, router_input, experts)
+    if storage.mailbox and experts in storage.mailbox.mixtures:
+        return run_on_cpu(graph, storage.mailbox, x, logits, experts), 1
     if routes > _WARP:
         raise DeviceError(
             f"this model runs {routes} experts for each token; the CUDA kernels take up to "
@@ -82,7 +88,7 @@ def _run_experts(graph: GraphBuilder, router_input: Value, x: Value, experts: Ex
         "BUCKETS": _most_buckets(graph.rows, tokens, experts),
     }
     buckets = storage.scratch("buckets", routing["BUCKETS"] * (1 + tokens) * _MEMBER_BYTES)
-    _route(graph, router_input, x, experts, routing, buckets)
+    _route(graph, logits.buffer, x, experts, routing, buckets)
 
     widths = _hidden_widths(experts)
     each_row = routes * round_up(max(widths), CHUNK) * 2
@@ -90,34 +96,38 @@ def _run_experts(graph: GraphBuilder, router_input: Value, x: Value, experts: Ex
     results = graph.partials(graph.rows, routes, ceil_div(x.columns, TILE))
     _multiply(graph, experts, routing, (buckets, x.buffer, hidden), down=False)
     _multiply(graph, experts, routing, (buckets, hidden, results), down=True)
-    return results
+    return results, routes
+
+
+def _router_logits(graph: GraphBuilder, inputs: Value, experts: Experts) -> Value:
+    """Returns rows of floats: the router's logits and, from the next tile on, any shared one's."""
+    storage, shared_router = graph.storage, experts.shared.router if experts.shared else None
+    routers = [experts.router, *filter(None, [shared_router])]
+    columns = sum(round_up(matrix.rows, TILE) for matrix in routers)
+    logits, bias = storage.activations("router logits", columns, 4), None
+    if (added := experts.router_bias) is not None:
+        bias = storage.constant("bias", experts, lambda: np.pad(added, (0, columns - len(added))))
+    graph.matmul("router", inputs, routers, "FLOATS", (bias, logits))
+    return Value(logits, columns)
 
 
 def _route(
     graph: GraphBuilder,
-    router_input: Value,
+    logits: Buffer,
     x: Value,
     experts: Experts,
     routing: dict[str, int],
     buckets: Buffer,
 ) -> None:
-    storage, shared_router = graph.storage, experts.shared.router if experts.shared else None
-    routers = [experts.router, *filter(None, [shared_router])]
-    columns = sum(round_up(matrix.rows, TILE) for matrix in routers)
-    logits = storage.activations("router logits", columns, 4)
-    bias = scales = None
-    if (added := experts.router_bias) is not None:
-        bias = storage.constant("bias", experts, lambda: np.pad(added, (0, columns - len(added))))
+    storage, scales = graph.storage, None
     if (factors := experts.scales) is not None:
         scales = storage.constant("scales", experts, lambda: factors)
-    graph.matmul("router", router_input, routers, "FLOATS", (bias, logits))
-
     warps = min(graph.rows, _WARP)
     kernel = Kernel.of(
         "route",
         WARPS=warps,
         ONE_BLOCK=graph.rows == warps,
-        SHARED_ROUTER=bool(shared_router),
+        SHARED_ROUTER=bool(experts.shared and experts.shared.router),
         SCALED=scales is not None,
         EPSILON=x.epsilon or 0.0,
         **routing,

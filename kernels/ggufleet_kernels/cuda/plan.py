@@ -16,6 +16,7 @@ from ggufleet_kernels.cuda.recorder import repack_kernel
 from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Matrix
 
@@ -38,16 +39,26 @@ class Size(NamedTuple):
 
 
 class Plan:
-    """`launches` and `task_limits` are the model's, and those named `draft_` a drafter's pass's."""
+    """`launches` and `task_limits` are the model's, and those named `draft_` a drafter's pass's.
+
+    With `cpu_experts`, the model's routed experts are left to the CPU. A drafter's never are.
+    """
 
     def __init__(
-        self, forward: Forward, capacity: Capacity, target: Target, drafter: Drafter | None = None
+        self,
+        forward: Forward,
+        capacity: Capacity,
+        target: Target,
+        drafter: Drafter | None = None,
+        cpu_experts: bool = False,
     ) -> None:
         inventory, drafting = Inventory(), DraftInventory(drafter)
         forward(inventory)
         states = sum(map(slot_bytes, inventory.delta_nets))
         shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
         self.storage = Storage(shape, inventory.matrices[-1].columns)
+        if cpu_experts and inventory.mixtures:
+            self.storage.mailbox = Mailbox(inventory.mixtures, capacity.batch_tokens)
         self.launches: dict[Size, list[Launch]] = {}
         self.draft_launches: dict[Size, list[Launch]] = {}
         self.task_limits: dict[Size, dict[int | None, TaskLimits]] = {}

@@ -10,6 +10,7 @@ from ggufleet.sampling import PROPOSAL
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.layout import TILE, matrix_bytes, round_up
 from ggufleet_kernels.cuda.program import Buffer, Purpose
+from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.weights import Attention, DeltaNet, Floats, Matrix, Norm
 
 
@@ -28,6 +29,8 @@ class Storage:
         proposal_bytes = 2 * 2 * capacity.samples * PROPOSAL.itemsize
         self.proposals = Buffer("proposals", "workspace", proposal_bytes)
         self.progress = Buffer("progress", "workspace", 8)
+        self.mailbox: Mailbox | None = None  # if the CPU runs experts
+        self.mailbox_memory = Buffer("mailbox", "workspace", 0)  # the host's too
 
     def for_drafter(self, width: int) -> "Storage":
         """The same buffers, as a drafter sees them. It never runs while the model does."""

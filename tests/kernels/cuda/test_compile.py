@@ -79,6 +79,9 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
         kernels |= {
             x.kernel for x in launches if x.kernel.name not in dense or x.label in EPILOGUES
         }
+    mixture = MixtureModel(MIXTURE_SHAPES["narrow shared"])
+    (launches, *_) = Plan(mixture.forward, Capacity(64, 8, 8), target, cpu_experts=True).graphs
+    kernels |= {x.kernel for x in launches if x.kernel.name.startswith("mailbox_")}
     model, mtp = with_mtp
     launches = Plan(model.forward, Capacity(64, 8, 8), target, mtp).draft_launches[Size(8, True)]
     kernels |= {x.kernel for x in launches if x.kernel.name in ("embed_pair", "keep_hidden")}

@@ -32,14 +32,6 @@ def dispatch(
     def read(counter: Value) -> Value:
         return code.emit(I64, f"load atomic i64, {counter} acquire, align 8")
 
-    def wait_while(condition: Callable[[], Value]) -> None:
-        spins = Variable(code.value(0))
-        with code.repeat_while(condition):
-            task.instructions.pause(code)
-            spins.set(spins.get() + 1)
-            with code.when(spins.get() > _SPINS):
-                code.call(give_way, I32)
-
     def take(first: Value, end: Value) -> Value:
         exchange = code.emit(I64, f"cmpxchg {taken}, {first}, {end} monotonic monotonic")
         return code.emit(BOOL, f"extractvalue {{i64, i1}} {exchange.name}, 1")
@@ -47,7 +39,7 @@ def dispatch(
     def work_on(job: Value) -> None:
         function, arguments = job.load(POINTER, 0), job.load(POINTER, 1)
         tile, tiles, first, end, needs = (job.load(I64, i) for i in range(2, len(_FIELDS)))
-        wait_while(lambda: read(done) < needs)
+        wait_while(task, lambda: read(done) < needs, give_way)
         with code.repeat_while(lambda: read(taken) < end):
             # A large share reads memory in order, and ever smaller ones let threads end together.
             start = read(taken)
@@ -61,4 +53,14 @@ def dispatch(
     for index in code.range(0, count):
         work_on(jobs + index * JOB.itemsize)
     total = (jobs + (count - 1) * JOB.itemsize).load(I64, _FIELDS.index("end"))
-    wait_while(lambda: read(done) < total)
+    wait_while(task, lambda: read(done) < total, give_way)
+
+
+def wait_while(task: Task, condition: Callable[[], Value], give_way: Value) -> None:
+    code = task.code
+    spins = Variable(code.value(0))
+    with code.repeat_while(condition):
+        task.instructions.pause(code)
+        spins.set(spins.get() + 1)
+        with code.when(spins.get() > _SPINS):
+            code.call(give_way, I32)

@@ -1,0 +1,105 @@
+"""Runs routed experts on the CPU for GPUs that run the rest of each layer. See ../mailbox.py."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufleet.errors import DeviceError
+from ggufleet_kernels.cpu.builder import Builder, Rows
+from ggufleet_kernels.cpu.mixture import Mixture
+from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
+from ggufleet_kernels.cpu.native.mailbox import answer, await_request
+from ggufleet_kernels.cpu.packing import pack, packed_bytes
+from ggufleet_kernels.cpu.pool import SCHED_YIELD, Call, Job, Pool, Program
+from ggufleet_kernels.cpu.storage import Storage
+from ggufleet_kernels.cpu.threads import count_threads
+from ggufleet_kernels.host_memory import available_memory
+from ggufleet_kernels.mailbox import Mailbox
+from ggufleet_kernels.weights import Experts
+
+_LOOK_SECONDS = 0.1  # between looks at a GPU whose step is not done
+
+
+def expert_bytes(mixtures: Iterable[Experts]) -> int:
+    """What the routed experts take in the host's memory."""
+    return sum(packed_bytes(matrix) for experts in mixtures for matrix in experts.routed)
+
+
+class ExpertHost:
+    """The threads and memory that all the GPUs of a worker share. Steps run in turn."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        threads = count_threads(threads)
+        self.instructions = choose_instruction_set(None)
+        self.description = f"cpu ({self.instructions.name}, {threads} thread{'s' * (threads > 1)})"
+        self.pool = Pool(threads, self.instructions)
+        self.storage = Storage()
+        self._services: list[ExpertService] = []
+
+    def serve(
+        self, mailbox: Mailbox, memory: NDArray[np.uint8], memory_fraction: float
+    ) -> "ExpertService":
+        """Compiles the mixtures of one GPU, whose mailbox lies in `memory`."""
+        needed = self.storage.sizes["weights"] + expert_bytes(mailbox.mixtures)
+        if needed > (allowed := int(available_memory() * memory_fraction)):
+            raise DeviceError(
+                f"the experts need {needed >> 20} MiB of the host's memory, but "
+                f"{allowed >> 20} MiB may be used; choose a smaller file, raise --memory-fraction "
+                "or free some memory"
+            )
+        self._services.append(ExpertService(self, mailbox, memory))
+        return self._services[-1]
+
+    def memory(self) -> dict[str, int]:
+        return {purpose: self.storage.sizes[purpose] for purpose in ("weights", "workspace")}
+
+    def close(self) -> None:
+        """Lets every side that still waits run on, with results that mean nothing."""
+        for service in self._services:
+            service.abandon()
+        self.pool.close()
+        self._services, self.storage = [], Storage()
+
+
+class ExpertService:
+    """Answers one GPU's mailbox."""
+
+    def __init__(self, host: ExpertHost, mailbox: Mailbox, memory: NDArray[np.uint8]) -> None:
+        memory[:] = 0
+        self._pool, self._box = host.pool, memory.view(mailbox.dtype)
+        self._running: deque[list[Future[None]]] = deque()
+        matrices = [matrix for experts in mailbox.mixtures for matrix in experts.routed]
+        host.storage.reserve_weights(matrices)
+        self._weights = [(matrix, host.storage.weights[matrix]) for matrix in matrices]
+
+        box, builder = self._box, Builder(host.storage, mailbox.rows)
+        signals = {name: box[name] for name in ("asked", "answered", "abandoned")}
+        for experts in mailbox.mixtures:
+            call = Call(await_request, **signals, give_way=SCHED_YIELD)
+            builder.phase(Job(call, tile=mailbox.rows))
+            mixture = Mixture(builder, experts)
+            mixture.record_routed(Rows.plain(box["inputs"]), box["logits"], box["results"])
+            builder.phase(Job(Call(answer, answered=box["answered"]), tile=mailbox.rows))
+        self._program = Program(builder.phases, host.instructions)
+
+    def upload(self) -> None:
+        self._pool.map(lambda index: pack(*self._weights[index]), len(self._weights))
+
+    def start(self, rows: int) -> None:
+        """Has the threads answer each layer of a step, after the steps that were started before."""
+        self._running.append(self._pool.start(self._program, rows))
+
+    def finish(self, check_gpu: Callable[[], object]) -> None:
+        """Sleeps until the oldest step is answered. `check_gpu` raises if it will ask no more."""
+        threads = self._running.popleft()
+        while not wait(threads, _LOOK_SECONDS, FIRST_COMPLETED).done:
+            check_gpu()
+
+    def progress(self) -> int:
+        return int(self._box["answered"][0, 0])
+
+    def abandon(self) -> None:
+        self._box["abandoned"] = 1

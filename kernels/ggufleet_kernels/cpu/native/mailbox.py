@@ -1,0 +1,21 @@
+"""The CPU's side of the signals in ggufleet_kernels/mailbox.py."""
+
+from ggufleet_kernels.cpu.native.dispatch import wait_while
+from ggufleet_kernels.cpu.native.ir import I32, VOID, Value
+from ggufleet_kernels.cpu.native.kernel import Task
+
+
+def await_request(
+    task: Task, *, asked: Value, answered: Value, abandoned: Value, give_way: Value
+) -> None:
+    """Returns once the GPU has asked for a layer, or never will."""
+    last = _read(answered)
+    wait_while(task, lambda: _read(asked).equals(last) & _read(abandoned).equals(0), give_way)
+
+
+def answer(task: Task, *, answered: Value) -> None:
+    task.code.emit(VOID, f"store atomic {_read(answered) + 1}, {answered} release, align 4")
+
+
+def _read(signal: Value) -> Value:
+    return signal.code.emit(I32, f"load atomic i32, {signal} acquire, align 4")
