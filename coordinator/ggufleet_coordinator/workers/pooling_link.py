@@ -96,14 +96,14 @@ class PoolingLink(Link):
             self._exclusive.add(self._last_id)
         self._tokens += sequence.length
         self.occupancy.add(sequence)
-        sequence.on_change = partial(self._vacate, self._last_id)
+        sequence.on_change = partial(self._forget, self._last_id)
         self._due.set()
 
     def withdraw(self, sequence: TokenSequence) -> bool:
         held = (each for side in (self._unsent, self._sent) for each in reversed(side.items()))
         id = next(id for id, batch in held if batch is sequence)
         if withdrawn := id not in self._exclusive:
-            self._vacate(id)
+            self._forget(id)
         return withdrawn
 
     def abandon(self) -> tuple[list[TokenSequence], list[TokenSequence], TokenSequence | None]:
@@ -116,11 +116,11 @@ class PoolingLink(Link):
             values = event.pooled.values
             if len(values) != len(batch.inputs.lengths) * self._width * _FLOAT_BYTES:
                 raise ProtocolError("its results are malformed; is it of another release?")
-            self._vacate(event.pooled.id, answered=True)
+            self._forget(event.pooled.id, answered=True)
             batch.values = values
             batch.end()
         elif event.HasField("failure") and (batch := self._sent.get(event.failure.id)):
-            self._vacate(event.failure.id, answered=True)
+            self._forget(event.failure.id, answered=True)
             kind = RequestError if event.failure.invalid else ServerError
             batch.fail(kind(event.failure.message))
         elif event.HasField("status"):
@@ -145,7 +145,7 @@ class PoolingLink(Link):
             if commands.batches or commands.releases:
                 return commands
 
-    def _vacate(self, id: int, *, answered: bool = False) -> None:
+    def _forget(self, id: int, *, answered: bool = False) -> None:
         if id in self._sent and not answered:
             self._releases.append(id)
         batch = self._unsent.pop(id, None) or self._sent.pop(id)
