@@ -77,7 +77,10 @@ class Backend(Protocol):
         """A value that changes with every layer, where a step may be slow. Any thread may ask."""
 
     def logits(self) -> Floats:
-        """[proposal, token] of the last step, once every step is collected."""
+        """[proposal, token] of the last step, once every step is collected.
+
+        After a step with an MTP block's drafts, they may be the block's own.
+        """
 
     def memory(self) -> dict[str, int]:
         """Bytes by purpose: weights, kv_cache, workspace and, if there is any, recurrent_state.

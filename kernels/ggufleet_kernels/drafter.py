@@ -25,17 +25,20 @@ class Pairing:
 
 
 class DraftOps(Ops[T], Protocol[T]):
-    """The operations that an MTP block needs beside a model's."""
+    """The operations that an MTP block needs beside a model's.
+
+    Lane `i` keeps a sequence's latest hidden states from the model, and lane `~i` the block's own.
+    """
 
     def embed_pair(self, pairing: Pairing, next_norm: Norm, x: T | None = None) -> T:
-        """Starts a residual stream. A run's first row takes `hidden` from its lane.
+        """Starts a residual stream. Each row takes `hidden` from its run's lane.
 
-        Runs of several rows need `x`. Each later row then takes `norm(x)` of the row before, and
-        the lane keeps those as `keep_hidden` does.
+        With the model's stream `x`, only a run's first row does. Each later one takes `norm(x)` of
+        the row before, and the lane keeps those as `keep_hidden` does.
         """
 
     def keep_hidden(self, x: T) -> None:
-        """Writes `norm(x)` to each row's lane, by position, with 0 for what is not finite."""
+        """Writes `norm(x)` to the block's own lanes, by position, with 0 for what is not finite."""
 
 
 @dataclass(frozen=True, eq=False)

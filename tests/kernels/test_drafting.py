@@ -1,6 +1,8 @@
 """Drafters on each back end: what they draw, and that they leave the model's results alone."""
 
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,9 +12,11 @@ from ggufleet.errors import DeviceError
 from ggufleet.modelfile import read_model
 from ggufleet.sampling import ADJUSTMENT, make_sampling, propose
 from ggufleet.step import Drafting
+from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cpu.backend import CpuBackend
 from ggufleet_kernels.devices import open_backend
-from ggufleet_kernels.draft_passes import DraftPasses
+from ggufleet_kernels.draft_passes import DraftPasses, Lookahead
+from ggufleet_kernels.drafter import Drafter
 from ggufleet_worker.model import load_draft_model, load_mtp
 from tests.driver import Tables, drive, make_step, read
 from tests.families import VARIANTS, write_variant
@@ -21,6 +25,8 @@ from tests.tiny import TOKENS, write_tiny_model
 F16 = GGMLQuantizationType.F16
 LIMITS = {"batch_tokens": 320, "sequences": 16, "state_slots": 8}
 TEXT = np.random.default_rng(0).integers(0, 250, 400).tolist()
+LANES = [5, 0, 9]
+HOT = 6  # At this temperature the noise, which drafts share, makes about half of them right.
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -32,26 +38,48 @@ def device(request):
     return request.param
 
 
-@pytest.fixture
-def pass_logits(monkeypatch):
-    """Returns a function that starts to list the [row, token] logits of a back end's passes."""
-    passes, found = DraftPasses.__iter__, []
+class LookingAhead(CpuBackend):
+    """Runs a Lookahead where a GPU would, so that it is tested without one."""
 
-    def watch(backend):
-        def watched(self):
-            for each, place in passes(self):
-                yield each, place
-                rows = len(each.sampled_rows)
-                if isinstance(backend, CpuBackend):
-                    found.append(backend._draft_pass.logits[:rows].copy())
-                else:
-                    backend._samples = rows
-                    found.append(backend.logits())
+    lookahead = None
 
-        monkeypatch.setattr(DraftPasses, "__iter__", watched)
-        return found
+    def compile(self, forward, capacity, drafter=None):
+        super().compile(forward, capacity, drafter)
+        self.capacity = capacity
 
-    return watch
+    def collect(self):
+        step, passes = self._pending[0], partial(DraftPasses, lookahead=self.lookahead)
+        with patch("ggufleet_kernels.cpu.backend.DraftPasses", passes):
+            proposals = super().collect()
+        self.lookahead = None
+        if Lookahead.pays(step, self._drafter):
+            self.lookahead = Lookahead(step, self.capacity)
+            self._propose(self._draft_pass, self.lookahead.step, self.lookahead.first_guess)
+        return proposals
+
+
+def watch_passes(backend):
+    """Returns a dict that gets the latest logits of an MTP block, by lane and position."""
+    found = {}
+
+    def note(step, logits):
+        runs = zip(step.drafting.lanes, step.starts, step.counts, strict=True)
+        rows = [(lane, start + i) for lane, start, count in runs for i in range(count)]
+        found.update(zip(rows, logits[: len(rows)].copy(), strict=True))
+
+    def on_cpu(runner, step, first_guess):
+        proposals = CpuBackend._propose(backend, runner, step, first_guess)
+        if first_guess:
+            note(step, runner.logits)
+        return proposals
+
+    def on_gpu(step, *places):
+        type(backend)._queue_pass(backend, step, *places)
+        with patch.object(backend, "_samples", len(step.tokens)):
+            note(step, backend.logits())
+
+    backend._propose, backend._queue_pass = on_cpu, on_gpu
+    return found
 
 
 def step_of(runs, counts, *, temperature=0.8, **drafting):
@@ -70,8 +98,8 @@ def step_of(runs, counts, *, temperature=0.8, **drafting):
     return make_step(runs, rows, sampling, drafting=Drafting(np.array(counts, np.int32), **arrays))
 
 
-def draw(logits, key, position):
-    sampling = make_sampling(key=key, position=position, temperature=0.8)
+def draw(logits, key, position, temperature=0.8):
+    sampling = make_sampling(key=key, position=position, temperature=temperature)
     return propose(logits[None], sampling)["guess"][0]
 
 
@@ -87,36 +115,82 @@ class Settled(Tables):
         return source, position, self.slot, self.settled, [(-1, -1)] * 3
 
 
+def speculate(driver, counts, steps):
+    """Yields each run of each step: its sequence, text, drafts and the proposals that count."""
+    long, short, new = (Settled(**vars(t)) for t in driver.page_tables([330, 60, 40]))
+    # The long prompt crosses a pass of the CPU, a segment of keys, and a step.
+    driver.run(step_of([(TEXT[:270], 0, long)], [0], lanes=LANES[:1]))
+    runs = [(TEXT[300:314], 0, short), (TEXT[270:290], 270, long)]
+    driver.run(step_of(runs, [0, 0], lanes=LANES[1::-1]))
+
+    # With one draft, the short one's first run ends its page.
+    texts, tables = [TEXT[:291], TEXT[300:315], [7]], [long, short, new]
+    for _ in range(steps):
+        runs = [(text[-1:], len(text) - 1, t) for text, t in zip(texts, tables, strict=True)]
+        step = step_of(runs, counts, temperature=HOT, lanes=LANES)
+        proposals = driver.run(step)[0][step.sampled_rows.argsort()]
+        all_drafts = np.split(driver.backend.drafts(), np.cumsum(counts)[:-1])
+        own = np.split(proposals, step.counts.cumsum()[:-1])
+        for index, (text, drafts, rows) in enumerate(zip(texts, all_drafts, own, strict=True)):
+            kept = rows[: 1 + np.cumprod(rows["guess"][:-1] == drafts).sum()]
+            yield index, text, drafts, kept
+            text += kept["guess"].tolist()
+
+
 @pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe"])
-def test_an_mtp_blocks_logits_equal_transformers_layers(variant, device, pass_logits, tmp_path):
+def test_an_mtp_blocks_logits_equal_transformers_layers(variant, device, tmp_path):
     pytest.importorskip("transformers")
     from tests.worker.model.mtp import ModelWithMtp
 
     path = write_variant(tmp_path / "model.gguf", variant, mtp_num_hidden_layers=1)
     oracle, model = ModelWithMtp(VARIANTS[variant] | {"mtp_num_hidden_layers": 1}), read(path)
-    with drive(open_backend(device), model, load_mtp(read_model(path), model), **LIMITS) as driver:
-        found = pass_logits(driver.backend)
-        long, short, new = (Settled(**vars(t)) for t in driver.page_tables([320, 40, 20]))
-        # The long prompt crosses a pass of the CPU, a segment of keys, and a step.
-        driver.run(step_of([(TEXT[:270], 0, long)], [0], lanes=[5]))
-        runs = [(TEXT[300:310], 0, short), (TEXT[270:290], 270, long)]
-        driver.run(step_of(runs, [0, 0], lanes=[0, 5]))
+    backend = LookingAhead() if (variant, device) == ("qwen3.5", "cpu") else open_backend(device)
+    with drive(backend, model, load_mtp(read_model(path), model), **LIMITS) as driver:
+        found, accepted = watch_passes(backend), set()
+        for index, text, drafts, kept in speculate(driver, [3, 1, 4], steps=4):
+            lanes = [LANES[index], *[~LANES[index]] * (len(drafts) - 1)]
+            ours = np.array([found[lane, len(text) - 1 + j] for j, lane in enumerate(lanes)])
+            theirs = oracle.draft_logits(text, drafts)
+            assert theirs.std() > 1.5
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.02)
+            drawn = [draw(row, index, len(text) + j, HOT) for j, row in enumerate(ours)]
+            assert drafts.tolist() == drawn
+            accepted.add(len(kept) - 1)
+    assert accepted > {0, 1}
 
-        texts, tables, counts = [TEXT[:291], TEXT[300:311], [7]], [long, short, new], [3, 1, 4]
-        for accepted in (2, 0, 3):
-            runs = [(text[-1:], len(text) - 1, t) for text, t in zip(texts, tables, strict=True)]
-            found.clear()
-            driver.run(step_of(runs, counts, lanes=[5, 0, 9]))
-            all_drafts = np.split(driver.backend.drafts(), np.cumsum(counts)[:-1])
-            for index, (text, drafts) in enumerate(zip(texts, all_drafts, strict=True)):
-                places = [sum(n > depth for n in counts[:index]) for depth in range(len(drafts))]
-                ours = np.array([each[row] for each, row in zip(found, places, strict=False)])
-                theirs = oracle.draft_logits(text, drafts)
-                assert theirs.std() > 1.5
-                np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.02)
-                drawn = [draw(row, index, len(text) + j) for j, row in enumerate(ours)]
-                assert drafts.tolist() == drawn
-                text += [*drafts[:accepted].tolist(), 11]
+
+@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe"])
+def test_an_mtp_blocks_drafts_change_no_bit(variant, device, tmp_path):
+    path = write_variant(tmp_path / "model.gguf", variant, mtp_num_hidden_layers=1)
+    model = read(path)
+
+    def decode(drafter, counts, steps):
+        found = [[], [], []]
+        with drive(open_backend(device), model, drafter, **LIMITS) as driver:
+            for index, _, _, kept in speculate(driver, counts, steps):
+                found[index] += [(row["guess"], row["logprob"].tobytes()) for row in kept]
+        return found
+
+    drafted = decode(load_mtp(read_model(path), model), [3, 1, 7], steps=5)
+    assert min(map(len, drafted)) > 5
+    plain = decode(None, [0, 0, 0], steps=max(map(len, drafted)))
+    assert drafted == [whole[: len(own)] for own, whole in zip(drafted, plain, strict=True)]
+
+
+def test_a_lookahead_spares_the_first_pass_but_for_a_guess_past_the_pages():
+    capacity, drafter = Capacity(context=44, batch_tokens=16, sequences=16), Drafter(print, print)
+
+    def step_at(*starts):
+        return step_of([([1], start, [0, 1, 2]) for start in starts], [2] * 3, lanes=LANES)
+
+    def first_pass(*starts):
+        passes = DraftPasses(step_at(*starts), drafter, capacity.samples, lookahead)
+        return next(iter(passes))[0].starts.tolist()
+
+    lookahead = Lookahead(step_at(5, 13, 41), capacity)
+    assert lookahead.step.counts.tolist() == [3, 2, 2]
+    assert first_pass(8, 14, 42) == [9, 15, 43]
+    assert first_pass(6, 16, 42) == [16]
 
 
 def draft_models(folder, served, drafting):

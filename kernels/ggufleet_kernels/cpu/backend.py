@@ -19,7 +19,7 @@ from ggufleet_kernels.cpu.recorder import state_bytes
 from ggufleet_kernels.cpu.runner import Runner
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
-from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, needs_passes
+from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, guess_places, needs_passes
 from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
@@ -62,7 +62,7 @@ class CpuBackend:
         )
         self._layout = _size_cache(shape, storage.sizes["weights"])
         self._drafter, self._first_draft = drafter, capacity.samples
-        self._guesses = np.zeros(2 * capacity.samples, np.int32)  # see draft_passes.py
+        self._guesses = np.zeros(guess_places(capacity), np.int32)
         recorder = DraftRecorder(storage, shape, self._layout)
         self._model = Runner(recorder, instructions, forward, drafter.follow if drafter else None)
         if drafter:

@@ -23,12 +23,12 @@ class Lanes:
     """
 
     def __init__(self, storage: Storage, count: int, width: int) -> None:
-        self._kept = storage.array("hidden states", np.float32, count, STATE_RING, width)
+        self._kept = storage.array("hidden states", np.float32, 2 * count, STATE_RING, width)
         self.previous = storage.activations("previous hidden states", PASS_ROWS, width)
         """The `hidden` of each row, for `embed_pair`."""
 
     def recall(self, lanes: NDArray[np.int32], positions: NDArray[np.int32]) -> None:
-        """Fills `previous` as if each row were the first of its run."""
+        """Fills `previous` from the lanes alone."""
         kept = self._kept[lanes, (positions - 1) % STATE_RING]
         self.previous[: len(lanes), : kept.shape[1]] = kept * (positions > 0)[:, None]
 

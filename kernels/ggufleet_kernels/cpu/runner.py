@@ -41,14 +41,15 @@ class Runner:
         recorder, sampled, lanes = self._recorder, step.sampled_rows, self._recorder.lanes
         for rows in recorder.inputs.passes(step, tokens):
             if lanes:
-                own_lanes = lanes_of(step).repeat(step.counts)[rows.start : rows.stop]
-                places = own_lanes, recorder.inputs.positions[: len(rows)]
-                lanes.recall(*places)
+                read = lanes_of(step).repeat(step.counts)[rows.start : rows.stop]
+                positions = recorder.inputs.positions[: len(rows)]
+                lanes.recall(read, positions)
             pool.run(self._layers, len(rows))
             (here,) = np.nonzero((sampled >= rows.start) & (sampled < rows.stop))
             recorder.sampled[here] = recorder.residual[sampled[here] - rows.start]
             if lanes:
-                lanes.keep(recorder.last_stream, *places)
+                written = read if self._follow else np.minimum(read, ~read)
+                lanes.keep(recorder.last_stream, written, positions)
             if self._follow:
                 pool.run(self._follow, len(rows))
         pool.run(self._head, len(sampled))

@@ -23,7 +23,7 @@ from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.upload import upload_weights
-from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, needs_passes
+from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, Lookahead, needs_passes
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Floats
@@ -46,8 +46,9 @@ class CudaBackend:
         self.gpu_uuid = gpu_uuid(index)
         self._memory: dict[str, int] = {}
         self._submitted = 0
-        # For each step: its half of the host buffers, its proposals, and its drafts' places there.
-        self._pending: deque[tuple[int, int, NDArray[np.int32]]] = deque()
+        # Each step, with its half of the host buffers and its drafts' places there.
+        self._pending: deque[tuple[Step, int, NDArray[np.int32]]] = deque()
+        self._lookahead: Lookahead | None = None
         self._samples = 0
         self._drafts = NO_DRAFTS
 
@@ -109,12 +110,9 @@ class CudaBackend:
         half, places = self._submitted % 2, NO_DRAFTS
         with device_errors("starting a step"):
             if needs_passes(step):
-                passes = DraftPasses(step, self._drafter, self._capacity.samples)
+                passes = DraftPasses(step, self._drafter, self._capacity.samples, self._lookahead)
                 for each, first_guess in passes:
-                    size = Size.of(each)
-                    limits = self.plan.draft_task_limits[size]
-                    self._copy_in(each, limits, self._pass_inputs, half, first_guess)
-                    self.gpu.replay(self._draft_graphs[size])
+                    self._queue_pass(each, half, first_guess)
                 step, places = passes.drafted_step()
             size = Size.of(step)
             self._copy_in(step, self.plan.task_limits[size], self._inputs[half], half, 0)
@@ -123,11 +121,16 @@ class CudaBackend:
             self.gpu.replay(self._graphs[size])
             self._done[half].record(self.gpu.stream)
         self._submitted += 1
-        self._pending.append((half, len(step.sampled_rows), places))
+        self._pending.append((step, half, places))
+        self._lookahead = None
 
     def collect(self) -> NDArray[np.void]:
-        half, self._samples, places = self._pending.popleft()
+        step, half, places = self._pending.popleft()
+        self._samples = len(step.sampled_rows)
         with device_errors("running a step"):
+            if not self._pending and Lookahead.pays(step, self._drafter):
+                self._lookahead = ahead = Lookahead(step, self._capacity)
+                self._queue_pass(ahead.step, 1 - half, ahead.first_guess)
             if self._experts:  # sleeps, where the driver's wait would take a core from them
                 self._experts.finish(self._done[half].query)
             self._done[half].synchronize()
@@ -156,6 +159,12 @@ class CudaBackend:
             self._expert_host.close()
         self.gpu.close()
         self._memory, self._experts = {}, None
+
+    def _queue_pass(self, step: Step, half: int, first_guess: int) -> None:
+        assert self._drafter
+        size = Size.holding(len(step.tokens), True) if self._drafter.follows else Size.of(step)
+        self._copy_in(step, self.plan.draft_task_limits[size], self._pass_inputs, half, first_guess)
+        self.gpu.replay(self._draft_graphs[size])
 
     def _copy_in(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 from ggufleet.step import STATE_RING
 from ggufleet_kernels.cuda.builder import Value
 from ggufleet_kernels.cuda.layout import TILE, round_up
-from ggufleet_kernels.cuda.program import Buffer, Define, Kernel
+from ggufleet_kernels.cuda.program import Define, Kernel, Within
 from ggufleet_kernels.cuda.recorder import Recorder
 from ggufleet_kernels.drafter import Pairing
 from ggufleet_kernels.weights import Norm
@@ -38,11 +38,11 @@ class DraftRecorder(Recorder):
         )
         graph.launch("embed_pair", kernel, (graph.rows, 1, 1), 1024, arguments)
         if x:  # before the projection overwrites it
-            self.keep_hidden(x)
+            self.keep_hidden(x, own=False)
         return self.project(zeros, pairs, pairing.projection, next_norm)
 
-    def keep_hidden(self, x: Value) -> None:
-        kernel = Kernel.of("keep_hidden", **self._hidden(x))
+    def keep_hidden(self, x: Value, *, own: bool = True) -> None:
+        kernel = Kernel.of("keep_hidden", OWN=own, **self._hidden(x))
         arguments = x.buffer, x.stats, self._lanes()
         self.graph.launch("keep_hidden", kernel, (self.graph.rows, 1, 1), 1024, arguments)
 
@@ -50,7 +50,8 @@ class DraftRecorder(Recorder):
         """The macros of src/hidden.cuh."""
         return {"EPSILON": x.epsilon or 0.0, "RING": STATE_RING, **self.graph.activations}
 
-    def _lanes(self) -> Buffer:
+    def _lanes(self) -> Within:
+        """Returns lane 0. The block's own lanes lie before it."""
         storage = self._storage
-        each = STATE_RING * round_up(storage.width, TILE) * 2
-        return storage.scratch("hidden states", storage.capacity.sequences * each)
+        half = storage.capacity.sequences * STATE_RING * round_up(storage.width, TILE) * 2
+        return Within(storage.scratch("hidden states", 2 * half), half)

@@ -15,6 +15,7 @@ from ggufleet_kernels.cuda.experts import mix, mix_beside
 from ggufleet_kernels.cuda.inputs import step_words
 from ggufleet_kernels.cuda.layout import HEADROOM, TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.program import Buffer, Kernel, Within
+from ggufleet_kernels.draft_passes import guess_places
 from ggufleet_kernels.weights import (
     Activation,
     Attention,
@@ -187,7 +188,7 @@ class Recorder:
 
     def _tokens(self) -> tuple[Buffer, Buffer]:
         """The last step's guesses followed by this step's drafts, and its input tokens."""
-        guesses = self._storage.scratch("guesses", 2 * 4 * self._storage.capacity.samples)
+        guesses = self._storage.scratch("guesses", 4 * guess_places(self._storage.capacity))
         return guesses, self._storage.scratch("input tokens", 4 * self._storage.rows)
 
 

@@ -10,6 +10,7 @@ from ggufleet.sampling import PROPOSAL
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.layout import TILE, matrix_bytes, round_up
 from ggufleet_kernels.cuda.program import Buffer, Purpose
+from ggufleet_kernels.draft_passes import guess_places
 from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.weights import Attention, DeltaNet, Floats, Matrix, Norm
 
@@ -26,7 +27,7 @@ class Storage:
         self.step = self.scratch("step", 0)  # sized with the logits
         # These two are host memory that the device writes to. Proposals has room for two steps,
         # each with its drafts.
-        proposal_bytes = 2 * 2 * capacity.samples * PROPOSAL.itemsize
+        proposal_bytes = 2 * guess_places(capacity) * PROPOSAL.itemsize
         self.proposals = Buffer("proposals", "workspace", proposal_bytes)
         self.progress = Buffer("progress", "workspace", 8)
         self.mailbox: Mailbox | None = None  # if the CPU runs experts

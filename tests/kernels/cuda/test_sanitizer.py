@@ -5,13 +5,17 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
 
+from ggufleet.modelfile import read_model
 from ggufleet.sampling import ADJUSTMENT, make_sampling
 from ggufleet_kernels.devices import open_backend
-from tests.driver import drive, make_step
+from ggufleet_worker.model import load_mtp
+from tests.driver import drive, make_step, read
+from tests.families import write_variant
 from tests.kernels.cuda.blocks import (
     DELTA_SHAPES,
     MIXTURE_SHAPES,
@@ -20,6 +24,7 @@ from tests.kernels.cuda.blocks import (
     MixtureModel,
 )
 from tests.kernels.cuda.layers import SHAPES, Layer, Shape
+from tests.kernels.test_drafting import LIMITS, speculate
 
 LAYERS = {
     "plain": Shape(1024, 1536, 8, 2, 128, SHAPES["8b-Q4_K_M"].types, tokens=16500),
@@ -33,7 +38,7 @@ BLOCKS = {
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", [*LAYERS, *BLOCKS])
+@pytest.mark.parametrize("name", [*LAYERS, *BLOCKS, "MTP"])
 @pytest.mark.parametrize("cuda", ["auto", "portable"], indirect=True)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(cuda, tool, name):
@@ -68,6 +73,19 @@ def exercise(device, layer):
         assert driver.run(step)[0]["guess"][0] % 2 == 0
 
 
+def exercise_mtp(device):
+    with TemporaryDirectory() as folder:
+        path = write_variant(Path(folder, "model.gguf"), "qwen3.5", mtp_num_hidden_layers=1)
+        model = read(path)
+        with drive(
+            open_backend(device), model, load_mtp(read_model(path), model), **LIMITS
+        ) as driver:
+            assert len(list(speculate(driver, [3, 1, 7], steps=3))) == 9
+
+
 if __name__ == "__main__":
     device, name = sys.argv[1:]
-    exercise(device, BLOCKS[name]() if name in BLOCKS else Layer(LAYERS[name]))
+    if name == "MTP":
+        exercise_mtp(device)
+    else:
+        exercise(device, BLOCKS[name]() if name in BLOCKS else Layer(LAYERS[name]))

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (!stream.gained && threadIdx.x == 0) inputs[row] = token;  // for penalties
 
   Row hidden;
-  if (row > 0 && step->lane(row - 1) == step->lane(row)) {
+  if (stream.gained && row > 0 && step->lane(row - 1) == step->lane(row)) {
     hidden = stream.normed(row - 1);
   } else if (const int position = step->position(row); position > 0) {
     const half* kept = lanes[step->lane(row)][(position - 1) % RING];

@@ -1,6 +1,6 @@
 // Keeps the last hidden states of each run in its lane. Only latency bounds it.
 //
-// Defines: those of hidden.cuh
+// Defines: OWN (whether they are the block's, and not the model's), and those of hidden.cuh
 #include "hidden.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -9,7 +9,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   wait_for_previous_kernel();
   const int row = blockIdx.x, later = row + RING;
   if (row >= step->rows || (later < step->rows && step->lane(later) == step->lane(row))) return;
-  half* kept = lanes[step->lane(row)][step->position(row) % RING];
+  const int read = step->lane(row);
+  half* kept = lanes[OWN ? min(read, ~read) : read][step->position(row) % RING];
   // The lane's next sequence may read this, and a NaN in its KV cache would spoil all its drafts.
   auto finite = [](float x) { return fabsf(x) <= 65504 ? x : 0; };
   stream.normed(row).each([&](float4 v, int column) {
