@@ -47,8 +47,10 @@ worker:
   # hf:OWNER/REPO[@REVISION][:QUANT], or a path under /models in modelVolume.
   model: hf:HuggingFaceTB/SmolLM2-135M-Instruct
   replicas: 1
-  # Whether each worker takes one gpuResource. If not, it runs on the CPU.
+  # Whether workers take a gpuResource. If not, they run on the CPU.
   gpu: true
+  # How many each takes. With several, it divides the model's layers among them.
+  gpusPerWorker: 1
   # Such as nvidia.com/mig-3g.40gb or nvidia.com/gpu.shared.
   gpuResource: nvidia.com/gpu
   # Flags, without their dashes: {name: qwen, context: 16384, kv-type: q8_0}

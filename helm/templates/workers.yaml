@@ -18,16 +18,17 @@ spec:
 
 {{- range $pool, $own := include "ggufleet.pools" . | fromJson }}
 {{- $labels := include "ggufleet.labels" (list $ "worker" $pool) }}
-{{- $flags := dict "device" ($own.gpu | ternary "cuda" "cpu") "worker-token-file" "/secrets/worker-token" }}
 {{- /* helm upgrade --reuse-values lacks the values that a chart has gained, so they have defaults here. */}}
 {{- $grace := dig "graceSeconds" 25 $own }}
-{{- $_ := set $flags "grace-seconds" $grace }}
+{{- $gpus := dig "gpusPerWorker" 1 $own | int }}
+{{- $cuda := eq $gpus 1 | ternary "cuda" (print "cuda:" (until $gpus | join ",")) }}
+{{- $flags := dict "device" ($own.gpu | ternary $cuda "cpu") "worker-token-file" "/secrets/worker-token" "grace-seconds" $grace }}
 {{- if $.Values.tls.workerSecret }}
 {{- $_ := merge $flags (dict "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key" "tls-ca" "/tls/ca.crt") }}
 {{- end }}
 {{- $resources := $own.resources | default dict }}
 {{- if $own.gpu }}
-{{- $_ := merge $resources (dict "limits" (dict ($own.gpuResource | default "nvidia.com/gpu") 1)) }}
+{{- $_ := merge $resources (dict "limits" (dict ($own.gpuResource | default "nvidia.com/gpu") $gpus)) }}
 {{- end }}
 ---
 apiVersion: apps/v1

@@ -68,6 +68,12 @@ def test_with_no_values_it_has_gpu_workers_and_secrets_of_its_own(plain):
     assert len({value for each in secrets for value in each.values()}) == 6
 
 
+def test_a_worker_is_told_to_use_all_the_gpus_that_it_takes():
+    worker = container(render("--set", "worker.gpusPerWorker=3"), "worker-default")
+    assert worker["resources"]["limits"] == {"nvidia.com/gpu": 3}
+    assert worker["variables"]["GGUFLEET_DEVICE"] == "cuda:0,1,2"
+
+
 def test_a_pool_changes_only_what_it_names(full):
     qwen, small = container(full, "worker-qwen"), container(full, "worker-small")
     assert (qwen["args"], small["args"]) == (
