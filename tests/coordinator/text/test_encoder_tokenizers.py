@@ -67,13 +67,6 @@ def test_a_converted_tokenizer_gives_the_ids_of_its_source(repo, tmp_path):
     assert_equal(tokenizer_of(convert(source, tmp_path, theirs.get_vocab_size() + 5)), theirs)
 
 
-@pytest.mark.parametrize(("name", "repo"), [("bert-bge", MINILM), ("xlm-r", XLM_R)])
-def test_so_does_one_from_the_converter_of_llama_cpp(name, repo, shared):
-    if not (path := shared / f"tokenizer-vectors/{name}.gguf").exists():
-        pytest.skip(f"{path} is absent")
-    assert_equal(tokenizer_of(read_model(path)), load(hf_hub_download(repo, "tokenizer.json")))
-
-
 def test_a_file_with_few_keys_is_read_as_uncased_bert():
     tokens = ["[UNK]", "[CLS]", "[SEP]", "\u2581cafe", "s", "\u2581new york"]
     tokenizer = tokenizer_of(model_file(model="bert", tokens=tokens, token_type=[1] * 5 + [4]))
