@@ -6,10 +6,10 @@ from typing import Any, get_args
 
 import click
 
-from ggufleet_cli.flags import Decorator, flag, together
+from ggufleet_cli.flags import Decorator, find_model, flag, together
 from ggufleet_coordinator.settings import CoordinatorSettings, Routing, SamplingSource
 from ggufleet_kernels.backend import KvType
-from ggufleet_worker.settings import WorkerSettings
+from ggufleet_worker.settings import Speculate, WorkerSettings
 
 PORT = click.IntRange(0, 65535)
 
@@ -81,6 +81,19 @@ batch_flags = together(
     size_flags,
     _worker("mixed_batch_tokens", int, "The same while any sequence decodes. Lower is smoother."),
     _worker("prefix_cache", bool, "Reuse the KV cache of prompts that begin alike."),
+)
+speculation_flags = together(
+    _worker(
+        "speculate",
+        click.Choice(get_args(Speculate)),
+        "Where draft tokens come from. It changes only speed; auto drafts where that pays.",
+    ),
+    flag(
+        "--draft-model",
+        metavar="MODEL",
+        callback=lambda _, __, model: None if model is None else find_model(model),
+        help="A smaller model with the same vocabulary, to draft tokens with.",
+    ),
 )
 worker_access_flags = together(
     _worker("worker_token_file", Path, "A file with the token that coordinators must present."),

@@ -41,6 +41,10 @@ class Finish:
     completion_tokens: int
     reasoning_tokens: int = 0
     """How many of `completion_tokens` came before the answer began."""
+    drafted_tokens: int = field(default=0, compare=False)
+    """How many tokens speculation drafted. That depends on the load, and changes no token."""
+    accepted_tokens: int = field(default=0, compare=False)
+    """How many of `completion_tokens` were such drafts."""
     first_token_seconds: float
     total_seconds: float
     request_id: str = field(compare=False)
@@ -168,6 +172,8 @@ def read_finish(finish: api.Finish) -> Finish:
         cached_tokens=finish.cached_tokens,
         completion_tokens=finish.completion_tokens,
         reasoning_tokens=finish.reasoning_tokens,
+        drafted_tokens=finish.drafted_tokens,
+        accepted_tokens=finish.accepted_tokens,
         first_token_seconds=finish.first_token_seconds,
         total_seconds=finish.total_seconds,
         request_id=finish.request_id,

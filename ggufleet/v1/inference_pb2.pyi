@@ -746,6 +746,8 @@ class Finish(_message.Message):
     STOP_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why it ended."""
     limit: Global___LengthLimit.ValueType
@@ -770,6 +772,10 @@ class Finish(_message.Message):
     """The call's x-request-id metadata, or one that was made up. It is in the servers' logs."""
     reasoning_tokens: _builtins.int
     """How many of completion_tokens came before the answer, as reasoning and its markers."""
+    drafted_tokens: _builtins.int
+    """Tokens that speculation drafted for this reply. It never changes a token."""
+    accepted_tokens: _builtins.int
+    """How many of those were accepted. Each saved a step of the model."""
     def __init__(
         self,
         *,
@@ -785,10 +791,12 @@ class Finish(_message.Message):
         stop_id: _builtins.int | None = ...,
         request_id: _builtins.str = ...,
         reasoning_tokens: _builtins.int = ...,
+        drafted_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id", "stop_id", b"stop_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "first_token_seconds", b"first_token_seconds", "limit", b"limit", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "request_id", b"request_id", "seed", b"seed", "stop", b"stop", "stop_id", b"stop_id", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id", "accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "drafted_tokens", b"drafted_tokens", "first_token_seconds", b"first_token_seconds", "limit", b"limit", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "reasoning_tokens", b"reasoning_tokens", "request_id", b"request_id", "seed", b"seed", "stop", b"stop", "stop_id", b"stop_id", "total_seconds", b"total_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stop_id: _TypeAlias = _typing.Literal["stop_id"]  # noqa: Y015
     _WhichOneofArgType__stop_id: _TypeAlias = _typing.Literal["_stop_id", b"_stop_id"]  # noqa: Y015

@@ -61,6 +61,8 @@ class _CapabilityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Capability
     """
     CAPABILITY_GRAMMAR_RUN_AHEAD: _Capability.ValueType  # 2
     """A masked sequence can run ahead of its masks: see Mask and Proposals.totals."""
+    CAPABILITY_GRAMMAR_DRAFTS: _Capability.ValueType  # 3
+    """It takes GrammarDrafts."""
 
 class Capability(_Capability, metaclass=_CapabilityEnumTypeWrapper):
     """Something that not every worker does. Releases mix during an upgrade, so a coordinator goes by
@@ -75,6 +77,8 @@ snapshots at Start.branch_points.
 """
 CAPABILITY_GRAMMAR_RUN_AHEAD: Capability.ValueType  # 2
 """A masked sequence can run ahead of its masks: see Mask and Proposals.totals."""
+CAPABILITY_GRAMMAR_DRAFTS: Capability.ValueType  # 3
+"""It takes GrammarDrafts."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
 @_typing.final
@@ -91,6 +95,7 @@ class AttachRequest(_message.Message):
     COMMIT_IDS_FIELD_NUMBER: _builtins.int
     COMMIT_LENGTHS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_DRAFTS_FIELD_NUMBER: _builtins.int
     PROCEEDS_FIELD_NUMBER: _builtins.int
     RELEASES_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
@@ -125,6 +130,10 @@ class AttachRequest(_message.Message):
         """What the grammars of masked sequences allow next."""
 
     @_builtins.property
+    def grammar_drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___GrammarDraft]:
+        """What those grammars force further on. Send them to workers with CAPABILITY_GRAMMAR_DRAFTS."""
+
+    @_builtins.property
     def proceeds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Exclusive sequences whose Turn the coordinator has heard of, and which may now run."""
 
@@ -144,6 +153,7 @@ class AttachRequest(_message.Message):
         commit_ids: _abc.Iterable[_builtins.int] | None = ...,
         commit_lengths: _abc.Iterable[_builtins.int] | None = ...,
         masks: _abc.Iterable[Global___Mask] | None = ...,
+        grammar_drafts: _abc.Iterable[Global___GrammarDraft] | None = ...,
         proceeds: _abc.Iterable[_builtins.int] | None = ...,
         releases: _abc.Iterable[_builtins.int] | None = ...,
         batches: _abc.Iterable[_pooling_pb2.InputBatch] | None = ...,
@@ -152,7 +162,7 @@ class AttachRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "gather_seconds", b"gather_seconds", "gather_tokens", b"gather_tokens", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "gather_seconds", b"gather_seconds", "gather_tokens", b"gather_tokens", "grammar_drafts", b"grammar_drafts", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -368,6 +378,40 @@ class Mask(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Mask: _TypeAlias = Mask  # noqa: Y015
+
+@_typing.final
+class GrammarDraft(_message.Message):
+    """Tokens that a grammar forces on a sequence that runs ahead with no mask. The worker may check
+    several in one step, or ignore them: they change no proposal. This replaces any earlier one.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The sequence."""
+    position: _builtins.int
+    """Where the first token would go."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Consecutive tokens."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        position: _builtins.int = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "position", b"position", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GrammarDraft: _TypeAlias = GrammarDraft  # noqa: Y015
 
 @_typing.final
 class Rewind(_message.Message):
@@ -716,6 +760,7 @@ class Proposals(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     records: _builtins.bytes
     """Packed records of ggufleet.sampling.SHORTLIST, which the coordinator reads as one array."""
     @_builtins.property
@@ -744,6 +789,10 @@ class Proposals(_message.Message):
     def totals(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The `total` of each row's ggufleet.sampling.PROPOSAL. It may be empty if none is masked."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckedDraft]:
+        """The drafts that these rows came of. They are only counted."""
+
     def __init__(
         self,
         *,
@@ -754,14 +803,49 @@ class Proposals(_message.Message):
         cached_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         alternatives: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         totals: _abc.Iterable[_builtins.float] | None = ...,
+        drafts: _abc.Iterable[Global___CheckedDraft] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached_tokens", b"cached_tokens", "epochs", b"epochs", "ids", b"ids", "positions", b"positions", "records", b"records", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached_tokens", b"cached_tokens", "drafts", b"drafts", "epochs", b"epochs", "ids", b"ids", "positions", b"positions", "records", b"records", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Proposals: _TypeAlias = Proposals  # noqa: Y015
+
+@_typing.final
+class CheckedDraft(_message.Message):
+    """How a draft fared. Its sequence has a row for each accepted token, and one more."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The sequence."""
+    position: _builtins.int
+    """Where its first token would go."""
+    drafted: _builtins.int
+    """How many tokens it had."""
+    accepted: _builtins.int
+    """How many of them, from the first on, the model drew too."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        position: _builtins.int = ...,
+        drafted: _builtins.int = ...,
+        accepted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafted", b"drafted", "id", b"id", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CheckedDraft: _TypeAlias = CheckedDraft  # noqa: Y015
 
 @_typing.final
 class Scores(_message.Message):

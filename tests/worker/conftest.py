@@ -60,7 +60,7 @@ def lasting_workers(faulty_model):
             launcher.worker(
                 max_sequences=8, max_batch_tokens=24, kv_tokens=512, step_stall_seconds=60
             ),
-            launcher.worker(prefix_cache=False),
+            launcher.worker(prefix_cache=False, speculate="off"),
         )
 
 

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
 from ggufleet.errors import GgufleetError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import KvType
+
+Speculate = Literal["auto", "off", "lookup", "mtp", "draft", "grammar"]
 
 _DAY = 86400
 _MOST_BATCH_TOKENS = 65536  # kernels index a step's activations with 32 bits
@@ -67,6 +69,10 @@ class WorkerSettings:
     the prefix cache. None: two for each sequence, within half of the cache's memory."""
     grace_seconds: float = 25.0
     """How long it goes on after SIGTERM with the sequences that no other worker can take."""
+    speculate: Speculate = "auto"
+    """Which drafter to use in every step. "auto" uses all that there are, where they pay."""
+    draft_model: Path | None = None
+    """A smaller model with the same vocabulary, which drafts in place of any MTP block."""
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -85,6 +91,12 @@ class WorkerSettings:
             )
         if self.kv_type not in (types := get_args(KvType)):
             raise GgufleetError(f"--kv-type is {self.kv_type!r}; it must be {' or '.join(types)}")
+        if self.speculate not in (modes := get_args(Speculate)):
+            raise GgufleetError(
+                f"--speculate is {self.speculate!r}; it must be one of {', '.join(modes)}"
+            )
+        if self.speculate == "draft" and self.draft_model is None:
+            raise GgufleetError("--speculate draft needs --draft-model")
         if not self.grace_seconds >= 0:
             raise GgufleetError(f"--grace-seconds is {self.grace_seconds:g}; it must be at least 0")
         if not 0 < self.step_stall_seconds <= _DAY:

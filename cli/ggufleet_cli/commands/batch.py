@@ -57,6 +57,7 @@ _Fleet = tuple[Endpoint, Callable[[], None]]
 @settings.sampling_flag
 @settings.device_flags
 @settings.batch_flags
+@settings.speculation_flags
 @log_flag(expose=True)
 def batch(
     model: str | None,

@@ -14,6 +14,7 @@ from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
 from ggufleet_worker.engine.startup import fit_context, read_for_serving
 from ggufleet_worker.settings import WorkerSettings
+from ggufleet_worker.speculation.setup import load_drafter
 
 _USUAL_GIB = 8, 16, 24, 48, 80
 _UNITS = {"mb": 10**6, "gb": 10**9, "mib": 2**20, "gib": 2**30}
@@ -35,6 +36,7 @@ def _parse_size(text: str) -> int:
 )
 @settings.memory_flags
 @settings.size_flags
+@settings.speculation_flags
 @log_flag()
 def plan(model: str, memory: int | None, **flags: Any) -> None:
     """Print what MODEL would take of a GPU's memory, and how many sequences fit. Needs no GPU.
@@ -42,11 +44,13 @@ def plan(model: str, memory: int | None, **flags: Any) -> None:
     If it does not fit --memory, what would fit follows and the exit status is 1.
     """
     chosen = WorkerSettings(find_model(model), **flags)
-    *_, loaded, capacity = read_for_serving(chosen)
-    budget = Budget.of(Plan(loaded.forward, capacity, H100))
+    file, vocabulary, loaded, capacity = read_for_serving(chosen)
+    drafter = load_drafter(chosen, file, vocabulary, loaded)
+    budget = Budget.of(Plan(loaded.forward, capacity, H100, drafter))
     if chosen.context and chosen.kv_tokens:  # a worker refuses these if they disagree, on any GPU
         fit_context(chosen.context, budget.shape.least(), chosen)
-    _row("weights", budget.weights)
+    drafts_with = "the MTP block" if drafter and drafter.follows else "the draft model"
+    _row("weights", budget.weights, f"with {drafts_with}" if drafter else "")
     _row("workspace", budget.workspace)
     _row("graphs", budget.graphs)
     _row("driver", CONTEXT_BYTES)

@@ -20,7 +20,7 @@ from ggufleet_cli.flags import (
 )
 from ggufleet_cli.logs import LogStyle, escape
 from ggufleet_cli.prompts import read_turns
-from ggufleet_cli.settings import device_flags, sampling_flag, template_flag
+from ggufleet_cli.settings import device_flags, sampling_flag, speculation_flags, template_flag
 from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_worker.settings import WorkerSettings
 
@@ -66,6 +66,7 @@ Ctrl-C stops an answer. Up recalls an earlier turn. A pasted block is one turn."
 @connection_flags
 @template_flag
 @device_flags
+@speculation_flags
 @log_flag(expose=True)
 def run(
     model: str | None,

@@ -55,6 +55,7 @@ _FIRST_BODIES: dict[str, dict[str, object]] = {
 @settings.template_flag
 @settings.device_flags
 @settings.batch_flags
+@settings.speculation_flags
 @settings.run_ahead_flag
 @settings.patience_flags
 @settings.sessions_flag

@@ -9,6 +9,7 @@ from ggufleet_cli.settings import (
     device_flags,
     listening_flags,
     name_flag,
+    speculation_flags,
     template_flag,
     worker_access_flags,
     worker_grace_flag,
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 @template_flag
 @device_flags
 @batch_flags
+@speculation_flags
 @worker_grace_flag
 @log_flag(server=True)
 def worker(model: str, **flags: Any) -> None:

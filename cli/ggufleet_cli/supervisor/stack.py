@@ -25,7 +25,7 @@ def plan_models(
 ) -> tuple[list[WorkerSettings], dict[Path, float]]:
     """Returns the settings for each [NAME=]MODEL, and LocalFleet's `claims`.
 
-    `flags` are fields of WorkerSettings, whose `name` is for the first model.
+    `flags` are fields of WorkerSettings, whose `name` and `draft_model` are for the first model.
     """
     models: list[WorkerSettings] = []
     for argument in arguments:
@@ -33,6 +33,9 @@ def plan_models(
         if (named := _NAMED.fullmatch(argument)) and not os.path.exists(os.path.expanduser(model)):
             name, model = named.groups()
         models.append(WorkerSettings(find_model(model), port=0, **flags | {"name": name}))
+        if flags.get("speculate") in ("draft", "mtp"):
+            flags = flags | {"speculate": "auto"}
+        flags = flags | {"draft_model": None}
     if len(models) == 1:  # Its header is then not read twice before it starts.
         return models, {}
 

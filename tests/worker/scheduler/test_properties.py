@@ -68,7 +68,7 @@ class Reply:
 
 
 class World:
-    def __init__(self, seed, groups, recurrent):
+    def __init__(self, seed, groups, recurrent, **speculation):
         self.rng = rng = random.Random(seed)
         sequences = rng.randint(1, 8)
         batch_tokens = rng.choice([sequences, 20, 200])
@@ -82,6 +82,7 @@ class World:
             mixed=rng.choice([1, 12, 200]),
             prefix_cache=seed % 8 > 0,
             adjustments=rng.choice([VOCABULARY + 1, 1000]),
+            **speculation,
         )
         self.scheduler = self.toy.scheduler
         self.eagerness = rng.choice([0.1, 0.4, 1])
@@ -165,6 +166,7 @@ class World:
         waited = list(self.scheduler.waiting)
         running = list(self.scheduler.running)
         blocked = any(not sequence.has_work() for sequence in running)
+        blocked = blocked or bool(self.toy.batch and self.toy.batch.awaited)
         rows, failed = self.toy.tick()
         # The cache may have held all that a newcomer can read before its first mask.
         blocked |= any(each.masked and each.covered and not each.has_work() for each in waited)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggufleet.cache_layout import CacheLayout
 from ggufleet.sampling import NO_TOKEN, NONE_LEFT, make_sampling
-from ggufleet.step import MAX_ADJUSTMENTS
+from ggufleet.step import MAX_ADJUSTMENTS, MAX_DRAFTS
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.adjustments import Adjustments
 from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
@@ -95,16 +95,21 @@ class Toy:
         mixed=64,
         prefix_cache=True,
         adjustments=MAX_ADJUSTMENTS,
+        speculator=None,
+        drafter=None,
     ):
-        self.limits = Limits(sequences, batch_tokens, mixed, adjustments)
+        """`drafter` stands for the back end's: it fills in rows, and returns the drafts."""
+        samples = max(sequences, 1 + MAX_DRAFTS) if speculator else sequences
+        self.limits = Limits(sequences, batch_tokens, mixed, adjustments, samples)
+        self.drafter = drafter
         layout = CacheLayout(blocks, groups, state_slots)
         self.cache = KvCacheManager(layout, batch_tokens, prefix_cache)
-        self.scheduler = Scheduler(self.cache, self.limits)
+        self.scheduler = Scheduler(self.cache, self.limits, speculator)
         self.memory = ToyMemory(layout)
         self.batch = None
         self.counts = []  # of every step so far
         self.scores = []  # (sequence, position, token, the entry that it was scored by)
-        self._guesses, self._entries = [], []
+        self._guesses, self._entries, self._filled = [], [], []
 
     def add(self, *args, **options):
         sequence = make_sequence(*args, **options)
@@ -113,19 +118,20 @@ class Toy:
 
     def tick(self):
         """Start a step and read the last. Returns (sequence, position, guess) rows and failures."""
-        previous, guesses, entries = self.batch, self._guesses, self._entries
-        self.batch = self.scheduler.schedule()
+        previous, guesses, entries, filled = self.batch, self._guesses, self._entries, self._filled
+        self.batch = None if previous and previous.awaited else self.scheduler.schedule()
         if self.batch:
             self._guesses, self._entries = self._compute(self.batch.step)
         if not previous:
             return [], []
-        scorings, rows, failures = self.scheduler.absorb(previous, guesses)
+        scorings, rows, failures = self.scheduler.absorb(previous, guesses, filled)
         for sequence, first, own in scorings:
             for position, row in enumerate(range(own.start, own.stop), first):
                 self.scores.append((sequence, position, guesses[row], entries[row]))
         failed = [sequence for sequence, _, _ in failures]
         positions = previous.step.sampling["position"].tolist()
-        assert all(previous.sampled[row].known - 1 == positions[row] for row in rows)
+        last = {previous.sampled[row]: positions[row] for row in rows}
+        assert all(sequence.known - 1 == position for sequence, position in last.items())
         return [(previous.sampled[row], positions[row], guesses[row]) for row in rows], failed
 
     def settle(self):
@@ -142,28 +148,32 @@ class Toy:
         counts = step.counts.tolist()
         self.counts.append(counts)
         assert min(counts) >= 1
-        assert max(len(counts), len(step.sampled_rows)) <= self.limits.sequences
+        assert len(counts) <= self.limits.sequences
+        assert len(step.sampled_rows) <= self.limits.samples
         assert len(step.adjustments) <= self.limits.adjustments
         assert sum(counts) == len(step.tokens) <= self.limits.batch_tokens
         inputs = [t if t >= 0 else max(self._guesses[~t], 0) for t in step.tokens.tolist()]
+        self._filled = self.drafter(step, inputs) if self.drafter else []
         remaining = iter(inputs)
         rows = self.memory.compute(step, [list(islice(remaining, count)) for count in counts])
         sampled = zip(step.sampled_rows, step.sampling, strict=True)
-        guesses = [_select(step, settings, rows[r], inputs[r]) for r, settings in sampled]
+        guesses = [_select(step, settings, rows[r], inputs[: r + 1]) for r, settings in sampled]
         return guesses, [rows[r] for r in step.sampled_rows]
 
 
-def _select(step, settings, last_entry, own_input):
+def _select(step, settings, last_entry, inputs):
     if settings["forced"]:
         return NO_TOKEN if last_entry == NOT_FINITE else int(settings["forced"]) - 1
     records = step.adjustments[settings["adjustment_offset"] :][: settings["adjustment_count"]]
     by_token = {token: (bias, count, seen != 0) for token, bias, count, seen in records.tolist()}
     assert len(by_token) == settings["adjustment_count"]
     if settings["repetition_penalty"] or settings["frequency_penalty"]:
-        bias, count, _ = by_token.get(own_input, (0, 0, False))
+        uncounted = int(settings["input_in_reply"])
         # Only the repetition penalty looks at the prompt.
-        if settings["input_in_reply"] or settings["repetition_penalty"]:
-            by_token[own_input] = bias, count + int(settings["input_in_reply"]), True
+        if uncounted or settings["repetition_penalty"]:
+            for token in inputs[-max(uncounted, 1) :]:
+                bias, count, _ = by_token.get(token, (0, 0, False))
+                by_token[token] = bias, count + (uncounted > 0), True
     adjusted = frozenset((token, *rest) for token, rest in by_token.items())
     mask = step.masks[settings["mask"] - 1].tobytes() if settings["mask"] else b""
     return draw(last_entry, *settings[["key", "position"]].item(), adjusted, mask)

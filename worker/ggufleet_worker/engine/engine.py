@@ -20,6 +20,7 @@ from ggufleet.v1.worker_pb2 import (
     AttachRequest,
     AttachResponse,
     Failure,
+    GrammarDraft,
     Hello,
     Mask,
     Rewind,
@@ -32,8 +33,9 @@ from ggufleet_worker.engine import events
 from ggufleet_worker.engine.commands import check_rewind, read_mask, read_start
 from ggufleet_worker.engine.exclusive import LAPSE_SECONDS, ExclusiveRuns
 from ggufleet_worker.scheduler.batch import Batch
-from ggufleet_worker.scheduler.scheduler import Scheduler
+from ggufleet_worker.scheduler.scheduler import Outcome, Scheduler
 from ggufleet_worker.scheduler.sequence import Sequence
+from ggufleet_worker.speculation.speculator import Speculator
 from ggufleet_worker.telemetry.sensors import Sensors
 from ggufleet_worker.telemetry.step_meter import StepMeter
 
@@ -66,6 +68,7 @@ class Engine:
         meter: StepMeter,
         sensors: Sensors,
         load_seconds: dict[str, float],
+        speculator: Speculator | None = None,
     ) -> None:
         self.backend = backend
         self.scheduler = scheduler
@@ -73,6 +76,7 @@ class Engine:
         self.meter = meter
         self.sensors = sensors
         self.load_seconds = load_seconds
+        self.speculator = speculator
         self.on_gpu = backend.description.startswith("cuda")
         self.idle = True  # whether it waits for commands, with nothing to compute
         self.rounds = 0  # of its loop, which the watchdog counts
@@ -125,11 +129,13 @@ class Engine:
         self.idle = False
         while not self._stopped:
             self.rounds += 1
-            # The next step is on the device before the last is read, so the device never waits.
-            batch = self.scheduler.schedule(self.backend.submit if previous else self._submit_first)
-            if previous:
+            if previous and previous.awaited:
+                batch = self._follow_drafts(previous, waited)
+            elif previous:
+                # The next step is on the device before the last is read, so the device never waits.
+                batch = self.scheduler.schedule(self.backend.submit)
                 self._finish(previous, waited)
-            elif not batch:
+            elif not (batch := self.scheduler.schedule(self._submit_first)):
                 self._wait_for_work()
             previous, waited = batch, 0.0
 
@@ -142,20 +148,40 @@ class Engine:
                     self._finish(batch, 0)
                     previous = None
                 self._masks_due.clear()
-            for _ in range(self._inbox.qsize()):
-                self._inbox.get()()
+            self._apply_commands()
+
+    def _apply_commands(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _follow_drafts(self, batch: Batch, waited: float) -> Batch | None:
+        """Read a step and submit the next. The device idles meanwhile, so the events come last."""
+        records = self._collect(batch, waited)
+        self._apply_commands()  # Commits make room for the next drafts.
+        outcome = self._absorb(batch, records)
+        following = self.scheduler.schedule(self._submit_first)
+        self._deliver(batch, records, outcome)
+        return following
 
     def _submit_first(self, step: Step) -> None:
         self.meter.restart()
         self.backend.submit(step)
 
     def _finish(self, batch: Batch, waited: float) -> None:
+        records = self._collect(batch, waited)
+        self._deliver(batch, records, self._absorb(batch, records))
+
+    def _collect(self, batch: Batch, waited: float) -> NDArray[np.void]:
         began = time.perf_counter()
         records = self.backend.collect()
         now = time.perf_counter()
         self._slack.append(waited + now - began)
         self.meter.count(batch.step, now)
-        self._deliver(batch, records)
+        return records
+
+    def _absorb(self, batch: Batch, records: NDArray[np.void]) -> Outcome:
+        filled = self.backend.drafts().tolist() if batch.drafts and batch.step.drafting else ()
+        return self.scheduler.absorb(batch, records["guess"].tolist(), filled)
 
     def _wait_for_work(self) -> None:
         if sequence := self._exclusive.begin_next():
@@ -215,6 +241,8 @@ class Engine:
         self._commit(stream, request.commit_ids[:], request.commit_lengths[:])
         for mask in request.masks:
             self._mask(stream, mask)
+        for draft in request.grammar_drafts:
+            self._grammar_draft(stream, draft)
         alone = self._exclusive.current
         if alone and alone.stream == number and alone.id in request.proceeds:
             self._exclusive.proceed()
@@ -287,6 +315,15 @@ class Engine:
         keep = mask.after == AFTER_MASK_RUN_MASKED
         self.scheduler.allow(sequence, words, run_ahead=bool(mask.after), keep=keep)
 
+    def _grammar_draft(self, stream: _Stream, draft: GrammarDraft) -> None:
+        source = self.speculator and self.speculator.grammar
+        if not (source and (sequence := stream.sequences.get(draft.id))):
+            return
+        if all(0 <= token < self._vocabulary_size for token in draft.tokens):
+            source.tell(sequence, draft.position, draft.tokens)
+        else:
+            self._refuse(stream, draft.id, "a grammar's draft holds an id past the vocabulary")
+
     def _free(self, stream: _Stream, id: int) -> None:
         if sequence := stream.sequences.get(id):
             self.scheduler.remove(sequence)
@@ -308,8 +345,8 @@ class Engine:
         self._free(stream, failure.id)
         stream.send(AttachResponse(failure=failure))
 
-    def _deliver(self, batch: Batch, records: NDArray[np.void]) -> None:
-        scorings, rows, failures = self.scheduler.absorb(batch, records["guess"].tolist())
+    def _deliver(self, batch: Batch, records: NDArray[np.void], outcome: Outcome) -> None:
+        scorings, rows, failures = outcome
         for sequence, position, own in scorings:
             self._streams[sequence.stream].send(
                 events.prompt_logprobs(sequence, position, records[own])
@@ -336,14 +373,17 @@ class Engine:
 
     def _propose(self, batch: Batch, records: NDArray[np.void], rows: list[int]) -> AttachResponse:
         sequences = [batch.sampled[row] for row in rows]
-        response = events.proposals(sequences, records, rows)
-        for sequence in sequences:
+        positions = [batch.positions[row] for row in rows]
+        response = events.proposals(sequences, positions, records, rows)
+        for sequence, position in zip(sequences, positions, strict=True):
             if sequence.masked:
                 self._masks_due.add(sequence)
-            if sequence.known - 1 == sequence.prompt_length:
+            if position == sequence.prompt_length:
                 response.proposals.cached_tokens[sequence.id] = sequence.cached or 0
                 self.prompt_tokens += sequence.prompt_length
                 self.meter.observe_first_token(time.monotonic() - sequence.arrival)
+        if batch.drafts:
+            events.add_drafts(response, batch, rows)
         if self._masks_due:
             response.proposals.totals.extend(records["total"][rows].tolist())
         return response

@@ -5,26 +5,39 @@ from numpy.typing import NDArray
 
 from ggufleet.sampling import NO_TOKEN, NONE_LEFT, SHORTLIST
 from ggufleet.v1.worker_pb2 import AttachResponse, Failure, Scores
+from ggufleet_worker.scheduler.batch import Batch
 from ggufleet_worker.scheduler.sequence import Sequence
 
 _SHORTLIST_BYTES = np.dtype((np.void, SHORTLIST.itemsize))  # far quicker to copy than its fields
 
 
 def proposals(
-    sequences: list[Sequence], records: NDArray[np.void], rows: list[int]
+    sequences: list[Sequence], positions: list[int], records: NDArray[np.void], rows: list[int]
 ) -> AttachResponse:
-    """Proposes each sequence's last known token. `rows` finds their PROPOSALs in `records`."""
+    """Proposes a token of each sequence. `rows` finds their PROPOSALs in `records`."""
     response = AttachResponse()
     message = response.proposals
     message.ids.extend([sequence.id for sequence in sequences])
     message.epochs.extend([sequence.epoch for sequence in sequences])
-    message.positions.extend([sequence.known - 1 for sequence in sequences])
+    message.positions.extend(positions)
     shortlists = np.ndarray(len(records), _SHORTLIST_BYTES, records, strides=records.strides)
     message.records = shortlists.take(rows).tobytes()
     for index, sequence in enumerate(sequences):
         if count := sequence.top_logprobs:
             message.alternatives[index] = _pack(records["alternatives"][rows[index], :count])
     return response
+
+
+def add_drafts(response: AttachResponse, batch: Batch, rows: list[int]) -> None:
+    """Says how the drafts fared whose proposals are among `rows`."""
+    for first in sorted(batch.drafts.keys() & rows):
+        draft = batch.drafts[first]
+        response.proposals.drafts.add(
+            id=draft.sequence.id,
+            position=batch.positions[first],
+            drafted=draft.length,
+            accepted=draft.accepted,
+        )
 
 
 def prompt_logprobs(sequence: Sequence, position: int, records: NDArray[np.void]) -> AttachResponse:

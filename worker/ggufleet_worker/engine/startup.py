@@ -14,9 +14,11 @@ from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
 from ggufleet.modelfile import ModelFile, read_model
 from ggufleet.modelfile.vocabulary import read_vocabulary, sampling_mask
+from ggufleet.step import MAX_DRAFTS
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet.v1.worker_pb2 import (
     CAPABILITY_BRANCH_POINTS,
+    CAPABILITY_GRAMMAR_DRAFTS,
     CAPABILITY_GRAMMAR_RUN_AHEAD,
     Capability,
     Hello,
@@ -28,6 +30,7 @@ from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.model import Model, load_model
 from ggufleet_worker.scheduler.scheduler import Limits, Scheduler
 from ggufleet_worker.settings import WorkerSettings
+from ggufleet_worker.speculation.setup import load_drafter, make_speculator
 from ggufleet_worker.telemetry.sensors import Sensors
 from ggufleet_worker.telemetry.step_meter import StepMeter
 
@@ -50,6 +53,7 @@ def read_for_serving(settings: WorkerSettings) -> tuple[ModelFile, Vocabulary, M
         kv_type=settings.kv_type,
         least_kv_tokens=settings.context or 1,
         state_slots=settings.state_slots,
+        drafts=0 if settings.speculate == "off" else MAX_DRAFTS,
     )
     return file, vocabulary, model, capacity
 
@@ -63,17 +67,24 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
     seconds: dict[str, float] = {}
     with _timed(seconds, "read"):
         file, vocabulary, model, capacity = read_for_serving(settings)
+        drafter = load_drafter(settings, file, vocabulary, model)
         fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
-    limits = Limits(capacity.sequences, capacity.batch_tokens, settings.mixed_batch_tokens)
+    limits = Limits(
+        capacity.sequences,
+        capacity.batch_tokens,
+        settings.mixed_batch_tokens,
+        samples=capacity.samples,
+    )
 
     with closing(open_backend(settings.device, settings.threads)) as backend:
         with _timed(seconds, "compile"):
-            backend.compile(model.forward, capacity)
+            backend.compile(model.forward, capacity, drafter)
         with _timed(seconds, "upload"):
             backend.upload()
         with _timed(seconds, "warm_up"):
             layout = backend.warm_up()
         cache = KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache)
+        speculator = make_speculator(settings, model, drafter, limits, backend.description)
         hello = Hello(
             version=version("ggufleet"),
             device=backend.description,
@@ -96,10 +107,10 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             layout.tokens,
             ", ".join(f"{stage.replace('_', '-')} {took:.2f} s" for stage, took in seconds.items()),
         )
-        scheduler = Scheduler(cache, limits)
+        scheduler = Scheduler(cache, limits, speculator)
         meter = StepMeter(hello.model, model.forward, settings.kv_type)
         with closing(Sensors(backend)) as sensors:
-            yield Engine(backend, scheduler, hello, meter, sensors, seconds)
+            yield Engine(backend, scheduler, hello, meter, sensors, seconds, speculator)
 
 
 def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
@@ -118,7 +129,8 @@ def _arithmetic(device: str, settings: WorkerSettings) -> str:
 
 def _capabilities(layout: CacheLayout, settings: WorkerSettings) -> list[Capability.ValueType]:
     snapshots = [CAPABILITY_BRANCH_POINTS] if layout.state_slots and settings.prefix_cache else []
-    return [*snapshots, CAPABILITY_GRAMMAR_RUN_AHEAD]
+    drafts = [CAPABILITY_GRAMMAR_DRAFTS] if settings.speculate in ("auto", "grammar") else []
+    return [*snapshots, CAPABILITY_GRAMMAR_RUN_AHEAD, *drafts]
 
 
 def fit_context(context: int, layout: CacheLayout, settings: WorkerSettings) -> int:

@@ -70,8 +70,8 @@ class CacheGroup(Protocol):
     def admit(self, sequence: CachedSequence, hit: int, shared: int) -> None:
         """Share the blocks of the hit. An earlier sequence had the same first `shared` tokens."""
 
-    def extend(self, sequence: CachedSequence) -> int | None:
-        """Make room for its next tokens. Returns the length covered, or None if blocks ran out."""
+    def extend(self, sequence: CachedSequence, length: int) -> int | None:
+        """Make room towards `length`. Returns the length covered, or None if blocks ran out."""
 
     def publish(self, sequence: CachedSequence) -> None:
         """Offer the prefix cache what has become final."""

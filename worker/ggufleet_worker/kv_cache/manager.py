@@ -70,11 +70,12 @@ class KvCacheManager:
         sequence.computed = hit
         return self.extend(sequence)  # which takes no more than was counted
 
-    def extend(self, sequence: CachedSequence) -> bool:
+    def extend(self, sequence: CachedSequence, drafts: int = 0) -> bool:
         """Move `covered` on as far as it can go for now. False if another must give up memory."""
         if self._windowed or self.recurrent:
             self.publish(sequence)  # before a window lets go of its pages, and to free snapshots
-        lengths = [group.extend(sequence) for group in self._groups]
+        wanted = len(sequence.tokens) + drafts
+        lengths = [group.extend(sequence, wanted) for group in self._groups]
         if None in lengths:
             return False
         sequence.covered = min(filter(None, lengths))

@@ -44,8 +44,8 @@ class FullPages:
         for key in self._hit_keys(sequence, hit):
             self._append(table, self.pool.share(key))
 
-    def extend(self, sequence: CachedSequence) -> int | None:
-        return self._cover(self.tables[sequence], len(sequence.tokens))
+    def extend(self, sequence: CachedSequence, length: int) -> int | None:
+        return self._cover(self.tables[sequence], length)
 
     def publish(self, sequence: CachedSequence) -> None:
         table, pages = self.tables[sequence], self.shape.pages
@@ -103,13 +103,13 @@ class WindowedPages(FullPages):
                 end = index
         return end * self._size
 
-    def extend(self, sequence: CachedSequence) -> int | None:
+    def extend(self, sequence: CachedSequence, length: int) -> int | None:
         table, final = self.tables[sequence], sequence.final
         unseen = self._first_block(final) * self.shape.pages - table.first
         self._release(table.pages[:unseen])
         del table.pages[:unseen]
         table.first += unseen
-        return self._cover(table, min(len(sequence.tokens), final + self._lookahead))
+        return self._cover(table, min(length, final + self._lookahead))
 
     def _first_block(self, position: int) -> int:
         assert self.shape.window

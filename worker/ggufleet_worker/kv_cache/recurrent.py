@@ -49,7 +49,7 @@ class RecurrentState:
         branches = _branches(sequence, hit, shared) if self._prefix_cache else []
         self._states[sequence] = _State(self.pool.take(), source, hit, branches, borrowed=source)
 
-    def extend(self, sequence: CachedSequence) -> int:
+    def extend(self, sequence: CachedSequence, length: int) -> int:
         return sequence.stable + _RUN_AHEAD
 
     def plan_run(self, sequence: CachedSequence) -> list[int]:

@@ -1,6 +1,7 @@
 """Lays out the runs that the scheduler chose as one step."""
 
 from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.sampling import ADJUSTMENT, NO_ADJUSTMENTS, NO_MASKS, SAMPLING, make_sampling
-from ggufleet.step import Step
+from ggufleet.step import Drafting, Step
 from ggufleet_worker.kv_cache.manager import KvCacheManager
+from ggufleet_worker.scheduler.drafts import Draft
 from ggufleet_worker.scheduler.sequence import Sequence
 
 
@@ -21,22 +23,31 @@ class Scoring(NamedTuple):
     proposals: slice
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     """A step, and what it takes to read its result."""
 
     number: int
     step: Step
     sampled: list[Sequence]  # whose next tokens the first proposals are
+    positions: list[int]  # of each proposal's token
     scorings: list[Scoring]  # what the other proposals are
+    drafts: dict[int, Draft]  # by the first of their runs' proposals, which end `sampled`
+    awaited: bool = False  # whether it should be read before the next is scheduled
 
 
 def lay_out(
-    number: int, decoding: list[Sequence], chunks: dict[Sequence, int], cache: KvCacheManager
+    number: int,
+    decoding: list[Sequence],
+    chunks: dict[Sequence, int],
+    drafts: list[Draft],
+    drafting: Drafting | None,
+    cache: KvCacheManager,
 ) -> Batch:
-    """The last token of each of `decoding`, then so many uncomputed tokens of each of `chunks`.
+    """The last token of each of `decoding`, so many uncomputed tokens of each of `chunks`, and
+    then each draft after its sequence's last token.
 
-    They all count as computed afterwards.
+    All but the drafts count as computed afterwards.
     """
     tokens = array("i", [sequence.tokens[-1] for sequence in decoding])
     starts = [sequence.computed for sequence in decoding]
@@ -61,6 +72,25 @@ def lay_out(
         if not sequence.plain:
             special.append(index)
 
+    runs, counts = [*decoding, *chunks], [1] * len(decoding) + [*chunks.values()]
+    drafted = {}
+    for draft in drafts:
+        sequence, first, count = draft.sequence, len(sampled), 1 + draft.length
+        drafted[first] = draft
+        runs.append(sequence)
+        counts.append(count)
+        starts.append(sequence.computed)
+        sampled += [sequence] * count
+        sampled_rows.extend(range(len(tokens), len(tokens) + count))
+        tokens.append(sequence.tokens[-1])
+        tokens.extend(draft.tokens[: draft.length] or [0] * draft.length)
+        sequence.computed = position = len(sequence.tokens)
+        positions.extend(range(position, position + count))
+        sequence.tokens.append(~first)
+        sequence.verifying = True
+        if not sequence.plain:
+            special.append(first)
+
     records, scorings = [each.sampling for each in sampled], []
     for sequence, span, row in scored:
         proposals = slice(len(positions), len(positions) + len(span))
@@ -75,10 +105,11 @@ def lay_out(
     if special:
         adjustments = _join_adjustments(sampled, special, sampling)
         masks = _join_masks(sampled, special, sampling)
-    memory = cache.place([*decoding, *chunks])
+        _adjust_drafts(drafted.items(), sampling)
+    memory = cache.place(runs)
     step = Step(
         tokens=np.frombuffer(tokens, np.int32),
-        counts=np.array([1] * len(decoding) + [*chunks.values()], np.int32),
+        counts=np.array(counts, np.int32),
         starts=np.array(starts, np.int32),
         pages=memory.pages,
         page_offsets=memory.page_offsets,
@@ -88,8 +119,9 @@ def lay_out(
         sampling=sampling,
         adjustments=adjustments,
         masks=masks,
+        drafting=drafting,
     )
-    return Batch(number, step, sampled, scorings)
+    return Batch(number, step, sampled, positions, scorings, drafted)
 
 
 def _forcing(sequence: Sequence, span: range) -> bytes:
@@ -112,6 +144,18 @@ def _join_adjustments(
     return np.frombuffer(b"".join([each.words for each in own.values()]), ADJUSTMENT)
 
 
+def _adjust_drafts(drafts: Iterable[tuple[int, Draft]], sampling: NDArray[np.void]) -> None:
+    """A draft's rows share the records of their run's first row, and any mask that it keeps."""
+    for first, draft in drafts:
+        own, later = sampling[first], sampling[first + 1 : first + 1 + draft.length]
+        if draft.sequence.adjustments:
+            later["adjustment_offset"] = own["adjustment_offset"]
+            later["adjustment_count"] = own["adjustment_count"]
+            later["input_in_reply"] = own["input_in_reply"] + np.arange(1, 1 + draft.length)
+        if draft.sequence.keeps_mask:
+            later["mask"] = own["mask"]
+
+
 def _join_masks(
     sampled: list[Sequence], special: list[int], sampling: NDArray[np.void]
 ) -> NDArray[np.uint32]:
@@ -122,6 +166,6 @@ def _join_masks(
     sampling["mask"][rows] = range(1, len(rows) + 1)
     words = b"".join([sampled[index].mask for index in rows])
     for index in rows:
-        if not sampled[index].keeps_mask:
-            sampled[index].set_mask(b"")
+        if not sampled[index].verifying:  # Such a run may have to be computed again.
+            sampled[index].use_up_mask()
     return np.frombuffer(words, np.uint32).reshape(len(rows), -1)

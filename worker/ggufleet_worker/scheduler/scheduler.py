@@ -4,15 +4,18 @@ There are no prefill and decode phases. A sequence's computed count catches up w
 under one budget of rows a step, and the run that gets there proposes the next token.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from ggufleet.sampling import NO_TOKEN
 from ggufleet.step import MAX_ADJUSTMENTS, PAGE_TOKENS, Step
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.batch import Batch, Scoring, lay_out
+from ggufleet_worker.scheduler.drafts import NO_OFFER, Draft, Speculation
 from ggufleet_worker.scheduler.sequence import Sequence
 
 _MOST_PASSED_OVER = 8
@@ -23,17 +26,18 @@ _MOST_PASSED_OVER = 8
 class Limits:
     """How much runs at once. `sequences` is at most `batch_tokens`, so that each can have a row."""
 
-    sequences: int  # running at once, and sampled rows in a step
+    sequences: int  # running at once, and sampled rows in a step that has no drafts
     batch_tokens: int  # rows in a step
     mixed_batch_tokens: int  # rows in a step while any sequence is decoding
     adjustments: int = MAX_ADJUSTMENTS  # records in a step; enough for any one sequence
+    samples: int = 0  # sampled rows in a step with drafts, if that is more than `sequences`
 
 
 class Outcome(NamedTuple):
     """What coordinators should hear of a step, in this order."""
 
     scorings: list[Scoring]
-    proposals: list[int]  # each is for its sequence's last known token
+    proposals: list[int]  # of the tokens that have become known, each sequence's in order
     failures: list[tuple[Sequence, int, int]]  # removed, at this position, for this negative guess
 
 
@@ -44,7 +48,9 @@ class Scheduler:
     sequence at its `max_length`. So that sequence always advances, and none fails for lack of room.
     """
 
-    def __init__(self, cache: KvCacheManager, limits: Limits) -> None:
+    def __init__(
+        self, cache: KvCacheManager, limits: Limits, speculation: Speculation | None = None
+    ) -> None:
         self.cache = cache
         self.running: list[Sequence] = []  # in order of admission
         self.waiting: deque[Sequence] = deque()
@@ -53,6 +59,7 @@ class Scheduler:
         self.queried_tokens = 0
         self.cached_tokens = 0
         self._limits = limits
+        self._speculation = speculation
         # Any lower, and a crowd of decoding sequences would keep prompts out altogether.
         self._mixed_budget = min(
             max(limits.mixed_batch_tokens, limits.sequences), limits.batch_tokens
@@ -74,7 +81,7 @@ class Scheduler:
         if not self._holding:
             self._holding = True
             for sequence in reversed(self.running):
-                self.cache.release(sequence)
+                self._release(sequence)
             self.held.extend([*self.running, *self.waiting])
             self.running.clear()
             self.waiting.clear()
@@ -136,6 +143,8 @@ class Scheduler:
             self.cache.release(sequence)
         else:
             (self.held if sequence in self.held else self.waiting).remove(sequence)
+        if self._speculation:
+            self._speculation.forget(sequence, 0)
 
     def schedule(self, submit: Callable[[Step], object] = lambda _: None) -> Batch | None:
         """The next step, or None if nothing can run until a command or a result arrives.
@@ -167,14 +176,17 @@ class Scheduler:
             return None
 
         self._steps += 1
-        batch = lay_out(self._steps, decoding, chunks, self.cache)
+        batch = self._lay_out(decoding, chunks, budget, samples)
         submit(batch.step)
         for sequence in chunks:  # only now, lest a page be shared within the step that fills it
             self.cache.publish(sequence)
         return batch
 
-    def absorb(self, batch: Batch, guesses: list[int]) -> Outcome:
-        """Apply a step's guesses to its sequences, but for those rewound or removed since."""
+    def absorb(self, batch: Batch, guesses: list[int], filled: Iterable[int] = ()) -> Outcome:
+        """Apply a step's guesses to its sequences, but for those rewound or removed since.
+
+        `filled` has the drafts that the back end filled in.
+        """
         scorings, proposals, failures = [], [], []
         for scoring in batch.scorings:
             if batch.number <= scoring.sequence.void_through:
@@ -186,8 +198,8 @@ class Scheduler:
             else:
                 scorings.append(scoring)
 
-        number = batch.number
-        for index, sequence in enumerate(batch.sampled):
+        number, plain = batch.number, next(iter(batch.drafts), None)
+        for index, sequence in enumerate(batch.sampled[:plain]):
             if number <= sequence.void_through:
                 continue
             position, guess = sequence.known, guesses[index]
@@ -204,7 +216,71 @@ class Scheduler:
             else:
                 self._fail(sequence, guess)
                 failures.append((sequence, position, guess))
+
+        filled = iter(filled)
+        for first, draft in batch.drafts.items():
+            draft.tokens = draft.tokens or [*islice(filled, draft.length)]
+            if number > draft.sequence.void_through:
+                count = self._verify(draft, guesses[first : first + 1 + draft.length])
+                proposals.extend(range(first, first + count))
         return Outcome(scorings, proposals, failures)
+
+    def _lay_out(
+        self, decoding: list[Sequence], chunks: dict[Sequence, int], rows: int, samples: int
+    ) -> Batch:
+        """Drafts get the `rows` and `samples` that are left, and never cause a preemption."""
+        if not (speculation := self._speculation):
+            return lay_out(self._steps, decoding, chunks, [], None, self.cache)
+        room = min(rows, samples + max(self._limits.samples - self._limits.sequences, 0))
+        offer = speculation.offer(decoding) if decoding and room else NO_OFFER
+        drafts = {}
+        for draft in offer.drafts:
+            sequence, wanted = draft.sequence, min(draft.length, room)
+            if len(sequence.tokens) + wanted > sequence.covered:
+                self.cache.extend(sequence, wanted)
+            draft.length = min(wanted, sequence.covered - len(sequence.tokens))
+            if draft.length:
+                drafts[sequence] = draft
+                room -= draft.length
+        if drafts:
+            decoding = [sequence for sequence in decoding if sequence not in drafts]
+        drafting = speculation.drafting([*decoding, *chunks, *drafts], offer.drafts)
+        batch = lay_out(self._steps, decoding, chunks, [*drafts.values()], drafting, self.cache)
+        batch.awaited = offer.awaited and bool(drafts)
+        return batch
+
+    def _verify(self, draft: Draft, guesses: list[int]) -> int:
+        """Keep the guesses up to the first that differs from its draft. Returns how many."""
+        assert self._speculation
+        sequence, accepted = draft.sequence, 0
+        while accepted < draft.length and guesses[accepted] == draft.tokens[accepted]:
+            if guesses[accepted] in sequence.stop_ids:
+                break
+            accepted += 1
+        sequence.verifying = False
+        if guesses[accepted] < 0:
+            # A draft that is not finite can spoil the rows before it, so start again with none.
+            self._truncate(sequence, sequence.known)
+            sequence.most_drafts = 0
+            self.cache.forget(sequence)
+            if sequence.covered:
+                self.running.remove(sequence)
+                self._release(sequence)
+                self.waiting.appendleft(sequence)
+            return 0
+        sequence.tokens[-1:] = array("i", guesses[: accepted + 1])
+        sequence.known = len(sequence.tokens)
+        sequence.use_up_mask()
+        if sequence.covered:
+            sequence.computed += accepted
+        draft.accepted = accepted
+        self._speculation.review(draft, accepted)
+        return accepted + 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.cache.release(sequence)
+        if self._speculation:
+            self._speculation.forget(sequence, 0)
 
     def _fail(self, sequence: Sequence, guess: int) -> None:
         self.remove(sequence)
@@ -259,7 +335,7 @@ class Scheduler:
         """Make room for its next tokens, preempting the newest sequences. False if it is one."""
         while not self.cache.extend(sequence):
             newest = self.running.pop()
-            self.cache.release(newest)
+            self._release(newest)
             self.waiting.appendleft(newest)
             self.preemptions += 1
             if newest is sequence:
@@ -294,3 +370,6 @@ class Scheduler:
         sequence.known = length
         sequence.computed = min(sequence.computed, length - 1)
         sequence.void_through = self._steps
+        sequence.verifying = False
+        if self._speculation:
+            self._speculation.forget(sequence, length)

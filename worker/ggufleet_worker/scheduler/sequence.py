@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ggufleet.step import MAX_DRAFTS
 from ggufleet_worker.kv_cache.group import CachedSequence
 from ggufleet_worker.scheduler.adjustments import Adjustments
 
@@ -11,7 +12,8 @@ class Sequence(CachedSequence):
     """`committed <= known <= len(tokens)` and `computed < len(tokens)` always hold.
 
     `tokens` holds the committed tokens, then the worker's own guesses up to `known`, then a `~i`
-    for each guess that is still on the device. It grows as soon as a guess is asked for.
+    for each guess that is still on the device. It grows as soon as a guess is asked for. Drafts
+    are not in it until they are accepted.
     """
 
     stream: int
@@ -38,6 +40,8 @@ class Sequence(CachedSequence):
     epoch: int = 0
     void_through: int = 0  # its rows in steps up to this number count for nothing
     cached: int | None = None  # tokens that the prefix cache held when it was first admitted
+    most_drafts: int = MAX_DRAFTS
+    verifying: bool = False  # whether a step in flight checks drafts for it
 
     def __post_init__(self) -> None:
         self.prompt_length = self.committed = self.known = len(self.tokens)
@@ -47,13 +51,23 @@ class Sequence(CachedSequence):
     def set_mask(self, mask: bytes) -> None:
         self.mask, self.plain = mask, not (mask or self.adjustments)
 
+    def use_up_mask(self) -> None:
+        if not self.keeps_mask:
+            self.set_mask(b"")
+
     def is_ready(self) -> bool:
         """Whether the next token may be proposed without a command from the coordinator."""
         length = len(self.tokens)
-        return length < self.open_length and (
-            length == self.committed
-            or (length - self.committed <= self.run_ahead and self.tokens[-1] not in self.stop_ids)
+        if self.verifying or length >= self.open_length:
+            return False
+        return length == self.committed or (
+            length - self.committed <= self.run_ahead and self.tokens[-1] not in self.stop_ids
         )
+
+    def draft_room(self) -> int:
+        """How many drafts may follow the last token of a sequence that is ready."""
+        reach = min(self.open_length - 1, self.committed + self.run_ahead)
+        return min(reach - len(self.tokens), self.most_drafts)
 
     def reach(self) -> int:
         """How many tokens are worth computing now. A prompt is read even if it cannot go on yet."""

@@ -6,6 +6,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.speculation.setup import DRAFTERS
 
 
 class EngineMetrics(Collector):
@@ -27,6 +28,20 @@ class EngineMetrics(Collector):
         ):
             counter = CounterMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
             counter.add_metric([model], value)
+            yield counter
+
+        for name, meaning in (
+            ("drafts", "Drafts that a step checked."),
+            ("draft_tokens", "Tokens in those drafts."),
+            ("accepted_tokens", "Draft tokens that the model drew too."),
+        ):
+            labels = ["model_name", "drafter"]
+            counter = CounterMetricFamily(
+                f"ggufleet_spec_decode_num_{name}", meaning, labels=labels
+            )
+            for drafter in DRAFTERS:
+                counts = engine.speculator and engine.speculator.counts.get(drafter)
+                counter.add_metric([model, drafter], getattr(counts, name, 0))
             yield counter
 
         status, gpu = engine.status(), engine.sensors.gpu
@@ -63,7 +78,7 @@ class EngineMetrics(Collector):
                 gauge.add_metric([model, key], level)
             yield gauge
 
-        labels = "model_name", "device", "version"
+        labels = ["model_name", "device", "version"]
         info = GaugeMetricFamily("ggufleet_worker_info", "Always 1.", labels=labels)
         info.add_metric([model, engine.hello.device, engine.hello.version], 1)
         yield info

@@ -10,26 +10,19 @@ from ggufleet.step import Step
 from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
+from ggufleet_worker.model.weight_reads import WeightReads
 
 _KV_BITS = {"f16": 16, "q8_0": 8.5}
 _ROW_BUCKETS = tuple(2**power for power in range(14))
 
 
 class StepMeter:
-    """Bytes are the least that a step must read: each matrix, and each sequence's KV and state.
-
-    Only the device knows which experts a step read, so rows are taken to choose them evenly.
-    """
+    """Bytes are the least that a step must read: each matrix, and each sequence's KV and state."""
 
     def __init__(self, model: str, forward: Forward, kv_type: KvType) -> None:
         inventory = Inventory()
         forward(inventory)
-        self._expert_bytes = Counter[float]()  # by the share of its experts that a row takes
-        for mixture in inventory.mixtures:
-            self._expert_bytes[mixture.used / mixture.count] += sum(
-                m.nbytes for m in mixture.routed
-            )
-        self._weight_bytes = sum(m.nbytes for m in inventory.matrices) - self._expert_bytes.total()
+        self._weights = WeightReads(inventory)
         self._state_bytes = sum(4 * d.heads * d.head_size**2 for d in inventory.delta_nets)
         self._position_bytes = Counter[int | None]()  # of all the layers that have one window
         for layer in inventory.attentions:
@@ -64,9 +57,7 @@ class StepMeter:
         self._observe_rows(rows)
         self._observe_seconds(now - self.mark)
         self.mark = now
-        read = self._weight_bytes + len(starts) * self._state_bytes
-        for share, size in self._expert_bytes.items():
-            read += round(size * (1 - (1 - share) ** rows))
+        read = self._weights.nbytes(rows) + len(starts) * self._state_bytes
         for window, size in self._position_bytes.items():
             earlier = [min(start, window - 1) for start in starts] if window else starts
             read += (sum(earlier) + rows) * size

@@ -1,0 +1,80 @@
+"""Estimates what drafts cost, in the tokens that plain decoding would yield in the same time.
+
+Only ratios matter, so one GPU and one CPU stand for all. Their figures are fitted to those of
+docs/performance.md. An estimate that is off changes speed, and never a token.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_worker.model.weight_reads import WeightReads
+
+
+class Device(NamedTuple):
+    """Seconds for each of these."""
+
+    byte: float  # of weights that a step reads
+    layer: float
+    product: float  # of one weight and one row
+    sample: float  # a sampled row, whatever the model
+    run: float  # a sequence with drafts, on the host
+    switch: float  # a step with any drafts
+    wait: float  # the device's idle time, if a step is read before the next is scheduled
+
+
+GPU = Device(3.3e-13, 15e-6, 4e-15, sample=6e-6, run=15e-6, switch=1e-4, wait=3e-4)
+# A CPU computes only while it is waited for, so waiting costs it nothing.
+CPU = Device(6e-11, 20e-6, 4e-12, sample=2e-4, run=15e-6, switch=1e-4, wait=0)
+
+
+class StepCost:
+    """The time that a model's step takes."""
+
+    def __init__(self, inventory: Inventory, device: Device) -> None:
+        self.device = device
+        self._reads = WeightReads(inventory)
+        self._fixed = (len(inventory.attentions) + len(inventory.delta_nets)) * device.layer
+        weights = sum(matrix.rows * matrix.columns for matrix in inventory.matrices)
+        in_a_row = self._reads.nbytes(1) / sum(matrix.nbytes for matrix in inventory.matrices)
+        self.row_seconds = weights * in_a_row * device.product
+        """For a row that is not sampled, and reads no more weights."""
+
+    def seconds(self, rows: int) -> float:
+        """With every row sampled."""
+        each = self.row_seconds + self.device.sample
+        return self._fixed + self._reads.nbytes(rows) * self.device.byte + rows * each
+
+
+@dataclass(frozen=True, slots=True)
+class Prices:
+    """In tokens. The fields are those of Device, and all are 0 where drafts are to be free."""
+
+    second: float = 0
+    row: float = 0
+    run: float = 0
+    switch: float = 0
+    wait: float = 0
+
+    @classmethod
+    def under_load(cls, cost: StepCost, sequences: int) -> "Prices":
+        """The more sequences share a step, the more tokens its time is worth."""
+        device, step = cost.device, cost.seconds(sequences)
+        second, row = sequences / step, cost.seconds(sequences + 1) - step
+        return cls(second, *(second * s for s in (row, device.run, device.switch, device.wait)))
+
+    def trim(
+        self, most: int, acceptance: float, *, behind: int = 0, surcharge: float = 0
+    ) -> tuple[int, float]:
+        """The best length for a draft, and its gain.
+
+        Each token is accepted with that probability if all before it are. `behind` more must be
+        right before the first. `surcharge` is what it costs to draft a token.
+        """
+        length, gain, chance = 0, -self.run, acceptance ** (behind + 1)
+        while length < most and chance > (price := self.row + surcharge):
+            length, gain, chance = length + 1, gain + chance - price, chance * acceptance
+        return length, gain
+
+
+FREE = Prices()

@@ -1,0 +1,86 @@
+"""Turns a worker's settings into its drafters."""
+
+import logging
+from itertools import zip_longest
+
+from gguf import TokenType
+
+from ggufleet.errors import ModelError
+from ggufleet.modelfile import ModelFile, read_model
+from ggufleet.modelfile.vocabulary import read_vocabulary
+from ggufleet.v1.vocabulary_pb2 import Vocabulary
+from ggufleet_kernels.drafter import Drafter, DraftInventory
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_worker.model import Model, load_draft_model, load_mtp
+from ggufleet_worker.scheduler.scheduler import Limits
+from ggufleet_worker.settings import WorkerSettings
+from ggufleet_worker.speculation.costs import CPU, GPU, StepCost
+from ggufleet_worker.speculation.drafter import DraftSource
+from ggufleet_worker.speculation.grammar import GrammarDrafts
+from ggufleet_worker.speculation.lookup import Lookup
+from ggufleet_worker.speculation.models import DraftModelDrafts, MtpDrafts
+from ggufleet_worker.speculation.speculator import Speculator
+
+log = logging.getLogger(__name__)
+
+DRAFTERS = GrammarDrafts.name, Lookup.name, MtpDrafts.name, DraftModelDrafts.name
+
+
+def load_drafter(
+    settings: WorkerSettings, file: ModelFile, vocabulary: Vocabulary, model: Model
+) -> Drafter | None:
+    """Returns what the back end is to draft with, if anything, or raises a ModelError."""
+    mode = settings.speculate
+    if settings.draft_model and mode in ("auto", "draft"):
+        draft = read_model(settings.draft_model)
+        if difference := _difference(vocabulary, read_vocabulary(draft)):
+            raise ModelError(
+                f"the draft model {draft.name} has another vocabulary than {file.name}: "
+                f"{difference}; give --draft-model a smaller model of the same series"
+            )
+        return load_draft_model(draft, model)
+    if settings.draft_model:
+        log.warning("--speculate %s leaves --draft-model unused", mode)
+    if mode == "mtp":
+        if drafter := load_mtp(file, model):
+            return drafter
+        raise ModelError(f"{file.name} has no MTP block that can draft; leave out --speculate mtp")
+    try:
+        return load_mtp(file, model) if mode == "auto" else None
+    except ModelError as error:  # The model itself runs without its block.
+        log.warning("the MTP block is left out: %s", error)
+        return None
+
+
+def make_speculator(
+    settings: WorkerSettings, model: Model, drafter: Drafter | None, limits: Limits, device: str
+) -> Speculator | None:
+    """`device` is a back end's description."""
+    if settings.speculate == "off":
+        return None
+    figures = GPU if device.startswith("cuda") else CPU
+    sources: list[DraftSource] = [GrammarDrafts(), Lookup()]
+    if drafter:
+        cost = StepCost(DraftInventory(drafter), figures)
+        if drafter.follows:
+            sources.append(MtpDrafts(cost, limits.sequences))
+        else:
+            sources.append(DraftModelDrafts(cost, limits.batch_tokens))
+    if settings.speculate != "auto":
+        return Speculator([source for source in sources if source.name == settings.speculate])
+    inventory = Inventory()
+    model.forward(inventory)
+    return Speculator(sources, StepCost(inventory, figures))
+
+
+def _difference(own: Vocabulary, draft: Vocabulary) -> str:
+    """Says where two vocabularies first differ. Sizes of one series differ in their padding."""
+    pairs = zip_longest(*(zip(each.tokens, each.token_types, strict=True) for each in (own, draft)))
+    for id, pair in enumerate(pairs):
+        if pair[0] == pair[1] or any(each and each[1] == TokenType.UNUSED for each in pair):
+            continue
+        if None in pair:
+            return f"it has {len(draft.tokens):,} tokens, not {len(own.tokens):,}"
+        if pair[0][0] != pair[1][0]:
+            return f"its token {id} is {pair[1][0]!r:.40}, not {pair[0][0]!r:.40}"
+    return ""
