@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     began = time.perf_counter()
-    with open_engine(WorkerSettings(args.model, args.device)) as engine:
+    with open_engine(WorkerSettings(args.model, args.device, speculate="off")) as engine:
         gc.freeze()  # as a worker does
         seconds = time.perf_counter() - began
         print(f"{args.model.name} on {engine.hello.device}, ready in {seconds:.2f} s", flush=True)

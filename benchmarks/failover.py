@@ -69,7 +69,13 @@ def run(model: Path, args: argparse.Namespace) -> bool:
             return child
 
         shared = WorkerSettings(
-            model, args.device, port=0, http_port=0, kv_tokens=args.kv_tokens, threads=1
+            model,
+            args.device,
+            port=0,
+            speculate="off",
+            http_port=0,
+            kv_tokens=args.kv_tokens,
+            threads=1,
         )
         workers = [start(f"worker {index}", shared) for index in range(2)]
         addresses = tuple(ready(worker).grpc for worker in workers)

@@ -8,6 +8,8 @@ O is 1 it is prompt tokens a second. Decoding is greedy. A last letter changes t
 
     j    under a JSON schema
     s    sampled as Qwen recommends: temperature 0.7, top-k 20, top-p 0.8, presence penalty 1.5
+
+Start every server with speculation off: random weights fall into loops that a drafter predicts.
 """
 
 import argparse

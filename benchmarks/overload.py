@@ -139,7 +139,9 @@ def run(folder: Path, args: argparse.Namespace) -> Any:
         write_tiny_model(model, context=PROMPT_TOKENS + 2 * args.tokens)  # type: ignore[no-untyped-call]
     keys = folder / "keys"
     keys.write_text("flood flood\nmodest modest\n")
-    worker = WorkerSettings(model, args.device, port=0, max_sequences=args.max_sequences)
+    worker = WorkerSettings(
+        model, args.device, port=0, speculate="off", max_sequences=args.max_sequences
+    )
     settings = {"port": 0, "api_keys_file": keys, "max_waiting": 4 * args.max_sequences}
     with LocalFleet([worker], LogStyle(), **settings) as fleet:
         address = fleet.wait_ready().grpc

@@ -67,7 +67,12 @@ def main() -> None:
         tiny = Path(folder, "tiny.gguf")
         model = args.model or write_tiny_model(tiny, context=context)  # type: ignore[no-untyped-call]
         worker = WorkerSettings(
-            model, args.device, port=0, context=context, kv_tokens=context * args.conversations
+            model,
+            args.device,
+            port=0,
+            speculate="off",
+            context=context,
+            kv_tokens=context * args.conversations,
         )
         for routing in get_args(Routing):
             with LocalFleet([worker] * args.workers, LogStyle(), port=0, routing=routing) as fleet:

@@ -138,7 +138,7 @@ def run(args: argparse.Namespace, empty_folder: str) -> list[str]:
         command += ["--reply-tokens", str(args.reply_tokens)]
         cases = [f"tg{streams}" for streams in args.cost_streams.split(",")]
         bare = run_cases("bare engine", command, cases, args.device, args.timeout).rates
-    worker = WorkerSettings(model, args.device, port=0)
+    worker = WorkerSettings(model, args.device, port=0, speculate="off")
     with attempt("fleet"), LocalFleet([worker], LogStyle(), port=0, worker_wait_seconds=0) as fleet:
         address = fleet.wait_ready().grpc
         gc.freeze()  # or the client's own collections would show as gaps

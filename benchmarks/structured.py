@@ -247,7 +247,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="of each slowdown run")
     args = parser.parse_args()
     model = resolve_model(args.model)
-    worker = WorkerSettings(model, args.device, port=0, context=CONTEXT)
+    worker = WorkerSettings(model, args.device, port=0, speculate="off", context=CONTEXT)
     with LocalFleet([worker], LogStyle(), port=0) as fleet:
         figures = uvloop.run(measure(fleet.wait_ready().grpc, args))
     print(json.dumps(figures | {"scaling": scaling(model)}, indent=2))

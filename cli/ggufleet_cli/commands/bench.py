@@ -34,6 +34,7 @@ def bench(
     """Measure MODEL on one worker, at a gRPC client of its coordinator.
 
     Figures are tokens a second, the median of the repeats, at temperature 0.8 and top-p 0.95.
+    Speculation is off, since its gain depends on the text.
 
     \b
     ppN    a prompt of N tokens, from the send to the first token
@@ -42,7 +43,7 @@ def bench(
     """
     chosen = [parse_case(name.strip()) for name in cases.split(",")]
     coordinator_flags, worker_flags = settings.split(flags)
-    worker = WorkerSettings(find_model(model), port=0, **worker_flags)
+    worker = WorkerSettings(find_model(model), port=0, speculate="off", **worker_flags)
 
     began = time.perf_counter()
     with LocalFleet([worker], logs, port=0, worker_wait_seconds=0, **coordinator_flags) as fleet:
