@@ -32,13 +32,19 @@ class BatchResults:
 
 
 class BatchQueue:
-    """At most `max_waiting` requests are unanswered at once, within the stretch of a Bound."""
+    """At most `max_waiting` requests are unanswered at once, within the stretch of a Bound.
+
+    A caller's own requests go in the order in which each would end if it ran alone from its
+    arrival. So a query passes an indexing job, equal requests keep their order, and none starves.
+    """
 
     def __init__(self, pool: Pool, max_waiting: int) -> None:
         self._pool = pool
         self._places = Bound(max_waiting, f"too many requests are waiting for {pool.name}")
         self._fair = FairQueue(pool, self._placed)
         self._numbers = itertools.count()
+        self._clock = 0
+        """How many tokens have been handed to workers."""
         self._placed_at: dict[TokenSequence, float | None] = {}
         """By the first batch of each request."""
 
@@ -69,14 +75,15 @@ class BatchQueue:
 
         batches = [PooledBatch(each, on_end) for each in inputs]
         unfinished |= dict.fromkeys(batches)
-        self._placed_at[batches[0]], number = None, next(self._numbers)
+        self._placed_at[batches[0]] = None
+        end = self._clock + sum(each.length for each in batches)
         self._pool.on_replace[on_replace] = None
         try:
             if self._pool.replaced:  # It was replaced while the inputs were being tokenized.
                 on_replace()
             else:
-                for index, batch in enumerate(batches):
-                    self._fair.add(batch, caller, policy, (number, index))
+                for batch in batches:
+                    self._fair.add(batch, caller, policy, (end, next(self._numbers)))
                 self._fair.release()
             await outcome
             return BatchResults([each.values for each in batches], self._placed_at[batches[0]] or 0)
@@ -88,5 +95,6 @@ class BatchQueue:
                 batch.end()
 
     def _placed(self, batch: TokenSequence) -> None:
+        self._clock += batch.length
         if self._placed_at.get(batch, 0) is None:
             self._placed_at[batch] = time.monotonic()

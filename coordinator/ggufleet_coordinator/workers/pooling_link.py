@@ -5,12 +5,13 @@ lost worker by the code that does so for replies.
 """
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from ggufleet.errors import GgufleetError, RequestError
 from ggufleet.rpc.status import ServerError
-from ggufleet.step import PAGE_TOKENS
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1.pooling_pb2 import InputBatch
 from ggufleet_coordinator.metrics import ModelMetrics
@@ -20,7 +21,11 @@ from ggufleet_coordinator.workers.occupancy import Occupancy
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _STEPS_IN_FLIGHT = 4
-"""A worker holds this many steps' tokens, so that it never waits. The rest take turns here."""
+_SECONDS_IN_FLIGHT = 0.05
+"""A worker holds this many steps' tokens, or all that it lately computed in this time if that is
+more. So it does not wait for the network or for a busy coordinator. The rest take turns here."""
+
+_MAX_BATCHES = 4096
 
 _TOKENS_PER_MESSAGE = 2**20
 _FLOAT_BYTES = 4
@@ -65,8 +70,11 @@ class PoolingLink(Link):
         metrics: ModelMetrics,
     ) -> None:
         super().__init__(address, hello, status, run_ahead, metrics)
-        self._room = _STEPS_IN_FLIGHT * hello.pooling.batch_tokens
-        self.occupancy = Occupancy(self._room // PAGE_TOKENS + 1, wire.Status(kv_tokens=self._room))
+        self._least_room = _STEPS_IN_FLIGHT * hello.pooling.batch_tokens
+        self.occupancy = Occupancy(_MAX_BATCHES, wire.Status(kv_tokens=self._least_room))
+        self._answers = deque[tuple[float, int]]()
+        """When each recent batch was answered, and how many tokens had been before it."""
+        self._answered_tokens = 0
         self._width = hello.pooling.width
         self._tokens = 0
         self._last_id = 0
@@ -78,7 +86,7 @@ class PoolingLink(Link):
 
     @property
     def load(self) -> float:
-        return self._tokens / self._room
+        return self._tokens / self.occupancy.kv_tokens
 
     @property
     def shared_load(self) -> float:
@@ -117,6 +125,7 @@ class PoolingLink(Link):
             if len(values) != len(batch.inputs.lengths) * self._width * _FLOAT_BYTES:
                 raise ProtocolError("its results are malformed; is it of another release?")
             self._forget(event.pooled.id, answered=True)
+            self._fit_room(batch.length)
             batch.values = values
             batch.end()
         elif event.HasField("failure") and (batch := self._sent.get(event.failure.id)):
@@ -144,6 +153,14 @@ class PoolingLink(Link):
                 tokens += batch.length
             if commands.batches or commands.releases:
                 return commands
+
+    def _fit_room(self, answered_tokens: int) -> None:
+        self._answers.append((now := time.monotonic(), self._answered_tokens))
+        self._answered_tokens += answered_tokens
+        while self._answers[0][0] < now - _SECONDS_IN_FLIGHT:
+            self._answers.popleft()
+        recent = self._answered_tokens - self._answers[0][1] if self._tokens else 0
+        self.occupancy.kv_tokens = max(recent, self._least_room)
 
     def _forget(self, id: int, *, answered: bool = False) -> None:
         if id in self._sent and not answered:

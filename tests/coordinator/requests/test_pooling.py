@@ -243,6 +243,18 @@ def test_a_small_request_does_not_wait_for_another_callers_large_one(fleet, late
         assert_vectors(small.result().vectors + large.result().vectors, [MANY[28], *MANY])
 
 
+def test_nor_for_its_own_callers(fleet, later):
+    worker = fleet.embedder
+    worker.held, worker.batches = [], []
+    large = later(fleet.client.embed, MANY * 4, model="embedder", timeout=60)
+    eventually(lambda: worker.held)
+    small = later(fleet.client.embed, "a", model="embedder", request_id="small", timeout=60)
+    eventually(lambda: fleet.coordinator.in_flight() == 2)
+    worker.answer()
+    assert_vectors(small.result().vectors + large.result().vectors, ["a", *MANY * 4])
+    assert [batch.request_id for batch in worker.batches].index("small") < len(worker.batches) / 2
+
+
 def test_a_request_begins_again_when_its_file_is_replaced(fleet, later):
     serving = fleet.client.embed("a", model="rolling").fingerprint
     old, new = sorted((fleet.old, fleet.new), key=lambda each: each.hello.fingerprint != serving)
