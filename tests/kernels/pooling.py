@@ -6,7 +6,6 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ggufleet.modelfile import read_model
-from ggufleet.modelfile.pooling import pooling_type
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.pooling_backend import PackedStep
 from ggufleet_kernels.reference.pooling import ReferencePoolingOps
@@ -27,8 +26,7 @@ LENGTHS = [1, 2, 17, 63, 64, 65, 33, 129, 5, 31]
 
 
 def load(path, context=None):
-    file = read_model(path)
-    return load_encoder(file, pooling_type(file), 1, context)
+    return load_encoder(read_model(path), 1, context)
 
 
 def tiny(folder, name, type=Type.F16, **changes):

@@ -42,14 +42,15 @@ def mask_of(tokens):
 
 
 class Peer:
-    def __init__(self, address, token=None, credentials=None):
+    def __init__(self, address, token=None, credentials=None, metadata=()):
         if credentials:
             self.channel = grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
         else:
             self.channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
         self._commands = SimpleQueue()
         stub = WorkerServiceStub(self.channel)
-        self.call = stub.Attach(iter(self._commands.get, None), timeout=280, metadata=bearer(token))
+        metadata = *bearer(token), *metadata
+        self.call = stub.Attach(iter(self._commands.get, None), timeout=280, metadata=metadata)
         try:
             self.hello = next(self.call).hello
         except grpc.RpcError:
@@ -59,6 +60,7 @@ class Peer:
         self.turns = []
         self.rows = deque()  # (id, epoch, position, record), heard but not yet taken
         self.failures = {}
+        self.pooled = {}
         self.cached = {}
         self.scores = defaultdict(list)  # of (position, logprob, alternatives), by id
         self._ids = itertools.count(1)
@@ -81,6 +83,8 @@ class Peer:
             self.turns.append(event.turn.id)
         if event.HasField("failure"):
             self.failures[event.failure.id] = event.failure
+        if event.HasField("pooled"):
+            self.pooled[event.pooled.id] = event.pooled.values
         scores, rows = event.scores, event.proposals
         scored = itertools.zip_longest(scores.logprobs, scores.alternatives, fillvalue=b"")
         for position, score in enumerate(scored, scores.position):

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -13,9 +13,13 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import CollectorRegistry
 
 from ggufleet.errors import GgufleetError
+from ggufleet.modelfile import read_model
+from ggufleet.modelfile.pooling import pooling_type
 from ggufleet.rpc.credentials import check_exposure, read_token, server_credentials
 from ggufleet.rpc.server import SERVER_OPTIONS, Addresses, bind, start_metrics
 from ggufleet.v1 import worker_pb2_grpc
+from ggufleet_worker.engine.base import BaseEngine
+from ggufleet_worker.engine.pooling_startup import open_pooling_engine
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.service.attach import WorkerService
 from ggufleet_worker.service.health import SERVICE_NAME, Health
@@ -80,7 +84,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
         ports.callback(stop_grpc)
         ports.callback(probes.end)
 
-        engine = device.enter_context(open_engine(settings))
+        engine = device.enter_context(_open_engine(settings))
         gc.freeze()  # or a full collection would walk every module and table between two steps
         sys.setswitchinterval(_SWITCH_SECONDS)
         registry.register(EngineMetrics(engine))
@@ -95,6 +99,11 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
         except Exception as error:
             log.exception("the engine failed")
             raise GgufleetError(f"the engine failed with {error!r}; restart the worker") from error
+
+
+def _open_engine(settings: WorkerSettings) -> AbstractContextManager[BaseEngine]:
+    file = read_model(settings.model)
+    return (open_pooling_engine if pooling_type(file) else open_engine)(settings, file)
 
 
 def _grpc_server(service: WorkerService, status: health.HealthServicer) -> grpc.Server:

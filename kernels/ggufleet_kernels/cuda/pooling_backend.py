@@ -30,8 +30,8 @@ class CudaPoolingBackend:
 
     def compile(self, forward: PoolingForward, capacity: Capacity) -> None:
         self.plan = PoolingPlan(forward, capacity, self.gpu.target)
-        planned = self.plan.memory(self._free_at_start)
-        self._memory = {purpose: planned[purpose] for purpose in ("weights", "workspace")}
+        self.plan.check_fit(self._free_at_start)
+        self._memory = {each: self.plan.memory[each] for each in ("weights", "workspace")}
         with device_errors("loading kernels"):
             self.gpu.load(compile_all(self.plan.kernels(), self.gpu.target.arch))
 

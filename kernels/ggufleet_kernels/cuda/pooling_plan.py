@@ -46,15 +46,16 @@ class PoolingPlan:
             graph = GraphBuilder(self.storage, target, rows, decoding=False)
             self.result_width: int = forward(PoolingRecorder(graph, self.results)).columns
             self.launches[rows] = graph.launches
+        self.memory = fixed_memory(self.storage, self.launches.values())  # bytes by purpose
 
     def kernels(self) -> set[Kernel]:
         sources = [buffer.source for buffer in self.storage.buffers("weights")]
         repacks = {repack_kernel(source) for source in sources if isinstance(source, Matrix)}
         return repacks | {launch.kernel for step in self.launches.values() for launch in step}
 
-    def memory(self, free: int) -> dict[str, int]:
-        """Bytes by purpose, or a DeviceError if they are more than may be used of `free`."""
-        memory = fixed_memory(self.storage, self.launches.values())
+    def check_fit(self, free: int) -> None:
+        """Raises a DeviceError if the model needs more than may be used of `free` bytes."""
+        memory = self.memory
         needed, allowed = sum(memory.values()), int(free * self.capacity.memory_fraction)
         if needed > allowed:
             raise DeviceError(
@@ -63,7 +64,6 @@ class PoolingPlan:
                 "that may be used; lower --context and --max-batch-tokens, raise "
                 "--memory-fraction or choose a smaller file"
             )
-        return memory
 
 
 def pack_inputs(step: PackedStep, first_result: int, out: Ints) -> int:

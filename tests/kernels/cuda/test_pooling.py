@@ -49,8 +49,9 @@ def test_every_kernel_compiles_cleanly(tmp_path, target, name):
 
 def test_a_model_that_does_not_fit_or_has_odd_heads_is_refused(tmp_path):
     plan = PoolingPlan(pooling.tiny(tmp_path, "bert").forward, pooling.CAPACITY, H100)
-    needed = sum(plan.memory(2**30).values())
+    needed = sum(plan.memory.values())
+    plan.check_fit(2 * needed)
     with pytest.raises(DeviceError, match="lower --context"):
-        plan.memory(needed)
+        plan.check_fit(needed)
     with pytest.raises(DeviceError, match=r"heads are 24 wide.*--device cpu"):
         PoolingPlan(pooling.tiny(tmp_path, "nomic", heads=8).forward, pooling.CAPACITY, H100)

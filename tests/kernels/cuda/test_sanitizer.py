@@ -4,6 +4,7 @@ import dataclasses
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,10 +13,11 @@ import pytest
 
 from ggufleet.modelfile import read_model
 from ggufleet.sampling import ADJUSTMENT, make_sampling
-from ggufleet_kernels.devices import open_backend
+from ggufleet_kernels.devices import open_backend, open_pooling_backend
 from ggufleet_worker.model import load_mtp
 from tests.driver import drive, make_step, read
 from tests.families import write_variant
+from tests.kernels import pooling
 from tests.kernels.cuda.blocks import (
     DELTA_SHAPES,
     MIXTURE_SHAPES,
@@ -35,10 +37,11 @@ BLOCKS = {
     "experts": lambda: MixtureModel(MIXTURE_SHAPES["odd"]),
     "parallel experts": lambda: MixtureModel(MIXTURE_SHAPES["gemma"]),
 }
+POOLING = "narrow-cls", "bert-rank", "qwen3"
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("name", [*LAYERS, *BLOCKS, "MTP"])
+@pytest.mark.parametrize("name", [*LAYERS, *BLOCKS, "MTP", *POOLING])
 @pytest.mark.parametrize("cuda", ["auto", "portable"], indirect=True)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(cuda, tool, name):
@@ -83,9 +86,19 @@ def exercise_mtp(device):
             assert len(list(speculate(driver, [3, 1, 7], steps=3))) == 9
 
 
+def exercise_pooling(device, name):
+    with TemporaryDirectory() as folder:
+        model = pooling.tiny(Path(folder), name, layers=1)
+    with closing(pooling.start(open_pooling_backend(device), model)) as backend:
+        for lengths in [3, 9], [30], [60], [100], pooling.LENGTHS, [512], [1] * 24:
+            assert np.isfinite(pooling.run(backend, pooling.random_inputs(model, lengths))).all()
+
+
 if __name__ == "__main__":
     device, name = sys.argv[1:]
     if name == "MTP":
         exercise_mtp(device)
+    elif name in POOLING:
+        exercise_pooling(device, name)
     else:
         exercise(device, BLOCKS[name]() if name in BLOCKS else Layer(LAYERS[name]))

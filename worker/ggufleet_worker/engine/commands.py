@@ -13,8 +13,10 @@ from ggufleet.sampling import (
     check_sampling,
     pack_sampling,
 )
+from ggufleet.v1.pooling_pb2 import InputBatch
 from ggufleet.v1.worker_pb2 import AfterMask, Mask, Rewind, Start
 from ggufleet_worker.scheduler.adjustments import Adjustments
+from ggufleet_worker.scheduler.packer import PoolingJob
 from ggufleet_worker.scheduler.sequence import Sequence
 
 
@@ -33,8 +35,7 @@ def read_start(
     for point in start.branch_points:
         _check_count("a branch point", point, len(start.tokens))
     tokens = np.array(start.tokens, np.int32)
-    highest = tokens.view(np.uint32).argmax()  # A negative id reads as higher than any other.
-    _check_token("tokens", int(tokens[highest]), vocabulary_size)
+    _check_tokens(tokens, vocabulary_size)
     stop_ids = frozenset(start.stop_ids)
     for token in stop_ids:
         _check_token("stop_ids", token, vocabulary_size)
@@ -108,6 +109,26 @@ def read_mask(mask: Mask, sequence: Sequence, vocabulary_size: int) -> bytes:
     return words
 
 
+def read_batch(batch: InputBatch, stream: int, vocabulary_size: int, context: int) -> PoolingJob:
+    """The job that `batch` describes, or a RequestError."""
+    lengths, data = np.array(batch.lengths, np.int32), batch.tokens
+    if not len(lengths):
+        raise RequestError("the batch is empty; give at least one input")
+    for index in np.flatnonzero((lengths < 1) | (lengths > context))[:1]:
+        raise RequestError(
+            f"input {index} has {lengths[index]} tokens; it must have from 1 to {context}"
+        )
+    if len(data) != 4 * (count := int(lengths.sum(dtype=np.int64))):
+        raise RequestError(f"the batch has {len(data)} bytes for its {count} tokens of 4 each")
+    tokens = np.frombuffer(data, np.int32)
+    _check_tokens(tokens, vocabulary_size)
+    firsts = np.array(batch.first_segment_lengths or lengths, np.int32)
+    if len(firsts) != len(lengths) or ((firsts < 0) | (firsts > lengths)).any():
+        raise RequestError("first_segment_lengths must have one for each input, up to its length")
+    bounds = np.append(0, lengths).cumsum(dtype=np.int32)
+    return PoolingJob(stream, batch.id, tokens, bounds, firsts, batch.priority, batch.request_id)
+
+
 def _check_lengths(start: Start, context: int) -> None:
     length = len(start.tokens)
     if not length:
@@ -137,6 +158,11 @@ def _adjustments(start: Start, prompt: NDArray[np.int32]) -> Adjustments | None:
 def _check_count(name: str, value: int, most: int) -> None:
     if not 0 <= value <= most:
         raise RequestError(f"{name} is {value}; it must be from 0 to {most}")
+
+
+def _check_tokens(tokens: NDArray[np.int32], vocabulary_size: int) -> None:
+    highest = tokens.view(np.uint32).argmax()  # A negative id reads as higher than any other.
+    _check_token("tokens", int(tokens[highest]), vocabulary_size)
 
 
 def _check_token(where: str, token: int, vocabulary_size: int) -> None:

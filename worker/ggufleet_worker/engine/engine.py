@@ -1,14 +1,12 @@
 """The loop that turns coordinators' commands into steps, and steps into proposals."""
 
-import itertools
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import Empty
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +28,7 @@ from ggufleet.v1.worker_pb2 import (
 )
 from ggufleet_kernels.backend import Backend
 from ggufleet_worker.engine import events
+from ggufleet_worker.engine.base import LOGGED_ID_LENGTH, BaseEngine, Send
 from ggufleet_worker.engine.commands import check_rewind, read_mask, read_start
 from ggufleet_worker.engine.exclusive import LAPSE_SECONDS, ExclusiveRuns
 from ggufleet_worker.scheduler.batch import Batch
@@ -41,10 +40,6 @@ from ggufleet_worker.telemetry.step_meter import StepMeter
 
 log = logging.getLogger(__name__)
 
-Send = Callable[[AttachResponse], None]
-
-_LOGGED_ID_LENGTH = 128
-
 
 @dataclass(frozen=True)
 class _Stream:
@@ -53,12 +48,10 @@ class _Stream:
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by the coordinator's ids
 
 
-class Engine:
-    """The worker's side of the protocol, with no gRPC in it. `open_engine` makes one.
+class Engine(BaseEngine):
+    """Serves a model that generates. `open_engine` makes one."""
 
-    The thread that opened the back end calls `run`. Any thread may call the other methods, which
-    only queue a call for that thread or read its counts.
-    """
+    meter: StepMeter
 
     def __init__(
         self,
@@ -70,24 +63,14 @@ class Engine:
         load_seconds: dict[str, float],
         speculator: Speculator | None = None,
     ) -> None:
+        super().__init__(hello, sensors, load_seconds)
         self.backend = backend
         self.scheduler = scheduler
-        self.hello = hello
         self.meter = meter
-        self.sensors = sensors
-        self.load_seconds = load_seconds
         self.speculator = speculator
         self.on_gpu = backend.description.startswith("cuda")
-        self.idle = True  # whether it waits for commands, with nothing to compute
-        self.rounds = 0  # of its loop, which the watchdog counts
-        self.stalled_seconds = 0.0  # which the watchdog sets
-        self.prompt_tokens = 0
         self.generation_tokens = 0
-        self._vocabulary_size = len(hello.vocabulary.tokens)
         self._streams: dict[int, _Stream] = {}
-        self._stream_numbers = itertools.count()
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stopped = False
         self._masks_due: set[Sequence] = set()  # for which a mask may be on its way
         self._slack = deque([0.0], maxlen=8)  # seconds that the last steps left the host waiting
         self._exclusive = ExclusiveRuns(scheduler)
@@ -105,26 +88,10 @@ class Engine:
             exclusive=self._exclusive.current is not None,
         )
 
-    def attach(self, send: Send) -> int:
-        """Open a stream, and return its number. `run` calls `send`, which must never block."""
-        stream = _Stream(next(self._stream_numbers), send)
-        self._inbox.put(partial(self._open, stream))
-        return stream.number
-
-    def command(self, stream: int, request: AttachRequest) -> None:
-        """Have `request` applied before the next step, unless the stream has been detached."""
-        self._inbox.put(partial(self._apply, stream, request, time.monotonic()))
-
-    def detach(self, stream: int) -> None:
-        """End a stream, once, and free its sequences."""
-        self._inbox.put(partial(self._close, stream))
-
-    def stop(self) -> None:
-        """Make `run` return, for good."""
-        self._inbox.put(self._stop)
+    def progress(self) -> object:
+        return self.rounds, self.backend.progress()
 
     def run(self) -> None:
-        """Serve until `stop`. Whatever the back end raises ends the engine too."""
         previous, waited = None, 0.0
         self.idle = False
         while not self._stopped:
@@ -149,10 +116,6 @@ class Engine:
                     previous = None
                 self._masks_due.clear()
             self._apply_commands()
-
-    def _apply_commands(self) -> None:
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
 
     def _follow_drafts(self, batch: Batch, waited: float) -> Batch | None:
         """Read a step and submit the next. The device idles meanwhile, so the events come last."""
@@ -220,22 +183,22 @@ class Engine:
                 self._inbox.get(timeout=left)()
         return time.perf_counter() - began
 
-    def _open(self, stream: _Stream) -> None:
-        self._streams[stream.number] = stream
+    def _open(self, number: int, send: Send) -> None:
+        self._streams[number] = _Stream(number, send)
 
     def _close(self, number: int) -> None:
         stream = self._streams.pop(number)
         for id in list(stream.sequences):
             self._free(stream, id)
 
-    def _stop(self) -> None:
-        self._stopped = True
-
     def _apply(self, number: int, request: AttachRequest, arrival: float) -> None:
         if not (stream := self._streams.get(number)):
             return
         for start in request.starts:
             self._start(stream, start, arrival)
+        for batch in request.batches:
+            message = f"{self.hello.model} generates, and cannot embed or rerank"
+            stream.send(AttachResponse(failure=Failure(id=batch.id, invalid=True, message=message)))
         for rewind in request.rewinds:
             self._rewind(stream, rewind)
         self._commit(stream, request.commit_ids[:], request.commit_lengths[:])
@@ -390,5 +353,5 @@ class Engine:
 
 
 def _log(level: int, sequence: Sequence | Start, event: str, *values: object) -> None:
-    extra = {"request_id": sequence.request_id[:_LOGGED_ID_LENGTH]}
+    extra = {"request_id": sequence.request_id[:LOGGED_ID_LENGTH]}
     log.log(level, f"sequence %d {event}", sequence.id, *values, extra=extra)

@@ -37,9 +37,11 @@ from ggufleet_worker.telemetry.step_meter import StepMeter
 log = logging.getLogger(__name__)
 
 
-def read_for_serving(settings: WorkerSettings) -> tuple[ModelFile, Vocabulary, Model, Capacity]:
-    """Reads and checks all that needs no device."""
-    file = read_model(settings.model)
+def read_for_serving(
+    settings: WorkerSettings, file: ModelFile | None = None
+) -> tuple[ModelFile, Vocabulary, Model, Capacity]:
+    """Reads and checks all that needs no device. `file` is the model's, if it has been read."""
+    file = file or read_model(settings.model)
     vocabulary = read_vocabulary(file)
     if settings.chat_template is not None:
         vocabulary.chat_template, vocabulary.tool_template = settings.chat_template, ""
@@ -59,14 +61,14 @@ def read_for_serving(settings: WorkerSettings) -> tuple[ModelFile, Vocabulary, M
 
 
 @contextmanager
-def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
+def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iterator[Engine]:
     """Load the model onto its device, and free the device afterwards. No port is opened.
 
     The calling thread owns the back end, so it is the one that must call `Engine.run`.
     """
     seconds: dict[str, float] = {}
-    with _timed(seconds, "read"):
-        file, vocabulary, model, capacity = read_for_serving(settings)
+    with timed(seconds, "read"):
+        file, vocabulary, model, capacity = read_for_serving(settings, file)
         drafter = load_drafter(settings, file, vocabulary, model)
         fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
     limits = Limits(
@@ -77,11 +79,11 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
     )
 
     with closing(open_backend(settings.device, settings.threads)) as backend:
-        with _timed(seconds, "compile"):
+        with timed(seconds, "compile"):
             backend.compile(model.forward, capacity, drafter)
-        with _timed(seconds, "upload"):
+        with timed(seconds, "upload"):
             backend.upload()
-        with _timed(seconds, "warm_up"):
+        with timed(seconds, "warm_up"):
             layout = backend.warm_up()
         cache = KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache)
         speculator = make_speculator(settings, model, drafter, limits, backend.description)
@@ -95,7 +97,7 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             max_sequences=min(limits.sequences, layout.state_slots or limits.sequences),
             vocabulary=vocabulary,
             instance=secrets.token_hex(16),
-            arithmetic=_arithmetic(backend.description, settings),
+            arithmetic=describe_arithmetic(backend.description, settings.kv_type),
             capabilities=_capabilities(layout, settings),
             max_run_ahead=cache.max_run_ahead or 0,
         )
@@ -105,7 +107,7 @@ def open_engine(settings: WorkerSettings) -> Iterator[Engine]:
             hello.device,
             hello.context_length,
             layout.tokens,
-            ", ".join(f"{stage.replace('_', '-')} {took:.2f} s" for stage, took in seconds.items()),
+            describe_stages(seconds),
         )
         scheduler = Scheduler(cache, limits, speculator)
         meter = StepMeter(hello.model, model.forward, settings.kv_type)
@@ -120,11 +122,11 @@ def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
     return sha256(ascii((file.fingerprint, settings.chat_template)).encode()).hexdigest()[:16]
 
 
-def _arithmetic(device: str, settings: WorkerSettings) -> str:
+def describe_arithmetic(device: str, kv_type: str) -> str:
     """A GPU's index and a CPU's number of threads change no bit, so they are left out."""
     kind = re.sub(r"(?<=^cuda):\d+|, \d+ threads?", "", device)
     kernels = os.environ.get("GGUFLEET_CUDA_KERNELS") or "auto"
-    return f"{kind}, {kernels} kernels, {settings.kv_type} KV cache, {version('ggufleet')}"
+    return f"{kind}, {kernels} kernels, {kv_type} KV cache, {version('ggufleet')}"
 
 
 def _capabilities(layout: CacheLayout, settings: WorkerSettings) -> list[Capability.ValueType]:
@@ -156,8 +158,12 @@ def fit_context(context: int, layout: CacheLayout, settings: WorkerSettings) -> 
     return kv_tokens
 
 
+def describe_stages(seconds: dict[str, float]) -> str:
+    return ", ".join(f"{stage.replace('_', '-')} {took:.2f} s" for stage, took in seconds.items())
+
+
 @contextmanager
-def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     seconds[stage] = time.perf_counter() - start

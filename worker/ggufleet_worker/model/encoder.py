@@ -58,6 +58,7 @@ class Encoder:
     """A model's weights. A decoder with pooling is one too, whose attention is `causal`."""
 
     context: int
+    pooling: PoolingType
     embeddings: Embeddings
     first_norm: StreamNorm
     layers: tuple[EncoderLayer, ...]

@@ -1,8 +1,7 @@
 """Matches an embedding or reranking model's file to its family."""
 
-from gguf import PoolingType
-
 from ggufleet.modelfile import ModelFile
+from ggufleet.modelfile.pooling import pooling_type
 from ggufleet_worker.model.encoder import Encoder
 from ggufleet_worker.model.families import bert, qwen3_pooling
 from ggufleet_worker.model.load import check_unrotated, load_token_embedding, read_context
@@ -17,14 +16,14 @@ POOLING_FAMILIES = {
 _DEFAULT_CONTEXT = 8192  # An input runs whole, so the workspace grows with the longest.
 
 
-def load_encoder(
-    file: ModelFile, pooling: PoolingType, vocabulary_size: int, context: int | None = None
-) -> Encoder:
+def load_encoder(file: ModelFile, vocabulary_size: int, context: int | None = None) -> Encoder:
     """Returns the model in `file`, or raises a ModelError if any part of it cannot run as trained.
 
-    `pooling` is the file's `pooling_type`. `context` is by default the trained one, up to 8,192.
+    `context` is by default the trained one, up to 8,192.
     """
     source = Source(file)
+    if not (pooling := pooling_type(file)):
+        raise source.error("it is no embedding or reranking model")
     check_unrotated(file, source)
     context = read_context(source, context or min(source.count("context_length"), _DEFAULT_CONTEXT))
     table = load_token_embedding(source, vocabulary_size)

@@ -9,11 +9,11 @@ from queue import Empty
 
 import grpc
 
-from ggufleet.rpc.channel import FINISH_ON_DRAIN
+from ggufleet.rpc.channel import FINISH_ON_DRAIN, KNOWS_POOLING
 from ggufleet.rpc.credentials import Keys, authorization
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse
 from ggufleet.v1.worker_pb2_grpc import WorkerServiceServicer
-from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.engine.base import BaseEngine
 from ggufleet_worker.service.outbox import Outbox
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class WorkerService(WorkerServiceServicer):
     """Refuses coordinators until it is given an engine. Each then has a reader and a writer."""
 
     def __init__(self, token: str | None) -> None:
-        self.engine: Engine | None = None
+        self.engine: BaseEngine | None = None
         self.draining = False
         """Once this is set, no more streams begin."""
         self._grace_ends = self._busy_at = 0.0
@@ -67,10 +67,15 @@ class WorkerService(WorkerServiceServicer):
         engine = self.engine
         if engine is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is still loading its model")
-        peer = context.peer()
+        peer, offers = context.peer(), set(map(tuple, context.invocation_metadata()))
+        if engine.hello.HasField("pooling") and KNOWS_POOLING not in offers:
+            context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "this worker embeds or reranks, and the coordinator is too old for it; upgrade it",
+            )
         # Run-ahead bounds this queue: a coordinator that reads nothing can commit nothing.
         outbox = Outbox()
-        may_finish = FINISH_ON_DRAIN in map(tuple, context.invocation_metadata())
+        may_finish = FINISH_ON_DRAIN in offers
         self._outboxes[outbox] = may_finish
         stream = engine.attach(outbox.put)
 
@@ -91,12 +96,14 @@ class WorkerService(WorkerServiceServicer):
         threading.Thread(target=read, name=f"commands-{stream}", daemon=True).start()
         return self._write(engine, outbox, may_finish)
 
-    def _heartbeat(self, engine: Engine) -> AttachResponse:
+    def _heartbeat(self, engine: BaseEngine) -> AttachResponse:
         status = engine.status()
         status.finishing = self.draining
         return AttachResponse(status=status)
 
-    def _write(self, engine: Engine, outbox: Outbox, may_finish: bool) -> Iterator[AttachResponse]:
+    def _write(
+        self, engine: BaseEngine, outbox: Outbox, may_finish: bool
+    ) -> Iterator[AttachResponse]:
         """The Hello and the heartbeat come from this thread, so no step can hold them up."""
         yield AttachResponse(hello=engine.hello)
         due = 0.0

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ggufleet_worker.engine.base import BaseEngine
 from ggufleet_worker.engine.engine import Engine
 from ggufleet_worker.speculation.setup import DRAFTERS
 
@@ -12,63 +13,30 @@ from ggufleet_worker.speculation.setup import DRAFTERS
 class EngineMetrics(Collector):
     """Reads counts and sensors when it is scraped, and never waits for a step."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: BaseEngine) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        engine, scheduler = self._engine, self._engine.scheduler
-        model = engine.hello.model
-        for name, value, meaning in (
+        engine = self._engine
+        model, status, gpu = engine.hello.model, engine.status(), engine.sensors.gpu
+        yield from _counters(
+            model,
             ("prompt_tokens", engine.prompt_tokens, "Prompt tokens read, cached ones included."),
-            ("generation_tokens", engine.generation_tokens, "Proposals that became final tokens."),
-            ("prefix_cache_queries", scheduler.queried_tokens, "Prompt tokens admitted."),
-            ("prefix_cache_hits", scheduler.cached_tokens, "Prompt tokens found in the cache."),
-            ("num_preemptions", scheduler.preemptions, "Sequences preempted for lack of KV cache."),
-            ("memory_read_bytes", engine.meter.bytes_read, "Weights and KV cache that steps read."),
-        ):
-            counter = CounterMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
-            counter.add_metric([model], value)
-            yield counter
-
-        for name, meaning in (
-            ("drafts", "Drafts that a step checked."),
-            ("draft_tokens", "Tokens in those drafts."),
-            ("accepted_tokens", "Draft tokens that the model drew too."),
-        ):
-            labels = ["model_name", "drafter"]
-            counter = CounterMetricFamily(
-                f"ggufleet_spec_decode_num_{name}", meaning, labels=labels
-            )
-            for drafter in DRAFTERS:
-                counts = engine.speculator and engine.speculator.counts.get(drafter)
-                counter.add_metric([model, drafter], getattr(counts, name, 0))
-            yield counter
-
-        status, gpu = engine.status(), engine.sensors.gpu
-        used = status.kv_tokens_used / status.kv_tokens
-        state_used = 0.0
-        if recurrent := scheduler.cache.recurrent:
-            state_used = 1 - recurrent.pool.free / recurrent.pool.size
-        for name, level, meaning in (
-            ("num_requests_running", status.running, "Sequences that hold KV cache."),
-            ("num_requests_waiting", status.waiting, "Sequences queued or preempted."),
-            ("kv_cache_usage_perc", used, "The share of the KV cache that they hold, from 0 to 1."),
-            (
-                "state_usage_ratio",
-                state_used,
-                "The share of recurrent state's slots that they hold.",
-            ),
+            ("pooled_inputs", engine.pooled_inputs, "Inputs embedded or scored."),
+        )
+        yield from _gauges(
+            model,
+            ("num_requests_running", status.running, "Sequences, or pooled inputs, that run."),
+            ("num_requests_waiting", status.waiting, "Those that are queued or preempted."),
             ("gpu_utilization_ratio", gpu and gpu.utilization(), "The share of time in kernels."),
             ("gpu_power_watts", gpu and gpu.watts(), "What the GPU's board draws."),
             ("gpu_temperature_celsius", gpu and gpu.celsius(), "The temperature of the GPU's die."),
-        ):
-            if isinstance(level, int | float):
-                gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
-                gauge.add_metric([model], level)
-                yield gauge
+        )
+        if isinstance(engine, Engine):
+            yield from _generation(engine)
 
         # Every model has the same series, so that one query suits a fleet of several kinds.
-        memory = {"recurrent_state": 0} | engine.sensors.memory()
+        memory = {"kv_cache": 0, "recurrent_state": 0} | engine.sensors.memory()
         for name, label, levels, meaning in (
             ("device_memory_bytes", "purpose", memory, "The device's memory."),
             ("load_seconds", "stage", engine.load_seconds, "Time spent loading the model."),
@@ -85,3 +53,51 @@ class EngineMetrics(Collector):
 
         for histogram in engine.meter.histograms:
             yield from histogram.collect()
+
+
+def _generation(engine: Engine) -> Iterator[Metric]:
+    model, scheduler, status = engine.hello.model, engine.scheduler, engine.status()
+    yield from _counters(
+        model,
+        ("generation_tokens", engine.generation_tokens, "Proposals that became final tokens."),
+        ("prefix_cache_queries", scheduler.queried_tokens, "Prompt tokens admitted."),
+        ("prefix_cache_hits", scheduler.cached_tokens, "Prompt tokens found in the cache."),
+        ("num_preemptions", scheduler.preemptions, "Sequences preempted for lack of KV cache."),
+        ("memory_read_bytes", engine.meter.bytes_read, "Weights and KV cache that steps read."),
+    )
+    for name, meaning in (
+        ("drafts", "Drafts that a step checked."),
+        ("draft_tokens", "Tokens in those drafts."),
+        ("accepted_tokens", "Draft tokens that the model drew too."),
+    ):
+        labels = ["model_name", "drafter"]
+        counter = CounterMetricFamily(f"ggufleet_spec_decode_num_{name}", meaning, labels=labels)
+        for drafter in DRAFTERS:
+            counts = engine.speculator and engine.speculator.counts.get(drafter)
+            counter.add_metric([model, drafter], getattr(counts, name, 0))
+        yield counter
+
+    used, state_used = status.kv_tokens_used / status.kv_tokens, 0.0
+    if recurrent := scheduler.cache.recurrent:
+        state_used = 1 - recurrent.pool.free / recurrent.pool.size
+    yield from _gauges(
+        model,
+        ("kv_cache_usage_perc", used, "The share of the KV cache in use, from 0 to 1."),
+        ("state_usage_ratio", state_used, "The share of recurrent state's slots in use."),
+    )
+
+
+def _counters(model: str, *rows: tuple[str, float, str]) -> Iterator[Metric]:
+    for name, value, meaning in rows:
+        counter = CounterMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
+        counter.add_metric([model], value)
+        yield counter
+
+
+def _gauges(model: str, *rows: tuple[str, object, str]) -> Iterator[Metric]:
+    """Leaves out a reading that is not to be had."""
+    for name, level, meaning in rows:
+        if isinstance(level, int | float):
+            gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
+            gauge.add_metric([model], level)
+            yield gauge

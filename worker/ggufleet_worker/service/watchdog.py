@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ggufleet_worker.engine.engine import Engine
+from ggufleet_worker.engine.base import BaseEngine
 from ggufleet_worker.service import gil_watchdog
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _STDERR = 2
 
 
 @contextmanager
-def watched(engine: Engine, patience: float, close: Callable[[], None]) -> Iterator[None]:
+def watched(engine: BaseEngine, patience: float, close: Callable[[], None]) -> Iterator[None]:
     """If the engine has work but makes no progress for `patience` s, call `close` and exit with 1.
 
     The engine's thread is stuck by then, so nothing can be raised in it or cleaned up after it.
@@ -38,7 +38,7 @@ def watched(engine: Engine, patience: float, close: Callable[[], None]) -> Itera
             beat()
             if done.wait(patience / _LOOKS):
                 return
-            progress = engine.rounds, engine.backend.progress()
+            progress = engine.progress()
             looks = 0 if engine.idle or progress != seen else looks + 1
             seen, engine.stalled_seconds = progress, looks * patience / _LOOKS
         log.error(

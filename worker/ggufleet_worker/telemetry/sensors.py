@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Backend
+from ggufleet_kernels.pooling_backend import PoolingBackend
 
 if TYPE_CHECKING:
     from ggufleet_kernels.cuda.nvml import NvmlGpu
@@ -18,7 +19,7 @@ _REFRESH_SECONDS = 5.0
 class Sensors:
     """Any thread may read them. `gpu` is None on a CPU, and without NVML."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend | PoolingBackend) -> None:
         self._own = backend.memory()
         self._closed = threading.Event()
         self.gpu = _find(backend.gpu_uuid) if backend.gpu_uuid else None

@@ -16,20 +16,10 @@ _KV_BITS = {"f16": 16, "q8_0": 8.5}
 _ROW_BUCKETS = tuple(2**power for power in range(14))
 
 
-class StepMeter:
-    """Bytes are the least that a step must read: each matrix, and each sequence's KV and state."""
+class StepTimer:
+    """Measures the size and the time of any model's steps."""
 
-    def __init__(self, model: str, forward: Forward, kv_type: KvType) -> None:
-        inventory = Inventory()
-        forward(inventory)
-        self._weights = WeightReads(inventory)
-        self._state_bytes = sum(4 * d.heads * d.head_size**2 for d in inventory.delta_nets)
-        self._position_bytes = Counter[int | None]()  # of all the layers that have one window
-        for layer in inventory.attentions:
-            elements = layer.k.rows + layer.v.rows
-            self._position_bytes[layer.window] += int(elements * _KV_BITS[kv_type]) // 8
-
-        self.bytes_read = 0
+    def __init__(self, model: str) -> None:
         self.mark = 0.0
         """When the last step was read, or the device last got work after having none."""
         self.histograms = [
@@ -51,12 +41,32 @@ class StepMeter:
     def restart(self) -> None:
         self.mark = time.perf_counter()
 
-    def count(self, step: Step, now: float) -> None:
+    def count_rows(self, rows: int, now: float) -> None:
         """Steps queue on the device, so each is taken to begin when the one before it ends."""
-        rows, starts = len(step.tokens), step.starts.tolist()
         self._observe_rows(rows)
         self._observe_seconds(now - self.mark)
         self.mark = now
+
+
+class StepMeter(StepTimer):
+    """Bytes are the least that a step must read: each matrix, and each sequence's KV and state."""
+
+    def __init__(self, model: str, forward: Forward, kv_type: KvType) -> None:
+        super().__init__(model)
+        inventory = Inventory()
+        forward(inventory)
+        self._weights = WeightReads(inventory)
+        self._state_bytes = sum(4 * d.heads * d.head_size**2 for d in inventory.delta_nets)
+        self._position_bytes = Counter[int | None]()  # of all the layers that have one window
+        for layer in inventory.attentions:
+            elements = layer.k.rows + layer.v.rows
+            self._position_bytes[layer.window] += int(elements * _KV_BITS[kv_type]) // 8
+
+        self.bytes_read = 0
+
+    def count(self, step: Step, now: float) -> None:
+        rows, starts = len(step.tokens), step.starts.tolist()
+        self.count_rows(rows, now)
         read = self._weights.nbytes(rows) + len(starts) * self._state_bytes
         for window, size in self._position_bytes.items():
             earlier = [min(start, window - 1) for start in starts] if window else starts

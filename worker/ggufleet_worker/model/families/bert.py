@@ -71,7 +71,7 @@ def _load(
     pooler = Pooler("first", _load_head(source)) if ranks else Pooler(POOLED_ROWS[pooling])
     first_norm = _load_norm(source, "token_embd_norm")
     causal = bool(source.value("attention.causal", False))
-    return Encoder(context, embeddings, first_norm, layers, pooler, causal)
+    return Encoder(context, pooling, embeddings, first_norm, layers, pooler, causal)
 
 
 def _load_segments(source: Source) -> Floats | None:

@@ -51,7 +51,7 @@ def load_qwen3(source: Source, table: Matrix, context: int, pooling: PoolingType
     else:
         pooler = Pooler(POOLED_ROWS[pooling])
     causal = bool(source.value("attention.causal", True))
-    return Encoder(context, Embeddings(table), first_norm, layers, pooler, causal)
+    return Encoder(context, pooling, Embeddings(table), first_norm, layers, pooler, causal)
 
 
 def _load_norm(source: Source, name: str, in_place: bool = False) -> StreamNorm:
