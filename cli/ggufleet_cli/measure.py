@@ -4,6 +4,7 @@ ppN     a prompt of N tokens, from the send to the first token
 tgB     B streams, each after a prompt of 128: the tokens received between the last stream's
         first token and the first stream's last, which are at least 128 for every stream
 tgB@N   the same after prompts of N
+embB@N  one request of B inputs of N tokens, to embed or rerank, from the send to the answer
 """
 
 import asyncio
@@ -43,10 +44,12 @@ class Case:
     streams: int
     prompt_tokens: int
     decoding: bool
+    pooled: bool = False
+    """Whether it is for an embedding model or a reranker, whose inputs are the `streams`."""
 
     @property
     def least_context(self) -> int:
-        return self.prompt_tokens + 1 + (STEPS if self.decoding else 0)
+        return self.prompt_tokens + (not self.pooled) + (STEPS if self.decoding else 0)
 
 
 def parse_case(name: str) -> Case:
@@ -55,7 +58,11 @@ def parse_case(name: str) -> Case:
         return Case(name, 1, int(match[1]), decoding=False)
     if match := re.fullmatch(f"tg{number}(?:@{number})?", name):
         return Case(name, int(match[1]), int(match[2] or 128), decoding=True)
-    raise GgufleetError(f"{name!r} is not a case; write ppN, tgB or tgB@N, as in pp512 or tg8")
+    if match := re.fullmatch("emb([1-9][0-9]{0,3})@" + number, name):
+        return Case(name, int(match[1]), int(match[2]), decoding=False, pooled=True)
+    raise GgufleetError(
+        f"{name!r} is not a case; write ppN, tgB, tgB@N or embB@N, as in pp512 or tg8"
+    )
 
 
 def measure(address: str, case: Case, repeats: int = 3, model: str = "") -> float:
@@ -83,6 +90,10 @@ async def _rates(address: str, case: Case, repeats: int, model: str) -> list[flo
         listed = await stubs[0].ListModels(api.ListModelsRequest())
         tokens = min((each.vocabulary_size for each in listed.models), default=1)
         load = _Load(stubs, case, model, tokens)
+        if case.pooled:
+            tasks = {each.task for each in listed.models if model in ("", each.name)}
+            ranks = tasks == {api.TASK_RERANK}
+            return [await _pooled_rate(load, ranks) for _ in range(1 + repeats)][1:]
         if case.decoding:
             return await _decode_rates(load, repeats)
         return [await _prompt_rate(load) for _ in range(1 + repeats)][1:]
@@ -101,7 +112,7 @@ class _Load:
             temperature=0.8, top_p=0.95, ignore_eos=True, max_tokens=max_tokens
         )
         requests = [
-            api.StreamGenerateRequest(model=self.model, tokens=self._prompt(), options=options)
+            api.StreamGenerateRequest(model=self.model, tokens=self.prompt(), options=options)
             for _ in range(self.case.streams)
         ]
         sent = time.perf_counter()
@@ -111,7 +122,7 @@ class _Load:
         )
         return sent, await asyncio.gather(*streams)
 
-    def _prompt(self) -> api.TokenIds:
+    def prompt(self) -> api.TokenIds:
         ids = random.choices(range(self.vocabulary_size), k=self.case.prompt_tokens)
         return api.TokenIds(ids=ids)
 
@@ -137,6 +148,26 @@ class _Load:
 async def _prompt_rate(load: _Load) -> float:
     sent, [[(arrival, _)]] = await load.run(max_tokens=1)
     return load.case.prompt_tokens / (arrival - sent)
+
+
+async def _pooled_rate(load: _Load, ranks: bool) -> float:
+    """A reranker takes only text, so its documents are cut to size and the query comes on top."""
+    stub, case, inputs = load.stubs[0], load.case, range(load.case.streams)
+    response: api.RerankResponse | api.EmbedResponse
+    if ranks:
+        pairs = api.RerankRequest(
+            model=load.model,
+            query="a",
+            documents=[" a" * case.prompt_tokens for _ in inputs],
+            max_document_tokens=case.prompt_tokens,
+        )
+        sent = time.perf_counter()
+        response = await stub.Rerank(pairs)
+    else:
+        request = api.EmbedRequest(model=load.model, tokens=[load.prompt() for _ in inputs])
+        sent = time.perf_counter()
+        response = await stub.Embed(request)
+    return response.prompt_tokens / (time.perf_counter() - sent)
 
 
 async def _decode_rates(load: _Load, repeats: int) -> list[float]:

@@ -6,16 +6,18 @@ import pytest
 from benchmarks import race
 from ggufleet import GgufleetError
 from ggufleet_cli import measure
-from ggufleet_cli.commands.bench import DEFAULT_CASES
+from ggufleet_cli.commands.bench import DEFAULT_CASES, POOLED_CASES
 from ggufleet_cli.measure import Case, parse_case, shared_window
 from tests.cli.command import ggufleet, metric, running
+from tests.encoders import write_encoder
 
 
 def test_cases():
     assert parse_case("pp512") == Case("pp512", 1, 512, decoding=False)
     assert parse_case("tg32") == Case("tg32", 32, 128, decoding=True)
     assert parse_case("tg2@8192") == Case("tg2@8192", 2, 8192, decoding=True)
-    for name in ("", "pp", "pp0", "pp1@2", "tg1@", "tg-1", "TG1"):
+    assert parse_case("emb32@256") == Case("emb32@256", 32, 256, decoding=False, pooled=True)
+    for name in ("", "emb8", "pp", "pp0", "pp1@2", "tg1@", "tg-1", "TG1"):
         with pytest.raises(GgufleetError, match="is not a case"):
             parse_case(name)
 
@@ -52,6 +54,13 @@ def test_a_case_that_was_asked_for_and_does_not_fit_is_an_error(tiny_model):
     out, err = ggufleet("bench", tiny_model, "--cases", "pp8,pp512", status=1)
     assert out == ""
     assert err == "ggufleet: pp512 needs a context of 513 tokens, and the model's holds 512\n"
+
+
+@pytest.mark.parametrize("pooling", ["mean", "rank"])
+def test_a_pooling_model_has_default_cases_of_its_own(tmp_path, pooling):
+    path = write_encoder(tmp_path / "model.gguf", pooling=pooling)
+    row = json.loads(ggufleet("bench", path, "--repeats", 1, "--json")[0])
+    assert min(row[case] for case in POOLED_CASES.split(",")) > 0
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from gguf import GGMLQuantizationType
 from ggufleet.hub import DEFAULT_MODEL
 from ggufleet.modelfile import read_model
 from tests.cli.command import ggufleet
+from tests.encoders import write_encoder
 from tests.families import write_variant
 from tests.ggufleet.convert.folders import write_folder
 from tests.tiny import IM_END, TOKENS, write_tiny_model
@@ -50,6 +51,11 @@ def test_inspect_describes_a_family_that_reorders_its_weights(tmp_path):
     assert expected.items() <= rows(out).items()
     assert rows(out)["types"].startswith("Q8_0")
     assert re.search(rf"blk\.\*\.attn_q_norm\.weight +64 +F32 +{rows(out)['layers']}\n", out)
+
+
+def test_inspect_says_how_a_model_pools(tmp_path):
+    found = rows(ggufleet("inspect", write_encoder(tmp_path / "a.gguf", pooling="rank"))[0])
+    assert (found["family"], found["pooling"], found["can run"]) == ("bert", "rank", "yes")
 
 
 def test_inspect_says_why_a_model_cannot_run_and_escapes_its_text(tmp_path):

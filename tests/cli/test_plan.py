@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import synthetic
 from tests.cli.command import ggufleet
+from tests.encoders import write_encoder
 
 UNITS = {"MiB": 2**20, "GiB": 2**30}
 
@@ -31,6 +32,14 @@ def test_the_plan_adds_up_and_says_what_fits(smollm2):
 def test_without_a_size_the_plan_compares_cards(tiny_model):
     out, _ = ggufleet("plan", tiny_model, "--max-sequences", 7)
     assert " 24 GiB holds 7 x 512 tokens at once" in out
+
+
+def test_an_embedder_takes_a_fixed_amount(tmp_path):
+    path = write_encoder(tmp_path / "model.gguf")
+    sizes = table(ggufleet("plan", path, "--memory", "8GiB")[0])
+    assert list(sizes) == ["weights", "workspace", "graphs", "driver", "total"]
+    assert sum(sizes.values()) == pytest.approx(2 * sizes["total"], rel=0.005)
+    assert "lower --context" in ggufleet("plan", path, "--memory", "100MiB", status=1)[1]
 
 
 def test_a_context_that_does_not_fit_is_refused_with_one_that_does(smollm2):

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ggufleet.client.clients import Client
+from ggufleet.client.replies import Model
 from ggufleet.errors import GgufleetError
 from ggufleet_cli import settings
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
@@ -17,6 +18,7 @@ from ggufleet_worker.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 DEFAULT_CASES = "pp512,pp2048,tg1,tg1@8192,tg8,tg32,tg128"
+POOLED_CASES = "emb1@16,emb1@256,emb32@256"
 
 
 @click.command()
@@ -37,9 +39,11 @@ def bench(
     Speculation is off, since its gain depends on the text.
 
     \b
-    ppN    a prompt of N tokens, from the send to the first token
-    tgB    B streams decoding at least 128 tokens together, after prompts of 128
-    tgB@N  the same after prompts of N
+    ppN     a prompt of N tokens, from the send to the first token
+    tgB     B streams decoding at least 128 tokens together, after prompts of 128
+    tgB@N   the same after prompts of N
+    embB@N  one request of B inputs of N tokens, for an embedder or a reranker,
+            whose default cases are emb1@16,emb1@256,emb32@256
     """
     chosen = [parse_case(name.strip()) for name in cases.split(",")]
     coordinator_flags, worker_flags = settings.split(flags)
@@ -52,7 +56,9 @@ def bench(
         with Client(address) as client:
             [served] = client.models()
         [device] = served.devices
-        obstacles = {case: _obstacle(case, served.context_length, worker) for case in chosen}
+        if cases == DEFAULT_CASES and served.task != "generate":
+            chosen = list(map(parse_case, POOLED_CASES.split(",")))
+        obstacles = {case: _obstacle(case, served, worker) for case in chosen}
         for reason in filter(None, obstacles.values()):
             if cases != DEFAULT_CASES:
                 raise GgufleetError(reason)
@@ -73,12 +79,15 @@ def bench(
         )
 
 
-def _obstacle(case: Case, context: int, worker: WorkerSettings) -> str | None:
-    if case.least_context > context:
+def _obstacle(case: Case, model: Model, worker: WorkerSettings) -> str | None:
+    if case.pooled == (model.task == "generate"):
+        suited = "ppN or tgB" if case.pooled else "embB@N"
+        return f"{case.name} is no case for a model that can only {model.task}; give {suited}"
+    if case.least_context > (context := model.context_length):
         return (
             f"{case.name} needs a context of {case.least_context} tokens, "
             f"and the model's holds {context}"
         )
-    if case.streams > worker.max_sequences:
+    if case.decoding and case.streams > worker.max_sequences:
         return f"{case.name} needs --max-sequences {case.streams}"
     return None

@@ -9,10 +9,12 @@ import numpy as np
 from ggufleet.client.replies import read_sampling
 from ggufleet.errors import ModelError
 from ggufleet.modelfile import ModelFile, Tensor, read_model
+from ggufleet.modelfile.pooling import pooling_type
 from ggufleet.modelfile.sampling_defaults import OPTIONS, PREFIX, read_sampling_defaults
 from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet_cli.flags import find_model, log_flag, model_argument
 from ggufleet_worker.model import load_model
+from ggufleet_worker.model.load_encoder import load_encoder
 
 _SIZES = {
     "layers": "block_count",
@@ -54,11 +56,20 @@ def inspect(model: str) -> None:
     if for_tools := file.metadata.get("tokenizer.chat_template.tool_use"):
         _row("for tools", *str(for_tools).splitlines())
     try:
-        load_model(file, np.ones(len(read_vocabulary(file).tokens), np.bool_))
+        _load(file)
     except ModelError:
         _row("can run", "no")
         raise
     _row("can run", "yes")
+
+
+def _load(file: ModelFile) -> None:
+    tokens = len(read_vocabulary(file).tokens)
+    if pooling := pooling_type(file):
+        _row("pooling", pooling.name.lower())
+        load_encoder(file, tokens)
+    else:
+        load_model(file, np.ones(tokens, np.bool_))
 
 
 def _by_layer(sizes: list[object]) -> str:

@@ -5,14 +5,20 @@ import click
 
 from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
+from ggufleet.modelfile import ModelFile, read_model
+from ggufleet.modelfile.pooling import pooling_type
+from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_cli import settings
 from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.memory import CONTEXT_BYTES, Budget, size
 from ggufleet_kernels.cuda.plan import Plan
+from ggufleet_kernels.cuda.pooling_plan import PoolingPlan
 from ggufleet_kernels.cuda.program import H100
+from ggufleet_worker.engine.pooling_startup import pooling_capacity
 from ggufleet_worker.engine.startup import fit_context, read_for_serving
+from ggufleet_worker.model.load_encoder import load_encoder
 from ggufleet_worker.settings import WorkerSettings
 from ggufleet_worker.speculation.setup import load_drafter
 
@@ -44,7 +50,11 @@ def plan(model: str, memory: int | None, **flags: Any) -> None:
     If it does not fit --memory, what would fit follows and the exit status is 1.
     """
     chosen = WorkerSettings(find_model(model), **flags)
-    file, vocabulary, loaded, capacity = read_for_serving(chosen)
+    file = read_model(chosen.model)
+    if pooling_type(file):
+        _plan_pooling(file, chosen, memory)
+        return
+    _, vocabulary, loaded, capacity = read_for_serving(chosen, file)
     drafter = load_drafter(chosen, file, vocabulary, loaded)
     budget = Budget.of(Plan(loaded.forward, capacity, H100, drafter))
     if chosen.context and chosen.kv_tokens:  # a worker refuses these if they disagree, on any GPU
@@ -74,6 +84,18 @@ def plan(model: str, memory: int | None, **flags: Any) -> None:
         _row("state", caches["recurrent_state"], f"{layout.state_slots:,} slots")
     _row("total", CONTEXT_BYTES + budget.fixed + sum(caches.values()), f"of {size(memory)}")
     click.echo(f"\nThat holds {_holding(budget, memory)}.")
+
+
+def _plan_pooling(file: ModelFile, chosen: WorkerSettings, memory: int | None) -> None:
+    """An embedder or a reranker has no KV cache, and so takes the same of any GPU."""
+    model = load_encoder(file, len(read_vocabulary(file).tokens), chosen.context)
+    planned = PoolingPlan(model.forward, pooling_capacity(model, chosen), H100)
+    sizes = planned.memory | {"driver": CONTEXT_BYTES}
+    for purpose, nbytes in sizes.items():
+        _row(purpose, nbytes)
+    if memory is not None:
+        planned.check_fit(max(memory - CONTEXT_BYTES, 0))
+    _row("total", sum(sizes.values()), f"for inputs of up to {model.context:,} tokens")
 
 
 def _row(label: str, nbytes: int, note: str = "") -> None:
