@@ -18,23 +18,31 @@ from ggufleet.errors import GgufleetError
 from ggufleet.hub import DEFAULT_MODEL, resolve_model
 
 SMOLLM2 = "SmolLM2-135M-Q8_0"
+_MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
+_REAL = {
+    SMOLLM2: f"{DEFAULT_MODEL}:Q8_0",
+    "MiniLM-F16": f"{_MINILM}:F16",
+    "MiniLM-Q8_0": f"{_MINILM}:Q8_0",
+}
 BARS = {
     "1b-Q8_0": {"tg1": 1.0, "tg8": 1.0, "pp128": 0.8},
     "1b-Q4_K_M": {"tg1": 1.0, "tg8": 1.0, "pp128": 0.8},
     SMOLLM2: {"tg1": 1.0},
     "qwen35-27b-Q4_K_M": {"tg1": 0.9, "pp128": 0.9},
     "qwen35moe-35b-Q4_K_M": {"tg1": 0.9, "pp128": 0.9},
+    "MiniLM-F16": {"emb32@256": 1.0},
+    "MiniLM-Q8_0": {"emb32@256": 1.0},
 }
 """The least that ggufleet's tokens a second may be, in times llama.cpp's."""
 
-CASES = "tg1", "tg8", "pp128"
+CASES = "tg1", "tg8", "pp128", "emb32@256"
 LAYERS = 4  # of the large shapes: three Gated DeltaNets and one attention
 
 
 def find_file(name: str, folder: Path) -> Path:
     """Returns the file of a name in BARS, which is first downloaded or written if need be."""
-    if name == SMOLLM2:
-        return resolve_model(f"{DEFAULT_MODEL}:Q8_0")
+    if name in _REAL:
+        return resolve_model(_REAL[name])
     shape, mix = name.rsplit("-", 1)
     if shape == "1b":
         return synthetic.ensure(folder, [name])[name]

@@ -34,6 +34,8 @@ BARS |= {
     name: {"pp2048": 2.5, "tg1": 1.5, "tg32": 2.5}
     for name in ("gemma4-26b-Q4_K_M", "gemma4-31b-Q4_K_M", "gpt-oss-20b-MXFP4")
 }
+_EMBEDDERS = "bert-large-F16", "qwen3-embedding-0.6b-F16", "qwen3-embedding-0.6b-Q8_0"
+BARS |= {name: {"emb512@256": 2.0} for name in _EMBEDDERS}
 """The least that ggufleet's tokens a second may be on an H100, in times llama.cpp's."""
 
 _LARGE = ("pp2048", "tg1", "tg8", "tg32", "tg128")
@@ -45,6 +47,7 @@ FILES = {name: tuple(bars) for name, bars in BARS.items()} | {
     "qwen35-27b-Q4_K_M": _LARGE,
     "qwen35moe-35b-Q4_K_M": _LARGE,
     "gemma3-12b-Q4_K_M": _LARGE,
+    **dict.fromkeys(_EMBEDDERS, ("emb1@256", "emb32@256", "emb512@256")),
 }
 """Each file's default cases. All but the usual files are raced only if named, as most are large."""
 

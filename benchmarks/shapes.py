@@ -11,6 +11,7 @@ LOGIT_STD = 5.0  # Next-token distributions are peaked, so that top-p keeps few 
 EMBEDDING_GAIN = 50  # Embeddings outweigh the blocks, so tokens spread evenly over the experts.
 DELTA_K_HEADS, DELTA_HEAD_SIZE, CONV_KERNEL = 16, 128, 4
 GEMMA4_GLOBAL_HEAD_SIZE = 512
+BERT_POSITIONS, BERT_SEGMENTS = 512, 2
 
 
 class Shape(NamedTuple):
@@ -33,6 +34,7 @@ class Shape(NamedTuple):
     """The KV heads of Gemma 4's layers that have no window."""
     mtp: bool = False
     """Whether a multi-token prediction block follows the layers."""
+    pooling: gguf.PoolingType | None = None
 
 
 SHAPES = {
@@ -47,6 +49,12 @@ SHAPES = {
     "gemma4-26b": Shape("gemma4", 30, 2816, 16, 8, 256, 262144, 2112, True, 128, 704, 8, 0, 2),
     "gemma4-31b": Shape("gemma4", 60, 5376, 32, 16, 256, 262144, 21504, True, global_kv_heads=4),
     "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 201088, 0, False, 32, 2880, 4),
+}
+POOLING_SHAPES = {
+    "bert-large": Shape("bert", 24, 1024, 16, 16, 64, 30522, 4096, pooling=gguf.PoolingType.CLS),
+    "qwen3-embedding-0.6b": Shape(
+        "qwen3", 28, 1024, 16, 8, 128, 151669, 3072, tied=True, pooling=gguf.PoolingType.LAST
+    ),
 }
 
 
@@ -85,7 +93,7 @@ def tensors(shape: Shape, mix: str) -> list[Tensor]:
     """Every tensor, with the types that llama-quantize would give them."""
     return [
         t._replace(type=_NARROW_ROW_TYPES.get(t.type, t.type)) if t.shape[-1] % 256 else t
-        for t in _model(shape, mix)
+        for t in (_bert if shape.family == "bert" else _model)(shape, mix)
     ]
 
 
@@ -110,6 +118,20 @@ def _model(s: Shape, mix: str) -> Iterator[Tensor]:
             yield tensor._replace(name=f"blk.{s.layers}.{tensor.name}")
     if s.family == "gemma4":
         yield Tensor("rope_freqs.weight", (GEMMA4_GLOBAL_HEAD_SIZE // 2,), mean=1, std=0)
+
+
+def _bert(s: Shape, mix: str) -> Iterator[Tensor]:
+    yield Tensor("token_embd.weight", (s.vocab, s.width), MIXES[mix])
+    yield Tensor("position_embd.weight", (BERT_POSITIONS, s.width))
+    yield Tensor("token_types.weight", (BERT_SEGMENTS, s.width))
+    biased = [_norm("token_embd_norm", s.width)]
+    sizes = {f"attn_{part}": (s.width, s.width) for part in ("q", "k", "v", "output")}
+    sizes |= {"ffn_up": (s.ffn, s.width), "ffn_down": (s.width, s.ffn)}
+    for i in range(s.layers):
+        biased += [Tensor(f"blk.{i}.{n}.weight", size, MIXES[mix]) for n, size in sizes.items()]
+        biased += [_norm(f"blk.{i}.{part}_output_norm", s.width) for part in ("attn", "layer")]
+    yield from biased
+    yield from (Tensor(t.name.replace("weight", "bias"), t.shape[:1]) for t in biased)
 
 
 def _mtp_block(s: Shape, types: Types, output_gain: float) -> Iterator[Tensor]:
@@ -216,7 +238,7 @@ def _experts(s: Shape, types: Types) -> Iterator[Tensor]:
 
 def add_metadata(writer: gguf.GGUFWriter, s: Shape) -> None:
     """Write the hyperparameters of the shape's family."""
-    writer.add_context_length(131072)
+    writer.add_context_length(BERT_POSITIONS if s.family == "bert" else 131072)
     writer.add_embedding_length(s.width)
     writer.add_feed_forward_length(s.ffn or s.expert_ffn * s.experts_used)
     writer.add_block_count(s.layers + s.mtp)
@@ -224,6 +246,13 @@ def add_metadata(writer: gguf.GGUFWriter, s: Shape) -> None:
         writer.add_nextn_predict_layers(1)
     writer.add_head_count(s.heads)
     writer.add_vocab_size(s.vocab)
+    if s.pooling:
+        writer.add_pooling_type(s.pooling)
+    if s.family == "bert":
+        writer.add_layer_norm_eps(1e-12)
+        writer.add_causal_attention(False)
+        writer.add_token_type_count(BERT_SEGMENTS)
+        return
     writer.add_layer_norm_rms_eps(1e-5 if s.family in ("llama", "gpt-oss") else 1e-6)
     bases = {"llama": 5e5, "gpt-oss": 1.5e5, "qwen35": 1e7, "qwen35moe": 1e7}
     writer.add_rope_freq_base(bases.get(s.family, 1e6))

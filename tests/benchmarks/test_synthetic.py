@@ -7,6 +7,7 @@ import pytest
 from benchmarks import shapes, synthetic
 from ggufleet.modelfile import read_model
 from tests.driver import read
+from tests.kernels import pooling
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +57,12 @@ def test_every_shape_loads(name, tmp_path):
         shape._replace(layers=6, width=256, vocab=512, **sizes), mix, tmp_path / "a.gguf"
     )
     assert len(read(tmp_path / "a.gguf").layers) == 6
+
+
+@pytest.mark.parametrize(("name", "millions"), [("bert-large", 334), ("qwen3-embedding-0.6b", 596)])
+def test_a_pooling_shape_has_the_real_models_weights_and_loads(name, millions, tmp_path):
+    shape = shapes.POOLING_SHAPES[name]
+    weights = sum(math.prod(each.shape) for each in shapes.tensors(shape, "F16"))
+    assert round(weights / 1e6) == millions
+    synthetic.write(shape._replace(layers=1, vocab=512, ffn=256), "Q8_0", tmp_path / "a.gguf")
+    assert pooling.load(tmp_path / "a.gguf").pooling == shape.pooling
