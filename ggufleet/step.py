@@ -109,7 +109,7 @@ class Step:
     """
 
     tokens: NDArray[np.int32]
-    """[row] A token id, or `~i` for the guess in proposal `i` of the step submitted just before.
+    """[row] A token id, or `~i` for the guess that an earlier step left at place `i`.
 
     The second form lets a step be submitted before the last is read. A negative guess is fed as 0.
     """
@@ -153,6 +153,13 @@ class Step:
 
     drafting: Drafting | None = None
     """None leaves the drafter idle, if there is one. Backend.drafts returns what it filled in."""
+
+    first_guess: int = 0
+    """The place of its first proposal's guess, which the others follow.
+
+    On one device it is 0, so a `~i` is for the step just before. A split model has more steps in
+    flight: they take turns at the first Capacity.flights multiples of Capacity.samples.
+    """
 
     def table_offsets(self, window: int | None) -> NDArray[np.int32]:
         """[sequence] A position's page is `pages[offset + position // PAGE_TOKENS]`."""

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.cache_layout import CacheLayout
+from ggufleet.cache_layout import CacheLayout, PageGroup
 from ggufleet.sampling import make_sampling
 from ggufleet.step import NO_SLOT, STATE, Step
 from ggufleet_kernels.drafter import Drafter
@@ -34,6 +34,13 @@ class Capacity:
     least_kv_tokens: int = 1  # with room for fewer, `compile` may refuse the model at once
     state_slots: int | None = None  # of recurrent state; None: as CacheShape.within decides
     drafts: int = 0  # in a run, up to ggufleet.step.MAX_DRAFTS
+    stages: int = 1  # that the model is split into
+    groups: tuple[PageGroup, ...] | None = None  # the whole model's, if this is for one stage
+
+    @property
+    def flights(self) -> int:
+        """Steps that may be uncollected: one for each stage to work on, and the next."""
+        return self.stages + 1
 
     @property
     def samples(self) -> int:
@@ -42,7 +49,7 @@ class Capacity:
 
 
 class Backend(Protocol):
-    """Runs one model on one device. The thread that opened it makes the calls, but where noted.
+    """Runs one model. The thread that opened it makes the calls, but where noted.
 
     Call `compile`, `upload` and `warm_up` once each, in that order. Failures are DeviceErrors.
     """
@@ -65,7 +72,7 @@ class Backend(Protocol):
         """Make the KV cache and any recurrent state, and run the code once."""
 
     def submit(self, step: Step) -> None:
-        """Start a step. At most two may be uncollected."""
+        """Start a step. At most Capacity.flights may be uncollected."""
 
     def collect(self) -> NDArray[np.void]:
         """Wait for the oldest uncollected step, and return its PROPOSAL records."""

@@ -7,6 +7,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from operator import mul
 
 from ggufleet.cache_layout import CacheLayout, PageGroup
 from ggufleet.errors import DeviceError
@@ -42,6 +43,8 @@ class CacheShape:
 
     Each layer of a drafter has a plane of its own after those. Whatever its window, it uses the
     page tables of the first group, which is that of full attention.
+
+    A stage of a split model has planes for its own layers, and the blocks of `capacity.groups`.
     """
 
     def __init__(
@@ -69,16 +72,15 @@ class CacheShape:
                 filled[plane] += page_bytes(layer, capacity.kv_type)
             widths[window] = max(filled)
 
-        narrowest, widest = min(widths.values()), max(widths.values())
-        pages = round(widest / narrowest)
-        self._piece_bytes = pages * max(narrowest, -(-widest // (pages * _ALIGNMENT)) * _ALIGNMENT)
-        self._groups = {
-            window: PageGroup(window, pages if width == narrowest else 1)
-            for window, width in widths.items()
-        }
-        self.windows = list(widths)  # of the groups, in order
+        self.groups = capacity.groups or _groups_of(widths)
+        self._groups = {group.window: group for group in self.groups}
+        self.windows = list(layers if capacity.groups else widths)  # of its own groups, in order
+        pages = [self._groups[window].pages for window in self.windows]
+        fullest = max(map(mul, pages, widths.values()), default=_ALIGNMENT)
+        grain = max(pages, default=1) * _ALIGNMENT
+        self._piece_bytes = fullest + -fullest % grain
         self.block_bytes = self._planes * self._piece_bytes
-        self._empty = CacheLayout(0, tuple(self._groups.values()))
+        self._empty = CacheLayout(0, self.groups)
 
         self._drafter: dict[Attention, tuple[int, int]] = {}  # bytes before it in a block; stride
         for layer in drafter:
@@ -90,6 +92,12 @@ class CacheShape:
         """The same cache, with the windows that a pass of the drafter has."""
         view = copy.copy(self)
         view.windows = list(dict.fromkeys(layer.window for layer in self._drafter))
+        return view
+
+    def costing(self, block_bytes: int, state_bytes: int) -> "CacheShape":
+        """The same cache, to be sized for a device on which a block and a slot take so much."""
+        view = copy.copy(self)
+        view.block_bytes, view.state_bytes = block_bytes, state_bytes
         return view
 
     def page_stride(self, layer: Attention) -> int:
@@ -133,6 +141,14 @@ class CacheShape:
             return self.holding(self.capacity.least_kv_tokens)
         return replace(self.holding(1), blocks=self._empty.blocks_for(tokens, tokens))
 
+    @property
+    def most_blocks(self) -> int:
+        """As many as were asked for, or else as could be used."""
+        capacity = self.capacity
+        if capacity.kv_tokens:
+            return self.least().blocks
+        return capacity.sequences * self._empty.blocks_for(capacity.context, capacity.context)
+
     def within(self, room: int) -> CacheLayout:
         """The cache to make in `room` bytes. It has too few blocks if `least` does not fit.
 
@@ -143,7 +159,14 @@ class CacheShape:
         if slots and not capacity.state_slots:
             share = min(room // 2, room - least.blocks * self.block_bytes)
             slots = max(min(share // self.state_bytes, 2 * capacity.sequences), slots)
-        usable = capacity.sequences * self._empty.blocks_for(capacity.context, capacity.context)
         fit = (room - slots * self.state_bytes) // self.block_bytes
-        blocks = min(fit, least.blocks if capacity.kv_tokens else usable)
-        return replace(least, blocks=blocks, state_slots=slots)
+        return replace(least, blocks=min(fit, self.most_blocks), state_slots=slots)
+
+
+def _groups_of(widths: dict[int | None, int]) -> tuple[PageGroup, ...]:
+    """A block holds as many pages of the narrowest group as come closest to one of the widest."""
+    narrowest, widest = min(widths.values()), max(widths.values())
+    return tuple(
+        PageGroup(window, round(widest / narrowest) if width == narrowest else 1)
+        for window, width in widths.items()
+    )

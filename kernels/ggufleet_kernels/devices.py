@@ -18,12 +18,18 @@ _DRIVER_FILES = "dev/nvidiactl", "proc/driver/nvidia", "usr/lib/wsl/lib/libcuda.
 
 
 def find_devices(choice: str) -> list[str]:
-    """The devices that `choice` stands for, each "cpu" or "cuda:N".
+    """What each worker of `choice` runs on: "cpu", "cuda:N", or for a split "cuda:N,M".
 
     "cuda" is every usable GPU. "auto" is the same, or the CPU when there is none.
     """
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", choice):
-        raise DeviceError(f"unknown device {choice!r}; use auto, cpu, cuda or cuda:N")
+    listed = re.fullmatch(r"cuda:([0-9]{1,9}(?: *, *(?:cuda:)?[0-9]{1,9})*)", choice)
+    if not (listed or choice in ("auto", "cpu", "cuda")):
+        raise DeviceError(
+            f"unknown device {choice!r}; use auto, cpu, cuda, cuda:N, or cuda:N,M to split the "
+            "model"
+            + "; --gpu-layers leaves layers on the CPU"
+            * ("," in choice and "cpu" in choice)
+        )
     if choice == "cpu":
         return ["cpu"]
     try:
@@ -40,11 +46,18 @@ def find_devices(choice: str) -> list[str]:
         else:
             log.info("using the CPU: %s", error)
         return ["cpu"]
-    if choice in ("auto", "cuda"):
+    if not listed:
         return gpus
-    if choice not in gpus:
-        raise DeviceError(f"there is no usable {choice}; choose from {', '.join(gpus)}")
-    return [choice]
+    device = "cuda:" + ",".join(str(int(index)) for index in re.findall(r"[0-9]+", choice))
+    for named in stage_devices(device):
+        if named not in gpus:
+            raise DeviceError(f"there is no usable {named}; choose from {', '.join(gpus)}")
+    return [device]
+
+
+def stage_devices(device: str) -> list[str]:
+    """The "cpu" or "cuda:N" of each stage that one of `find_devices` names."""
+    return [f"cuda:{index}" for index in re.findall(r"[0-9]+", device)] or [device]
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
@@ -57,21 +70,39 @@ def has_nvidia_gpu(root: Path = Path("/")) -> bool:
     return any(os.path.exists(root / name) for name in _DRIVER_FILES)
 
 
-def open_backend(choice: str, threads: int | None = None) -> Backend:
-    """A back end on the first device that `choice` stands for. `threads` is for a CPU."""
-    device = find_devices(choice)[0]
+def open_backend(
+    choice: str,
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    cpu_experts: bool = False,
+) -> Backend:
+    """A back end on the first device that `choice` stands for. `threads` is for a CPU.
+
+    With `gpu_layers`, which is fewer than the model has, the other layers run on the CPU.
+    """
+    device = "cpu" if gpu_layers == 0 else find_devices(choice)[0]
     if device == "cpu":
         from ggufleet_kernels.cpu.backend import CpuBackend
 
         return CpuBackend(threads)
+    experts = None
+    if cpu_experts:
+        from ggufleet_kernels.cpu.expert_host import ExpertHost
+
+        experts = ExpertHost(threads)
+    indices = [int(each.removeprefix("cuda:")) for each in stage_devices(device)]
+    if len(indices) > 1 or gpu_layers:
+        from ggufleet_kernels.split.opening import open_pipeline
+
+        return open_pipeline(indices, threads, gpu_layers, experts)
     from ggufleet_kernels.cuda.backend import CudaBackend
 
-    return CudaBackend(int(device.removeprefix("cuda:")))
+    return CudaBackend(indices[0], experts)
 
 
 def open_pooling_backend(choice: str, threads: int | None = None) -> PoolingBackend:
-    """The same, for an embedding or reranking model."""
-    device = find_devices(choice)[0]
+    """The same, for an embedding or reranking model. It is never split, and takes the first GPU."""
+    device = stage_devices(find_devices(choice)[0])[0]
     if device == "cpu":
         from ggufleet_kernels.cpu.pooling_backend import CpuPoolingBackend
 

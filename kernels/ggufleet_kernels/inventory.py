@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from ggufleet_kernels.crossing import Crossing
 from ggufleet_kernels.weights import (
     Activation,
     Attention,
@@ -24,6 +25,8 @@ class Inventory:
         self.attentions: list[Attention] = []  # those with a KV cache of their own
         self.delta_nets: list[DeltaNet] = []
         self.mixtures: list[Experts] = []
+        self.width = 0  # of the residual stream
+        self.receives: Crossing | None = None  # in a later stage of a split model
         self._looked_up: dict[Matrix, None] = {}
 
     @property
@@ -33,6 +36,14 @@ class Inventory:
 
     def embed(self, table: Matrix, next_norm: Norm, scale: float = 1.0) -> None:
         self._looked_up[table] = None
+        self.width = table.columns
+
+    def receive(self, crossing: Crossing) -> tuple[None, None]:
+        self.receives, self.width = crossing, len(crossing.norm.gain)
+        return None, None
+
+    def send(self, crossing: Crossing, x: None, embeddings: None) -> None:
+        pass
 
     def qkv(self, x: None, attention: Attention) -> None:
         self.matrices += attention.matrices

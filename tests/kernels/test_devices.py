@@ -32,3 +32,32 @@ def test_auto_warns_when_it_passes_over_a_gpu(monkeypatch, caplog, present, visi
     [record] = caplog.records
     assert record.levelname == level
     assert "the driver is old; update it" in record.message
+
+
+@pytest.mark.parametrize(
+    ("written", "device", "stages"),
+    [
+        ("cuda:1", "cuda:1", ["cuda:1"]),
+        ("cuda:1,0", "cuda:1,0", ["cuda:1", "cuda:0"]),
+        ("cuda:0, cuda:01", "cuda:0,1", ["cuda:0", "cuda:1"]),
+        ("cuda:0,0", "cuda:0,0", ["cuda:0", "cuda:0"]),
+    ],
+)
+def test_a_list_of_gpus_is_one_workers_device(monkeypatch, written, device, stages):
+    monkeypatch.setattr(devices, "_usable_gpus", lambda: ["cuda:0", "cuda:1"])
+    assert devices.find_devices(written) == [device]
+    assert devices.stage_devices(device) == stages
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [
+        ("cuda:0,2", "no usable cuda:2; choose from cuda:0, cuda:1"),
+        ("cuda:0,", "unknown device 'cuda:0,'.*cuda:N,M"),
+        ("cuda:0,cpu", "--gpu-layers leaves layers on the CPU"),
+    ],
+)
+def test_a_bad_list_of_gpus_is_refused_with_its_cure(monkeypatch, written, message):
+    monkeypatch.setattr(devices, "_usable_gpus", lambda: ["cuda:0", "cuda:1"])
+    with pytest.raises(DeviceError, match=message):
+        devices.find_devices(written)

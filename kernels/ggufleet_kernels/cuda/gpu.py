@@ -17,6 +17,7 @@ from ggufleet_kernels.cuda.compiler import compiler_version
 from ggufleet_kernels.cuda.layout import round_up
 from ggufleet_kernels.cuda.program import A100, RTX_4090, Buffer, Kernel, Launch, Target
 from ggufleet_kernels.host_memory import available_memory
+from ggufleet_kernels.split.stage import Peer
 
 log = logging.getLogger(__name__)
 
@@ -63,26 +64,56 @@ def usable_gpus() -> list[int]:
 
 
 @contextmanager
-def device_errors(doing: str) -> Iterator[None]:
+def device_errors(doing: str, device: str = "the GPU") -> Iterator[None]:
     try:
         yield
     except drv.Error as error:
-        raise DeviceError(f"the GPU failed while {doing}: {error}") from error
+        raise DeviceError(f"{device} failed while {doing}: {error}") from error
 
 
 class Gpu:
-    def __init__(self, index: int) -> None:
+    """Its context is current until `leave`. That is the GPU's primary one, unless it is its own."""
+
+    def __init__(self, index: int, own_context: bool = False) -> None:
         drv.init()
-        device = drv.Device(index)
+        self._index, device = index, drv.Device(index)
         self.name: str = device.name()
         self.target = _target(device)
         self._shares_host_memory = bool(device.integrated)
-        self._context = device.retain_primary_context()
-        self._context.push()
+        if own_context:
+            self._context = device.make_context()
+        else:
+            self._context = device.retain_primary_context()
+            self.enter()
         self.stream = drv.Stream()
         self._functions: dict[Kernel, Any] = {}
         self._allocations: dict[int, tuple[Any, str]] = {}
         self._graphs: list[Any] = []
+
+    def enter(self) -> None:
+        """Makes its context the calling thread's. Every other method needs that."""
+        self._context.push()
+
+    def leave(self) -> None:
+        self._context.pop()
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self._index, self._context.handle)
+
+    def takes_peer_copies(self, sender: int) -> bool:
+        """Whether that GPU can write to this one's memory. Some boards only claim that it can."""
+        choice = os.environ.get("GGUFLEET_PEER_COPIES") or "auto"
+        if choice not in ("auto", "off"):
+            raise DeviceError(f"GGUFLEET_PEER_COPIES is {choice!r}; use auto or off")
+        if choice == "off" or sender == self._index:
+            return choice != "off"
+        (possible,) = _checked(cu.cuDeviceCanAccessPeer(sender, self._index))
+        return bool(possible)
+
+    def enable_peer_copies(self, receiver: Peer) -> None:
+        if receiver.index != self._index:
+            _checked(cu.cuCtxEnablePeerAccess(receiver.context, 0))
 
     def free_and_total(self) -> tuple[int, int]:
         free, total = drv.mem_get_info()
@@ -118,15 +149,18 @@ class Gpu:
         log.debug("released %s", what)
 
     def pinned(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
-        """Host memory that the device reaches at the same address."""
-        array: NDArray[Any] = drv.pagelocked_empty(
-            count, dtype, mem_flags=drv.host_alloc_flags.DEVICEMAP
-        )
+        """Host memory that every GPU reaches at the same address."""
+        flags = drv.host_alloc_flags.DEVICEMAP | drv.host_alloc_flags.PORTABLE
+        array: NDArray[Any] = drv.pagelocked_empty(count, dtype, mem_flags=flags)
         return array
 
     def write(self, address: int, array: NDArray[Any]) -> None:
         """In the stream's order. A pinned array must stay as it is until then."""
         drv.memcpy_htod_async(address, array, self.stream)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        """In the stream's order. Either end may be pinned memory, or another context's."""
+        _checked(cu.cuMemcpyAsync(to, source, nbytes, self.stream.handle))
 
     def read(self, address: int, array: NDArray[Any]) -> None:
         self.stream.synchronize()
@@ -196,7 +230,7 @@ class Gpu:
         except drv.Error as error:  # after a fault every call fails, and exiting frees it all
             log.debug("could not release the GPU: %s", error)
         finally:
-            self._context.pop()
+            self.leave()
 
 
 def _target(device: Any) -> Target:
@@ -239,5 +273,5 @@ def _overlap(graph: Any, edges: int) -> None:
 def _checked(result: tuple[Any, ...]) -> list[Any]:
     status, *values = result
     if int(status):
-        raise DeviceError(f"a CUDA graph failed: {status.name}")
+        raise DeviceError(f"a call to CUDA failed: {status.name}")
     return values

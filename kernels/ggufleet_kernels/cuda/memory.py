@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cuda.crossing import crossing_rows
 from ggufleet_kernels.cuda.layout import ceil_div, matrix_bytes, round_up
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import Launch
 from ggufleet_kernels.cuda.storage import Storage
+from ggufleet_kernels.split.placement import Needs
 from ggufleet_kernels.weights import Matrix
 
 # The driver's share, as measured on an H100.
@@ -109,6 +111,15 @@ def fixed_memory(storage: Storage, graphs: Iterable[Sequence[Launch]]) -> dict[s
         "workspace": sum(round_up(nbytes, _GRAIN) for nbytes in large) + _GRAIN,
         "graphs": _BYTES_PER_LAUNCH * sum(map(len, graphs)),
     }
+
+
+def gpu_needs(plan: Plan) -> Needs:
+    """Of one stage of a split model, with the inbox that it has where there are peer copies."""
+    storage, shape = plan.storage, plan.storage.cache_shape
+    fixed = sum(fixed_memory(storage, plan.graphs).values())
+    if plan.receives:
+        fixed += storage.capacity.flights * crossing_rows(storage, plan.receives).nbytes
+    return Needs(fixed, shape.block_bytes, shape.state_bytes)
 
 
 def size(nbytes: int) -> str:

@@ -8,8 +8,8 @@ from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.attention_tasks import TaskLimits
 from ggufleet_kernels.cuda.attention_tiling import task_limits
 from ggufleet_kernels.cuda.builder import GraphBuilder
+from ggufleet_kernels.cuda.crossing import CrossingRecorder
 from ggufleet_kernels.cuda.delta_net import slot_bytes
-from ggufleet_kernels.cuda.drafting import DraftRecorder
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import repack_kernel
@@ -56,9 +56,11 @@ class Plan:
         forward(inventory)
         states = sum(map(slot_bytes, inventory.delta_nets))
         shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
-        self.storage = Storage(shape, inventory.matrices[-1].columns)
+        self.storage = Storage(shape, inventory.width)
         if cpu_experts and inventory.mixtures:
             self.storage.mailbox = Mailbox(inventory.mixtures, capacity.batch_tokens)
+        self.follows = bool(drafter and drafter.follows)
+        self.receives = inventory.receives
         self.launches: dict[Size, list[Launch]] = {}
         self.draft_launches: dict[Size, list[Launch]] = {}
         self.task_limits: dict[Size, dict[int | None, TaskLimits]] = {}
@@ -69,9 +71,10 @@ class Plan:
             return task_limits(windows, of.attentions, capacity.kv_type, *size, target)
 
         for size in _sizes(capacity):
-            recorder = DraftRecorder(GraphBuilder(self.storage, target, *size))
-            self.logits = forward(recorder)
-            recorder.select(self.logits)
+            recorder = CrossingRecorder(GraphBuilder(self.storage, target, *size))
+            if logits := forward(recorder):  # Only the last stage of a split model has any.
+                self.logits = logits
+                recorder.select(logits)
             if drafter and drafter.follow:
                 drafter.follow(recorder, recorder.last_stream)
             self.launches[size] = recorder.graph.launches
@@ -82,7 +85,7 @@ class Plan:
         storage = self.storage.for_drafter(drafting.matrices[-1].columns)
         for size in _sizes(capacity):
             if size.decoding or not drafter.follows:  # only a draft model has a backlog to read
-                recorder = DraftRecorder(GraphBuilder(storage, target, *size))
+                recorder = CrossingRecorder(GraphBuilder(storage, target, *size))
                 recorder.select(drafter.forward(recorder))
                 self.draft_launches[size] = recorder.graph.launches
                 self.draft_task_limits[size] = limits(storage, drafting, size)

@@ -25,9 +25,9 @@ class Storage:
         self._buffers: dict[Hashable, Buffer] = {}
         self._start_stream(width)
         self.step = self.scratch("step", 0)  # sized with the logits
-        # These two are host memory that the device writes to. Proposals has room for two steps,
-        # each with its drafts.
-        proposal_bytes = 2 * guess_places(capacity) * PROPOSAL.itemsize
+        # These two are host memory that the device writes to. Proposals has room for every step in
+        # flight, each with its drafts.
+        proposal_bytes = capacity.flights * guess_places(capacity) * PROPOSAL.itemsize
         self.proposals = Buffer("proposals", "workspace", proposal_bytes)
         self.progress = Buffer("progress", "workspace", 8)
         self.mailbox: Mailbox | None = None  # if the CPU runs experts

@@ -15,6 +15,7 @@ from ggufleet_kernels.cuda import compiler
 from ggufleet_kernels.cuda.layout import TYPES
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.program import A100, H100, PROBE, RTX_4090, Kernel, Target
+from ggufleet_kernels.split.parts import Outline
 from ggufleet_worker.model import load_mtp
 from tests.driver import read
 from tests.families import write_variant
@@ -85,6 +86,10 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     model, mtp = with_mtp
     launches = Plan(model.forward, Capacity(64, 8, 8), target, mtp).draft_launches[Size(8, True)]
     kernels |= {x.kernel for x in launches if x.kernel.name in ("embed_pair", "keep_hidden")}
+    outline = Outline(model.forward)
+    stage = outline.part(range(1, 2)), outline.stage_capacity(Capacity(64, 8, 8), 3)
+    (receive, *_, send), *_ = Plan(*stage, target).graphs
+    kernels |= {receive.kernel, send.kernel}
     kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
     unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
