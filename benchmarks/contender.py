@@ -34,7 +34,7 @@ def run_cases(
             for line in lines:
                 if ready := re.fullmatch(r".+\.gguf on (.+), ready in \S+ s", line):
                     note(f"{label}: {line}")
-                    if ready[1].startswith("cpu") != (device == "cpu"):
+                    if bool(re.search(r"\b(cuda|gpu)\b", ready[1])) == (device == "cpu"):
                         note(f"{label}: that is not --device {device}")
                         break
                     started, figures.device = True, ready[1]

@@ -1,6 +1,8 @@
 """Race ggufleet against llama.cpp on synthetic files, and hold each ratio against its bar.
 
     python -m benchmarks.race [--files 8b-Q8_0] [--cases pp512,tg1,tg32] [--json race.json]
+    python -m benchmarks.race --files qwen35moe-35b-Q4_K_M --cpu-experts
+    python -m benchmarks.race --files 8b-Q4_K_M --gpu-layers 16
     python -m benchmarks.race --redraw race.json [--svg race.svg]
 
 Each side runs in its own process with default settings, one after the other. Figures are logged on
@@ -11,6 +13,7 @@ case could not be measured.
 import argparse
 import datetime
 import json
+import os
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -38,6 +41,9 @@ _EMBEDDERS = "bert-large-F16", "qwen3-embedding-0.6b-F16", "qwen3-embedding-0.6b
 BARS |= {name: {"emb512@256": 2.0} for name in _EMBEDDERS}
 """The least that ggufleet's tokens a second may be on an H100, in times llama.cpp's."""
 
+SPLIT_BARS = {"tg1": 1.0, "tg8": 1.0, "pp2048": None}
+"""The same for any file with a part on the CPU, where both sides have a thread for each core."""
+
 _LARGE = ("pp2048", "tg1", "tg8", "tg32", "tg128")
 FILES = {name: tuple(bars) for name, bars in BARS.items()} | {
     "8b-Q4_K_M": (*CASES[:2], "pp16384", *CASES[2:]),
@@ -63,10 +69,15 @@ def run(args: argparse.Namespace) -> Race:
         repeats=args.repeats,
         rows=[],
     )
+    split = ["--cpu-experts"] * args.cpu_experts
+    if args.gpu_layers is not None:
+        split += "--gpu-layers", str(args.gpu_layers)
+    threads = ["--threads", str(len(os.sched_getaffinity(0)))] if split else []  # as the peer has
     for name, path in synthetic.ensure(args.folder, args.files).items():
-        cases = args.cases or list(FILES[name])
-        common = [str(path), "--repeats", str(args.repeats)]
-        command = [*GGUFLEET, "bench", *common, "--device", args.device]
+        bars = SPLIT_BARS if split else BARS.get(name, {})
+        cases = args.cases or list(SPLIT_BARS if split else FILES[name])
+        common = [str(path), "--repeats", str(args.repeats), *split]
+        command = [*GGUFLEET, "bench", *common, *threads, "--device", args.device]
         ours = run_cases(f"{name} ggufleet ", command, cases, args.device, args.timeout)
         measured = [case for case in cases if ours.rates[case]]
         command = [args.peer_python, "-m", "benchmarks.peer", *common]
@@ -79,7 +90,7 @@ def run(args: argparse.Namespace) -> Race:
                 case=case,
                 ours=ours.rates[case],
                 peer=peer.rates.get(case),
-                bar=BARS.get(name, {}).get(case),
+                bar=bars.get(case),
             )
             for case in cases
         ]
@@ -110,6 +121,8 @@ def main() -> None:
     add("--cases", type=parse_cases, help="default: each file's usual ones")
     add("--repeats", type=int, default=3)
     add("--device", default="cuda")
+    add("--gpu-layers", type=int, help="leave the other layers on the CPU, on both sides")
+    add("--cpu-experts", action="store_true", help="leave the experts on the CPU, on both sides")
     add("--folder", type=Path, default=synthetic.FOLDER, help="where the files are, or will be")
     add("--peer-python", default=sys.executable, help="an interpreter with llama-cpp-python")
     add("--timeout", type=float, default=120, help="seconds for a load or a case")
