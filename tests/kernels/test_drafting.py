@@ -74,11 +74,13 @@ def watch_passes(backend):
         return proposals
 
     def on_gpu(step, *places):
-        type(backend)._queue_pass(backend, step, *places)
-        with patch.object(backend, "_samples", len(step.tokens)):
-            note(step, backend.logits())
+        type(backend._runner).queue_pass(backend._runner, step, *places)
+        note(step, backend._runner.logits(len(step.tokens)))
 
-    backend._propose, backend._queue_pass = on_cpu, on_gpu
+    if isinstance(backend, CpuBackend):
+        backend._propose = on_cpu
+    else:
+        backend._runner.queue_pass = on_gpu
     return found
 
 
