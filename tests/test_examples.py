@@ -1,4 +1,4 @@
-"""The examples, run as their first lines say against `ggufleet serve` and the real model."""
+"""The examples, run as their first lines say against `ggufleet serve` and real models."""
 
 import json
 import re
@@ -13,6 +13,8 @@ from tests.cli.command import running
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
+EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "hf:cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def needs(program):
@@ -20,9 +22,15 @@ def needs(program):
 
 
 @pytest.fixture(scope="module")
-def address(smollm2):
-    with running("serve", smollm2, "--port", 0, "--context", 512) as serve:
-        yield serve.ready()[0]
+def addresses(smollm2):
+    models = f"chat={smollm2}", f"embedder={EMBEDDER}", f"reranker={RERANKER}"
+    with running("serve", *models, "--port", 0, "--http-port", 0, "--context", 512) as serve:
+        yield serve.ready()
+
+
+@pytest.fixture
+def address(addresses):
+    return addresses[0]
 
 
 def output(*command, cwd=None):
@@ -38,6 +46,20 @@ def test_python(address):
 def test_asyncio(address):
     answers = output(sys.executable, EXAMPLES / "many.py", address)
     assert re.findall("Paris|Rome|Tokyo", answers)[:3] == ["Paris", "Rome", "Tokyo"]
+
+
+def test_retrieval(addresses):
+    printed = output(sys.executable, EXAMPLES / "retrieval.py", f"http://{addresses[1]}")
+    source, answer = printed.split("\n", 1)
+    assert source.startswith("The company's main office is in Helsinki.")
+    assert "Helsinki" in answer
+
+
+def test_the_charts_own_test_tries_every_kind_of_model(address, tmp_path):
+    (keys := tmp_path / "keys").write_text("name key")
+    lines = output(sys.executable, ROOT / "helm/files/try_fleet.py", address, keys).splitlines()
+    assert [line.split()[0] for line in lines[:-1]] == ["chat", "embedder", "reranker"]
+    assert lines[-1] == "the session store works"
 
 
 @needs("grpcurl")
