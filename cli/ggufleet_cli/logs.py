@@ -59,9 +59,8 @@ class _Text(logging.Formatter):
             line += f" {name}={json.dumps(value)}"
         if request_id := vars(record).get("request_id"):
             line += f" request_id={json.dumps(request_id)}"
-        if record.exc_info:
-            trace = map(escape, self.formatException(record.exc_info).split("\n"))
-            line += "\n" + textwrap.indent("\n".join(trace), "  ")
+        if trace := _trace(self, record):
+            line += "\n" + textwrap.indent("\n".join(map(escape, trace.split("\n"))), "  ")
         return line
 
 
@@ -81,9 +80,14 @@ class _Json(logging.Formatter):
         }
         if request_id := vars(record).get("request_id"):
             entry["request_id"] = request_id
-        if record.exc_info:
-            entry["exception"] = self.formatException(record.exc_info)
+        if trace := _trace(self, record):
+            entry["exception"] = trace
         return json.dumps(entry)
+
+
+def _trace(formatter: logging.Formatter, record: logging.LogRecord) -> str | None:
+    """A record from another process has its traceback only as text."""
+    return formatter.formatException(record.exc_info) if record.exc_info else record.exc_text
 
 
 def explain(error: Exception) -> str:

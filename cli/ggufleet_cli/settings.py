@@ -117,6 +117,9 @@ template_flag = flag(
 run_ahead_flag = _coordinator(
     "run_ahead", int, "How many tokens a worker may guess ahead. It changes only speed."
 )
+processes_flag = _coordinator(
+    "processes", int, "Of the coordinator. Default: 1 for up to four workers, else by the cores."
+)
 patience_flags = together(
     _coordinator("max_waiting", int, "How many requests may wait for a model. More are refused."),
     _coordinator("max_waiting_mib", int, "The size that waiting requests may have together."),

@@ -1,11 +1,12 @@
 """The coordinator's metrics. Label values come from workers, key names or this file."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ggufleet.rpc.server import LATENCY_BUCKETS
@@ -13,6 +14,9 @@ from ggufleet.rpc.server import LATENCY_BUCKETS
 OUTCOMES = ("end_of_turn", "tool_calls", "stop", "length", "deadline", "cancelled", "error")
 
 _LENGTH_BUCKETS = tuple(2**power for power in range(21))
+
+Scrape = Callable[[], Awaitable[Collector]]
+"""Returns the metrics of all of the coordinator's processes."""
 
 
 class Gaps:
@@ -47,10 +51,28 @@ class _TokenGaps(Collector):
         yield family
 
 
+class _LoopTime(Collector):
+    def __init__(self, process: str) -> None:
+        self._process = process
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        """Call this on the event loop's thread."""
+        family = CounterMetricFamily(
+            "ggufleet_event_loop_cpu_seconds",
+            "Processor time of each process's event loop, which can use one core at most.",
+            labels=["process"],
+        )
+        family.add_metric([self._process], time.thread_time())
+        yield family
+
+
 class Metrics:
-    def __init__(self) -> None:
+    """Those of one process."""
+
+    def __init__(self, process: str = "coordinator") -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        self.registry.register(_LoopTime(process))
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, ["model_name", *labels], registry=self.registry)
@@ -94,6 +116,9 @@ class Metrics:
             "ggufleet_session_store_errors",
             "Operations on the session store that failed.",
             registry=self.registry,
+        )
+        self.front_end_restarts = Counter(
+            "ggufleet_front_end_restarts", "Front ends that died.", registry=self.registry
         )
         self.requests = Counter(
             "ggufleet_requests", "Calls that ended, by status.", ["status"], registry=self.registry

@@ -13,6 +13,7 @@ SamplingSource = Literal["neutral", "model"]
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", re.ASCII | re.IGNORECASE)
 _ALIAS = re.compile(r"([^=]+?)\s*=\s*([^=@]+?)\s*(?:@\s*(\d{1,9}(?:\.\d+)?)%?)?", re.ASCII)
 _ROUTE = re.compile(r"https?://[^/\s]+/\S+", re.IGNORECASE)
+MAX_PROCESSES = 64
 _MAX_RUN_AHEAD = 1024
 _MIN_SILENCE_SECONDS = 0.5  # a worker's heartbeats are 0.2 s apart
 
@@ -107,6 +108,9 @@ class CoordinatorSettings:
     otlp_traces_endpoint: str | None = field(default=None, repr=False)
     """The URL of an OTLP/HTTP collector's route for traces. None sends no traces."""
 
+    processes: int | None = None
+    """1 does all in one. More are a dispatcher and its front ends. None goes by the cores."""
+
     def alias_weights(self) -> dict[str, dict[str, float]]:
         """For each alias, the weight of each of its models."""
         aliases: dict[str, dict[str, float]] = {}
@@ -159,6 +163,10 @@ class CoordinatorSettings:
             raise GgufleetError(
                 "otlp_traces_endpoint must be the whole URL of a collector's HTTP route, "
                 "such as http://localhost:4318/v1/traces"
+            )
+        if self.processes is not None and not 1 <= self.processes <= MAX_PROCESSES:
+            raise GgufleetError(
+                f"processes is {self.processes}; it must be from 1 to {MAX_PROCESSES}"
             )
         if not 0 <= self.run_ahead <= _MAX_RUN_AHEAD:
             raise GgufleetError(

@@ -37,10 +37,11 @@ class Reloading(Generic[_Value]):
         if time.monotonic() >= self._due:
             with self._lock:
                 self._due = time.monotonic() + _CHECK_SECONDS
-                self._reload()
+                self.reload()
         return self._value
 
-    def _reload(self) -> None:
+    def reload(self) -> None:
+        """Look at the files now. Call this only where no other thread asks for the value."""
         stamps = list(map(_stamp, self._paths))
         if stamps == self._stamps:
             return

@@ -24,6 +24,7 @@ __all__ = [
     "MetricsServer",
     "bind",
     "listen",
+    "reserve",
     "start_metrics",
 ]
 
@@ -92,11 +93,16 @@ def bind(
     host: str,
     port: int,
     credentials: grpc.ServerCredentials | None = None,
+    *,
+    shared: bool = False,
 ) -> str:
-    """Make `server` listen, on any free port if `port` is 0. Returns host:port."""
+    """Make `server` listen, on any free port if `port` is 0. Returns host:port.
+
+    A `shared` port is one from `reserve`, and needs a server with the option grpc.so_reuseport.
+    """
     try:
         # gRPC hides the cause of a failure and logs a page of its own, so try the port first.
-        _try_port(host, port)
+        _try_port(host, port, shared)
         if credentials:
             return _join(host, server.add_secure_port(_join(host, port), credentials))
         return _join(host, server.add_insecure_port(_join(host, port)))
@@ -104,14 +110,31 @@ def bind(
         raise _cannot_listen(host, port, error) from None
 
 
-def listen(host: str, port: int) -> tuple[socket.socket, str]:
+def listen(host: str, port: int, *, shared: bool = False) -> tuple[socket.socket, str]:
     """A listening socket, on any free port if `port` is 0, and its host:port."""
     try:
-        family, address = _try_port(host, port)
-        listener = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+        family, address = _try_port(host, port, shared)
+        listener = socket.create_server(
+            address, family=family, reuse_port=shared, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         raise _cannot_listen(host, port, error) from None
     return listener, _join(host, listener.getsockname()[1])
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """Hold a port for processes that will share it, until the returned socket is closed."""
+    try:
+        family, address = _try_port(host, port)
+        holder = socket.socket(family)
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
+    except OSError as error:
+        raise _cannot_listen(host, port, error) from None
+    # Another server then finds the port busy, even at a moment when none of those listens.
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    return holder
 
 
 def start_metrics(
@@ -154,12 +177,13 @@ def start_metrics(
     return MetricsServer(_join(host, server.server_port), close)
 
 
-def _try_port(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+def _try_port(host: str, port: int, shared: bool = False) -> tuple[socket.AddressFamily, Any]:
     if not 0 <= port <= 65535:
         raise GgufleetError(f"port is {port}; it must be from 1 to 65535, or 0 for any free port")
     family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     with socket.socket(family, kind) as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, shared)
         probe.bind(address)
     return family, address
 

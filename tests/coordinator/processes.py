@@ -13,6 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ggufleet import Client
 
+PROCESSES = int(os.environ.get("GGUFLEET_TEST_PROCESSES", 1))
+"""Of each coordinator. A prelude reaches no front end, so tests that need that ask for 1."""
+
 _MAIN = """
 import sys
 from pathlib import PosixPath
@@ -31,6 +34,8 @@ class Server:
 
     def __init__(self, role, prelude="", **settings):
         settings = {"port": 0, "http_port": 0} | settings
+        if role == "coordinator":
+            settings.setdefault("processes", PROCESSES)
         main = _MAIN.format(role=role, title=role.title(), prelude=prelude, settings=settings)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(

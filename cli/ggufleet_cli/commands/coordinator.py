@@ -12,6 +12,7 @@ from ggufleet_cli.settings import (
     dns_flag,
     listening_flags,
     patience_flags,
+    processes_flag,
     routing_flag,
     run_ahead_flag,
     sampling_flag,
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 @sampling_flag
 @routing_flag
 @alias_flag
+@processes_flag
 @run_ahead_flag
 @startup_flag
 @patience_flags

@@ -56,6 +56,7 @@ _FIRST_BODIES: dict[str, dict[str, object]] = {
 @settings.device_flags
 @settings.batch_flags
 @settings.speculation_flags
+@settings.processes_flag
 @settings.run_ahead_flag
 @settings.patience_flags
 @settings.sessions_flag

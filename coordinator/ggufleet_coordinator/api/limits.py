@@ -1,7 +1,8 @@
-"""Divides the files that the process may open between its two ports."""
+"""Sets the limits of a process, and divides the files that it may open between its two ports."""
 
 import contextlib
 import resource
+import sys
 
 _MOST_FILES = 2**16
 
@@ -9,9 +10,13 @@ _GRPC_IDLE_SECONDS = 300
 _GRPC_HANDSHAKE_SECONDS = 20
 _NO_LIMIT = 2**30
 
+_SWITCH_SECONDS = 0.0002
+"""A thread that renders a long chat would otherwise keep the GIL for 5 ms at each write."""
 
-def raise_file_limit() -> None:
-    """The usual soft limit of 1,024 is for programs that call select(), and this does not."""
+
+def prepare_process() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # The usual soft limit of 1,024 is for programs that call select(), and this does not.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_FILES)
     if 0 <= soft < wanted:

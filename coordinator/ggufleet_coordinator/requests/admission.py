@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol, Self
@@ -45,9 +45,7 @@ class Ticket:
     followers: range = range(0)
     """The choices that wait until the first has put their prompt in a worker's cache."""
     refusal: GgufleetError | None = None
-    """This is set if the request has lost its place to another caller, or never got one."""
-    on_placed: Callable[[float], None] | None = None
-    """Is told `usage.placed_at` when that is set."""
+    """This is set if the request has lost its place to another caller."""
 
     def submit(self, choices: Sequence[TokenSequence]) -> None:
         self.choices = [each for each in choices if not each.ended]
@@ -166,8 +164,6 @@ class RequestQueue:
         if ticket := self._unplaced.pop(sequence, None):
             ticket.usage.placed_at = now = time.monotonic()
             self._pool.metrics.queue_time.observe(now - ticket.usage.arrival)
-            if ticket.on_placed:
-                ticket.on_placed(now)
 
 
 def _greed(tickets: dict[Ticket, None]) -> tuple[bool, int]:

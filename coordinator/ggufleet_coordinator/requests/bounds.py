@@ -2,12 +2,41 @@
 
 import asyncio
 from collections import Counter
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 from ggufleet.rpc.status import OverloadedError
 
 _MODEST_SHARE = 16
 _RETRY_SECONDS = 1.0
+
+
+class Holdings(Protocol):
+    """What each caller holds of a Bound."""
+
+    def of(self, caller: str) -> int: ...
+
+    def total(self) -> int: ...
+
+    def add(self, caller: str, amount: int) -> None: ...
+
+
+class LocalHoldings:
+    def __init__(self) -> None:
+        self._held = Counter[str]()
+        self._total = 0
+
+    def of(self, caller: str) -> int:
+        return self._held[caller]
+
+    def total(self) -> int:
+        return self._total
+
+    def add(self, caller: str, amount: int) -> None:
+        self._total += amount
+        self._held[caller] += amount
+        if not self._held[caller]:
+            del self._held[caller]
 
 
 class Bound:
@@ -17,30 +46,27 @@ class Bound:
     drawing until twice `limit` is held.
     """
 
-    def __init__(self, limit: int, problem: str) -> None:
+    def __init__(self, limit: int, problem: str, holdings: Holdings | None = None) -> None:
         self._limit = limit
         self._problem = problem
-        self._held = Counter[str]()
-        self._total = 0
+        self._held = holdings or LocalHoldings()
 
     def take(self, caller: str, amount: int, already: int = 0) -> None:
         """Draw `amount` for a call that holds `already`, or raise OverloadedError.
 
         A call that is alone gets whatever it asks, since it could never succeed otherwise.
         """
-        modest = self._held[caller] + amount <= self._limit // _MODEST_SHARE
-        if self._total + amount > self._limit * (2 if modest else 1) and self._total > already:
-            raise OverloadedError(
-                f"{self._problem}; try again in {_RETRY_SECONDS:g} s", _RETRY_SECONDS
-            )
-        self._held[caller] += amount
-        self._total += amount
+        total = self._held.total()
+        if total + amount > self._limit and total > already:
+            modest = self._held.of(caller) + amount <= self._limit // _MODEST_SHARE
+            if not modest or total + amount > 2 * self._limit:
+                raise OverloadedError(
+                    f"{self._problem}; try again in {_RETRY_SECONDS:g} s", _RETRY_SECONDS
+                )
+        self._held.add(caller, amount)
 
     def give_back(self, caller: str, amount: int) -> None:
-        self._total -= amount
-        self._held[caller] -= amount
-        if not self._held[caller]:
-            del self._held[caller]
+        self._held.add(caller, -amount)
 
 
 class Hold:

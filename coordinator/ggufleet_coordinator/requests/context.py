@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 
 from ggufleet.rpc.policy import Policy
+from ggufleet.rpc.status import OverloadedError
 from ggufleet_coordinator.requests.bounds import Bound, Hold
-from ggufleet_coordinator.requests.rates import Rate
+from ggufleet_coordinator.requests.rates import Rates
 from ggufleet_coordinator.requests.usage import Usage
 
 _NO_POLICY = Policy()
@@ -28,7 +29,7 @@ class RequestContext:
     """Whether it had a valid key, or needed none."""
     trace_headers: dict[str, str] = field(default_factory=dict)
     policy: Policy = _NO_POLICY
-    token_rate: Rate | None = None
+    rates: Rates | None = None
     memory: Hold | None = None
     """The bytes that count against --max-waiting-mib, until its first token or its end."""
     usages: list[Usage] = field(default_factory=list)
@@ -57,21 +58,28 @@ class RequestContext:
         if self.memory:
             self.memory.release()
 
-    def prepay(self, prompt_tokens: int) -> None:
+    async def prepay(self, prompt_tokens: int) -> None:
         """Raises OverloadedError if the caller had used up its tokens before this call."""
-        if self.token_rate:
-            charge = self.token_rate.spend if self._prepaid_tokens else self.token_rate.admit
-            charge(prompt_tokens)
-            self._prepaid_tokens += prompt_tokens
+        if not (self.rates and (limit := self.policy.tokens_per_minute)):
+            return
+        earlier, self._prepaid_tokens = self._prepaid_tokens, self._prepaid_tokens + prompt_tokens
+        if earlier:
+            self.rates.spend(self.caller, "tokens", limit, prompt_tokens)
+            return
+        try:
+            await self.rates.admit(self.caller, "tokens", limit, prompt_tokens)
+        except OverloadedError:
+            self._prepaid_tokens -= prompt_tokens
+            raise
 
     def close(self) -> None:
         """Give back what the call holds, and charge the tokens that it really used."""
         self.release_memory()
         for place in self._places:
             place.release()
-        if self.token_rate:
+        if self.rates and (limit := self.policy.tokens_per_minute):
             used = sum(usage.computed_tokens for usage in self.usages)
-            self.token_rate.spend(used - self._prepaid_tokens)
+            self.rates.spend(self.caller, "tokens", limit, used - self._prepaid_tokens)
 
 
 current_request = ContextVar[RequestContext]("request")

@@ -16,8 +16,8 @@ from ggufleet_coordinator.workers.pools import Pool
 class Dispatch(Protocol):
     """The two sides may be in different processes, so only token ids pass."""
 
-    def join(self, file: ModelFile, call: RequestContext, arrival: float) -> Ticket:
-        """Take a place in the file's queue. OverloadedError comes here or through the ticket."""
+    async def join(self, file: ModelFile, call: RequestContext, arrival: float) -> Ticket:
+        """Take a place in the file's queue. Raises OverloadedError if there is none."""
 
     async def pool(
         self, file: ModelFile, caller: str, policy: Policy, batches: Sequence[InputBatch]
@@ -34,7 +34,7 @@ class LocalDispatch:
         """By the id of its pool. A queue keeps its pool alive, and its requests keep it alive."""
         self._batch_queues = WeakValueDictionary[int, BatchQueue]()
 
-    def join(self, file: ModelFile, call: RequestContext, arrival: float) -> Ticket:
+    async def join(self, file: ModelFile, call: RequestContext, arrival: float) -> Ticket:
         assert isinstance(file, Pool)
         if (queue := self._queues.get(id(file))) is None:
             queue = self._queues[id(file)] = RequestQueue(file, self._max_waiting)

@@ -161,7 +161,7 @@ class Inference:
     ) -> Replies:
         text = self._texts[pool]
         validation.check_generate(request, text.tokenizer.size, pool.context)
-        with self._admit(pool, arrival) as ticket:
+        with await self._admit(pool, arrival) as ticket:
             # Ids stay in their message: protobuf copies them 100 times faster than via a list.
             prompt: Sequence[int] = request.tokens.ids
             if request.HasField("text"):
@@ -179,7 +179,7 @@ class Inference:
     ) -> Replies:
         text = self._texts[pool]
         validation.check_chat(request, text.tokenizer.size)
-        with self._admit(pool, arrival) as ticket:
+        with await self._admit(pool, arrival) as ticket:
             branches = CAPABILITY_BRANCH_POINTS in pool.capabilities
             encode = partial(encode_chat, request, text, earlier, branches=branches)
             prompt, rules, branch_points = await self._run(encode, _characters(request))
@@ -261,8 +261,8 @@ class Inference:
                     defaulted.append(field.name)
         return defaulted
 
-    def _admit(self, pool: ModelFile, arrival: float) -> Ticket:
-        return self._dispatch.join(pool, current_request.get(), arrival)
+    async def _admit(self, pool: ModelFile, arrival: float) -> Ticket:
+        return await self._dispatch.join(pool, current_request.get(), arrival)
 
     async def _run(self, work: Callable[[], _Result], characters: int) -> _Result:
         """Run `work`, which costs as much as tokenizing `characters`, without stalling the loop."""
@@ -288,9 +288,9 @@ class Inference:
         text, context_length = self._texts[pool], pool.context
         check_fit(len(prompt), context_length, options, whole=whole)
         context.hold_memory(max(options.n - 1, 0) * (_CHOICE_BYTES + options.ByteSize()))
-        context.prepay(len(prompt))
         if isinstance(prompt, list):  # A list of ids takes ten times the memory while it waits.
             prompt = array("i", prompt)
+        await context.prepay(len(prompt))
         prepared = PreparedRequest(
             prompt=prompt,
             options=options,

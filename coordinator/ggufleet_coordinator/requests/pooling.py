@@ -137,7 +137,7 @@ class Pooling:
             return np.empty((0, file.pooling.width), np.float32)
         if inputs.first_segment_lengths:  # Pairs can take far more room than their request did.
             call.hold_memory(tokens * inputs.tokens.itemsize)
-        call.prepay(tokens)
+        await call.prepay(tokens)
         call.usages.append(usage := Usage(file.name, arrival))
         size = max(file.pooling.batch_tokens // _BATCHES_PER_STEP, 1)
         batches = list(_batches(inputs, size, call.request_id))

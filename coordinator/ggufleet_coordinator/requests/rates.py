@@ -1,42 +1,46 @@
 """Holds a caller to the rates that its key allows."""
 
 import time
+from typing import Literal, Protocol
 
 from ggufleet.rpc.status import OverloadedError
 
 _MINUTE = 60.0
 _LEAST_RETRY_SECONDS = 0.1
 
+Unit = Literal["requests", "tokens"]
 
-class Rate:
-    """A token bucket that holds a minute's worth. `limit` is for a minute, and None is no limit.
 
-    It may be overdrawn, because a reply's length is not known when its request is let in.
+class Rates(Protocol):
+    """Each caller's token buckets. `limit` is for a minute, and a bucket holds that much.
+
+    One may be overdrawn, because a reply's length is not known when its request is let in.
     """
 
-    def __init__(self, unit: str) -> None:
-        self.limit: int | None = None
-        self._unit = unit
-        self._spent = 0.0
-        self._counted_at = time.monotonic()
-
-    def admit(self, amount: int) -> None:
+    async def admit(self, caller: str, unit: Unit, limit: int, amount: int) -> None:
         """Spend `amount`, or raise OverloadedError with the time until there is anything left."""
-        if self.limit is None:
-            return
-        self.spend(0)
-        if (excess := self._spent + 1 - self.limit) > 0:
-            seconds = max(excess / self.limit * _MINUTE, _LEAST_RETRY_SECONDS)
+
+    def spend(self, caller: str, unit: Unit, limit: int, amount: int) -> None:
+        """A negative amount is a refund."""
+
+
+class LocalRates:
+    def __init__(self) -> None:
+        self._spent: dict[tuple[str, Unit], tuple[float, float]] = {}
+        """What each bucket lacked, and when."""
+
+    async def admit(self, caller: str, unit: Unit, limit: int, amount: int) -> None:
+        self.spend(caller, unit, limit, 0)
+        if (excess := self._spent[caller, unit][0] + 1 - limit) > 0:
+            seconds = max(excess / limit * _MINUTE, _LEAST_RETRY_SECONDS)
             raise OverloadedError(
-                f"this API key is limited to {self.limit} {self._unit} a minute; "
-                f"try again in {seconds:.1f} s",
+                f"this API key is limited to {limit} {unit} a minute; try again in {seconds:.1f} s",
                 seconds,
             )
-        self._spent += amount
+        self.spend(caller, unit, limit, amount)
 
-    def spend(self, amount: int) -> None:
-        """A negative amount is a refund."""
-        if self.limit is not None:
-            now = time.monotonic()
-            earned = (now - self._counted_at) / _MINUTE * self.limit
-            self._spent, self._counted_at = max(max(self._spent - earned, 0) + amount, 0), now
+    def spend(self, caller: str, unit: Unit, limit: int, amount: int) -> None:
+        now = time.monotonic()
+        spent, counted_at = self._spent.get((caller, unit), (0.0, now))
+        earned = (now - counted_at) / _MINUTE * limit
+        self._spent[caller, unit] = max(max(spent - earned, 0) + amount, 0), now

@@ -162,7 +162,7 @@ class Connection:
         pool = await self._pools.pool_for(first.hello)
         if self._retired:
             return _RETIRED
-        link = (PoolingLink if first.hello.HasField("pooling") else Link)(
+        link = (PoolingLink if first.hello.HasField("pooling") else self._pools.link_type)(
             self.address, first.hello, second.status, self._settings.run_ahead, pool.metrics
         )
         self.attached = pool, link

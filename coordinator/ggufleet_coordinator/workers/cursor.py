@@ -1,8 +1,9 @@
 """How far a sequence has come with its worker: which proposals count, and what is owed for them."""
 
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,8 @@ COMMIT_SECONDS = 0.05
 Draw = tuple[int, int, int, int, int, float, bytes | None]
 """A row of Proposals: its index, epoch, position and guess, the token that the coordinator drew
 from it, that token's log-probability, and its packed top logprobs."""
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class ProtocolError(Exception):
@@ -44,6 +47,18 @@ class Terms(NamedTuple):
     """A commit is urgent once it covers this many tokens."""
     grammar_runs_ahead: bool
     exclusive: bool
+
+
+def group_draws(
+    keys: Sequence[_Key], columns: Sequence[Sequence[float]], alternatives: Mapping[int, bytes]
+) -> dict[_Key, list[Draw]]:
+    """Returns each key's rows. `columns` are those of a Draw, from its epoch to its logprob."""
+    rows = range(len(keys))
+    top_logprobs = map(alternatives.get, rows) if alternatives else [None] * len(keys)
+    runs = defaultdict[_Key, list[Draw]](list)
+    for key, draw in zip(keys, zip(rows, *columns, top_logprobs, strict=True), strict=True):
+        runs[key].append(draw)
+    return runs
 
 
 class Cursor:

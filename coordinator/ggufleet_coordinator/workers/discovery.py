@@ -25,7 +25,7 @@ class Discovery:
         settings: CoordinatorSettings,
         pools: Pools,
         metrics: Metrics,
-        on_change: Callable[[], Awaitable[None]],
+        on_change: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._settings = settings
         self._on_change = on_change
@@ -95,7 +95,8 @@ class Discovery:
     async def _changed(self) -> None:
         # From its first worker on, probes call the coordinator ready, so it must not give up.
         self._ever_attached = self._ever_attached or any(each.attached for each in self.connections)
-        await self._on_change()
+        if self._on_change:
+            await self._on_change()
 
     async def _follow(self, name: str) -> None:
         """Poll DNS. gRPC itself would look a name up again only once every address had failed."""
@@ -111,7 +112,7 @@ class Discovery:
                 failing = True
                 self._answers.setdefault(name, set())
             self._reconcile()
-            await self._on_change()
+            await self._changed()
             await asyncio.sleep(self._settings.dns_seconds)
 
     def _reconcile(self) -> None:

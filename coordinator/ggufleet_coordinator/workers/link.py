@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import ServerError
@@ -19,10 +20,10 @@ from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.workers.cursor import (
     COMMIT_SECONDS,
     Cursor,
-    Draw,
     ProtocolError,
     Rows,
     Terms,
+    group_draws,
 )
 from ggufleet_coordinator.workers.occupancy import Occupancy
 from ggufleet_coordinator.workers.sequence import TokenSequence
@@ -30,10 +31,10 @@ from ggufleet_coordinator.workers.sequence import TokenSequence
 _START_TOKENS_PER_MESSAGE = 2**20
 """Starts are split: a lost worker's sequences restart at once, and could pass the size limit."""
 
-_GATHER_SECONDS_PER_WORKER = 0.00125
-_MOST_GATHER_SECONDS = 0.025
+_GATHER_SECONDS_PER_WORKER = 0.002
+_MOST_GATHER_SECONDS = 0.04
 """Each other busy worker adds to the time between a worker's events, which keeps those of the whole
-fleet near 800 a second. A worker that is busy alone sends every step at once."""
+fleet near 500 a second. A worker that is busy alone sends every step at once."""
 
 _RELEASE_SECONDS = 0.001
 """A release waits this long, so that the reply's last piece leaves first."""
@@ -42,7 +43,7 @@ _NO_SAMPLING = bytes(SAMPLING.itemsize)
 
 
 @dataclass(slots=True, eq=False)
-class _Seat:
+class Seat:
     """What this link keeps about a sequence for as long as the sequence is on its worker."""
 
     id: int
@@ -56,6 +57,18 @@ class _Seat:
     vacated: bool = False
     withdrawn: bool = False
     """Whether it was vacated by a preemption, so that its sequence goes on elsewhere."""
+
+
+class Drawn(NamedTuple):
+    """The columns of one event's Proposals, and the tokens that were drawn from them."""
+
+    ids: list[int]
+    seats: list[Seat | None]
+    epochs: list[int]
+    positions: list[int]
+    records: NDArray[np.void]
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
 
 
 class Link:
@@ -94,17 +107,20 @@ class Link:
         # quarters of the run-ahead are left to cover the time that a batch takes to arrive.
         # A worker with little room is a hybrid, whose steps are slow enough for half to do.
         self._commit_after = max(min(run_ahead // 4, (hello.max_run_ahead or run_ahead) // 2), 1)
-        self._gather_tokens = min(run_ahead, hello.max_run_ahead or run_ahead) // 4
+        room = min(run_ahead, hello.max_run_ahead or run_ahead)
+        self._gather_tokens = room * 3 // 8 if room >= 8 else 0
+        self._gather_seconds = 0.0
+        """How long the worker was last told that it may hold its steps."""
         self._metrics = metrics
         self._ids = itertools.count(1)
-        self._seats: dict[int, _Seat] = {}
-        self._unstarted: dict[int, _Seat] = {}
-        self._unsettled: dict[int, _Seat] = {}
+        self._seats: dict[int, Seat] = {}
+        self._unstarted: dict[int, Seat] = {}
+        self._unsettled: dict[int, Seat] = {}
         """The seats that owe the worker a commit, a rewind, a mask or a release."""
-        self._suspects: dict[int, _Seat] = {}
-        self._exclusive_run: _Seat | None = None
+        self._suspects: dict[int, Seat] = {}
+        self._exclusive_run: Seat | None = None
         """The crash suspect that the worker has been told to run."""
-        self._ready_to_proceed: _Seat | None = None
+        self._ready_to_proceed: Seat | None = None
         """The crash suspect for which the worker has gone idle, until it is told to proceed."""
         self._vacated = 0
         """How many seats were given up since the last heartbeat."""
@@ -139,9 +155,10 @@ class Link:
         )
         exclusive_until = sequence.length + self._run_ahead + 1 if exclusive else 0
         able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
-        terms = Terms(next(self._ids), self._commit_after, able and not exclusive, exclusive)
-        cursor = (sequence.make_cursor or Cursor)(sequence, terms, self._metrics)
-        seat = _Seat(terms.id, sequence, cursor, sampling, exclusive_until)
+        terms = Terms(self._new_id(sequence), self._commit_after, able and not exclusive, exclusive)
+        seat = Seat(
+            terms.id, sequence, self._new_cursor(sequence, terms), sampling, exclusive_until
+        )
         if exclusive:
             self._suspects[seat.id] = seat
         self._seats[seat.id] = self._unstarted[seat.id] = seat
@@ -211,53 +228,59 @@ class Link:
                 self._exclusive_run = suspect
                 commands.proceeds.append(suspect.id)
             if commands.ListFields():
-                if self._gather_tokens > 1 and (others := self.count_busy_workers() - 1) > 0:
-                    seconds = min(others * _GATHER_SECONDS_PER_WORKER, _MOST_GATHER_SECONDS)
-                    commands.gather_seconds, commands.gather_tokens = seconds, self._gather_tokens
+                if self._gather_tokens:
+                    seconds = max(self.count_busy_workers() - 1, 0) * _GATHER_SECONDS_PER_WORKER
+                    self._gather_seconds = min(seconds, _MOST_GATHER_SECONDS)
+                    commands.gather_seconds = self._gather_seconds
+                    commands.gather_tokens = self._gather_tokens
                 return commands
+
+    def _new_id(self, sequence: TokenSequence) -> int:
+        return next(self._ids)
+
+    def _new_cursor(self, sequence: TokenSequence, terms: Terms) -> Cursor:
+        return Cursor(sequence, terms, self._metrics)
 
     def _sample(self, proposals: wire.Proposals) -> None:
         """Draw the binding token for every row. A sequence may have several, in order."""
-        seats = list(map(self._seats.get, proposals.ids[:]))
-        epochs, positions, packed = proposals.epochs[:], proposals.positions[:], proposals.records
-        totals = proposals.totals[:] or [math.inf] * len(seats)
-        count = len(packed) / SHORTLIST.itemsize
-        if not len(seats) == len(epochs) == len(positions) == len(totals) == count:
+        ids, epochs, positions = proposals.ids[:], proposals.epochs[:], proposals.positions[:]
+        seats, packed = list(map(self._seats.get, ids)), proposals.records
+        count, totals = len(packed) / SHORTLIST.itemsize, len(proposals.totals) or len(ids)
+        if not len(ids) == len(epochs) == len(positions) == totals == count:
             raise ProtocolError("its proposals are malformed; is it of another release?")
         records = np.frombuffer(packed, SHORTLIST)
         settings = bytearray().join([seat.sampling if seat else _NO_SAMPLING for seat in seats])
         sampling = np.frombuffer(settings, SAMPLING)
         sampling["position"] = positions
         tokens, logprobs = choose(records, sampling)
+        self._deliver(proposals, Drawn(ids, seats, epochs, positions, records, tokens, logprobs))
 
-        top_logprobs: list[bytes | None] = [None] * len(seats)
-        if proposals.alternatives:
-            top_logprobs = list(map(proposals.alternatives.get, range(len(seats))))
+    def _deliver(self, proposals: wire.Proposals, drawn: Drawn) -> None:
+        """Give each sequence its rows."""
+        _, seats, epochs, positions, records, tokens, logprobs = drawn
         columns = epochs, positions, records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
-        draws = zip(range(len(seats)), *columns, top_logprobs, strict=True)
-        runs = defaultdict[_Seat | None, list[Draw]](list)
-        for seat, draw in zip(seats, draws, strict=True):
-            runs[seat].append(draw)
-
+        totals = proposals.totals[:] or [math.inf] * len(seats)
         accepted, rows = 0, Rows(records, totals, time.monotonic())
-        for seat, run in runs.items():
+        for seat, run in group_draws(seats, columns, proposals.alternatives).items():
             if seat is None or seat.vacated:
                 continue
-            sequence = seat.sequence
             if not seat.begun:
-                seat.begun = True
-                self.occupancy.begin(sequence)
-                sequence.begin(proposals.cached_tokens.get(seat.id, 0))
-            length = sequence.length
+                self._begin(seat, proposals)
+            length = seat.sequence.length
             if seat.cursor.take(run, rows):
                 self._commands_due.set()
-            accepted += sequence.length - length
+            accepted += seat.sequence.length - length
             self._unsettled[seat.id] = seat
             if seat.exclusive_until and not seat.vacated:
                 self._clear_if_past(seat)
         self._metrics.generation_tokens.inc(accepted)
 
-    def _changed(self, seat: _Seat) -> None:
+    def _begin(self, seat: Seat, proposals: wire.Proposals) -> None:
+        seat.begun = True
+        self.occupancy.begin(seat.sequence)
+        seat.sequence.begin(proposals.cached_tokens.get(seat.id, 0))
+
+    def _changed(self, seat: Seat) -> None:
         if seat.sequence.ended:
             self._vacate(seat)
             return
@@ -265,11 +288,11 @@ class Link:
         if seat.id not in self._unstarted:
             self._unsettled[seat.id] = seat
 
-    def _clear_if_past(self, suspect: _Seat) -> None:
+    def _clear_if_past(self, suspect: Seat) -> None:
         if suspect.sequence.length >= suspect.exclusive_until:
             self._vacate(suspect, cleared=True)
 
-    def _vacate(self, seat: _Seat, *, cleared: bool = False) -> None:
+    def _vacate(self, seat: Seat, *, cleared: bool = False) -> None:
         seat.vacated = True
         del self._seats[seat.id]
         self.occupancy.remove(seat.sequence)
@@ -303,7 +326,7 @@ class Link:
             start.score_from = due.start if (due := sequence.prompt_logprobs_due) else 0
             seat.cursor.settle(commands)
 
-    def _settle(self, seat: _Seat, commands: wire.AttachRequest) -> None:
+    def _settle(self, seat: Seat, commands: wire.AttachRequest) -> None:
         # A sequence that has moved may have another worker's tokens, so none is committed here.
         if not (seat.withdrawn or (seat.vacated and seat.exclusive_until)):
             seat.cursor.settle(commands)

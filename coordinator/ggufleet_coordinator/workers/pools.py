@@ -178,8 +178,10 @@ class Pools(Catalog[Pool]):
         settings: CoordinatorSettings,
         metrics: Metrics,
         load_vocabulary: Callable[[Pool, Hello], Awaitable[None]],
+        link_type: type[Link] = Link,
     ) -> None:
         super().__init__(settings)
+        self.link_type = link_type
         self._load_vocabulary = load_vocabulary
         self._settings = settings
         self._metrics = metrics

@@ -2,14 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from ggufleet.errors import GgufleetError
 from ggufleet.v1.worker_pb2 import Scores, Start
-
-if TYPE_CHECKING:
-    from ggufleet_coordinator.metrics import ModelMetrics
-    from ggufleet_coordinator.workers.cursor import Cursor, Terms
 
 
 class TokenSequence(ABC):
@@ -18,9 +13,6 @@ class TokenSequence(ABC):
     A Link reads the attributes and reports through the methods. The subclass decides what a token
     means and when the sequence ends.
     """
-
-    make_cursor: "Callable[[TokenSequence, Terms, ModelMetrics], Cursor] | None" = None
-    """Stands in for Cursor if the sequence's grammar is in another process."""
 
     def __init__(self, prompt: Sequence[int], reply: Sequence[int], start: Start) -> None:
         self.prompt = prompt

@@ -8,8 +8,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from ggufleet import cores
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.cpu import threads
 from ggufleet_kernels.cpu.backend import CpuBackend
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.ir import I64
@@ -31,9 +31,9 @@ def host(tmp_path, monkeypatch):
     write({"cgroup": "1:name=systemd:/\n0::/pod/box"})
     monkeypatch.delenv("GGUFLEET_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(threads, "_GROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_PROCESSORS", tmp_path)
-    monkeypatch.setattr(threads, "_OWN_GROUP", tmp_path / "cgroup")
+    monkeypatch.setattr(cores, "_GROUPS", tmp_path)
+    monkeypatch.setattr(cores, "_PROCESSORS", tmp_path)
+    monkeypatch.setattr(cores, "_OWN_GROUP", tmp_path / "cgroup")
     return write
 
 

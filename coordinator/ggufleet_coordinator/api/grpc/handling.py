@@ -113,7 +113,7 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
         self.idle.clear()
         with self._gate.receive(what, _host(context.peer())) as call:
             try:
-                self._gate.check(call, headers.get("authorization"), headers)
+                await self._gate.check(call, headers.get("authorization"), headers)
                 context.set_trailing_metadata(((REQUEST_ID, call.request_id),))
                 response = await work()
                 call.status = grpc.StatusCode.OK

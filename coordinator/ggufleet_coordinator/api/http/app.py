@@ -3,7 +3,6 @@
 import time
 from functools import partial
 
-from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -24,6 +23,7 @@ from ggufleet_coordinator.api.openai import completions, embeddings, tokenizing
 from ggufleet_coordinator.api.openai import models as openai_models
 from ggufleet_coordinator.api.openai.errors import openai_error
 from ggufleet_coordinator.api.openai.responses.routes import ResponsesRoutes
+from ggufleet_coordinator.metrics import Scrape
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.sessions.responses import ResponseStore
 
@@ -32,7 +32,7 @@ OPEN_PATHS = frozenset({"/health", "/v1/health", "/healthz", "/readyz", "/metric
 
 
 def make_app(
-    inference: Inference, store: ResponseStore, registry: CollectorRegistry, in_flight: InFlight
+    inference: Inference, store: ResponseStore, scrape: Scrape, in_flight: InFlight
 ) -> Starlette:
     started = int(time.time())
     responses = ResponsesRoutes(inference, store)
@@ -53,7 +53,7 @@ def make_app(
 
     async def show_metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), media_type=kind)
+        return Response(encode(await scrape()), media_type=kind)
 
     def ready() -> bool:
         return not in_flight.draining and bool(inference.models())

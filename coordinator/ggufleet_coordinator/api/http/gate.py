@@ -42,7 +42,7 @@ class Gated:
         peer = scope["client"][0] if scope["client"] else ""
         with self._gate.receive("an HTTP request", peer) as call:
             try:
-                self._gate.check(call, self._authorization(headers), headers)
+                await self._gate.check(call, self._authorization(headers), headers)
                 call.draw(self._requests)
             except GgufleetError as error:
                 app = refusal(scope, error)

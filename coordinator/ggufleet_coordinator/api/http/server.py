@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import uvicorn
-from prometheus_client import CollectorRegistry
 
 from ggufleet.rpc.credentials import server_context
 from ggufleet.rpc.reloading import Reloading
@@ -19,6 +18,7 @@ from ggufleet_coordinator.api.http.cors import allow_origins
 from ggufleet_coordinator.api.http.exchange import InFlight
 from ggufleet_coordinator.api.http.gate import Gated
 from ggufleet_coordinator.api.limits import http_connections
+from ggufleet_coordinator.metrics import Scrape
 from ggufleet_coordinator.requests.inference import Inference
 from ggufleet_coordinator.sessions.responses import ResponseStore
 from ggufleet_coordinator.settings import CoordinatorSettings
@@ -48,13 +48,15 @@ async def serve_http(
     inference: Inference,
     store: ResponseStore,
     gate: Gate,
-    registry: CollectorRegistry,
+    scrape: Scrape,
     settings: CoordinatorSettings,
+    *,
+    shared: bool,
 ) -> AsyncIterator[HttpServer]:
     """Listen on the settings' `http_port`. Raises GgufleetError if it is busy."""
     assert settings.http_port is not None
     in_flight, limit = InFlight(), http_connections()
-    app = Gated(make_app(inference, store, registry, in_flight), gate, limit)
+    app = Gated(make_app(inference, store, scrape, in_flight), gate, limit)
     config = uvicorn.Config(
         allow_origins(app, settings.cors_origins),
         http="h11",  # httptools would take headers of any size
@@ -72,7 +74,7 @@ async def serve_http(
     if (cert := settings.tls_cert) and (key := settings.tls_key):
         tls = Reloading(partial(server_context, cert, key), cert, key).get
     connections = Connections(config, server.server_state, limit, tls)
-    listener, address = listen(settings.host, settings.http_port)
+    listener, address = listen(settings.host, settings.http_port, shared=shared)
     serving = asyncio.create_task(server.serve([]))  # Connections does the accepting.
     accepting = asyncio.create_task(connections.serve(listener))
     try:

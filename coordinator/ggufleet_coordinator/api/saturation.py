@@ -1,0 +1,70 @@
+"""Refuses the calls that a process has no time for.
+
+gRPC holds new calls in a queue that nothing can see, and hands them over one at a time. So a busy
+process sends itself a probe through that queue, and any call that comes out before a late probe
+has waited at least as long. Refusing those costs little, and leaves a short queue from which the
+process stays fully busy. A burst is served whole, since only a lasting delay refuses anything.
+"""
+
+import asyncio
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+from ggufleet.rpc.status import OverloadedError
+
+_LATE_SECONDS = 0.25
+
+_PATIENCE_SECONDS = 2.0
+"""This is processor time, so that a pause or a busy machine refuses nothing."""
+
+_BUSY_SHARE = 0.2
+"""A process that uses less of a core than this sends no probes."""
+
+_RETRY_SECONDS = 1.0, 2.0
+"""Delays are spread over this range, so that the refused do not all come back at once."""
+
+
+class Saturation:
+    def __init__(self) -> None:
+        self._late_at = math.inf
+        """When the probe that is on its way becomes late."""
+        self._patient_until = math.inf
+        """The processor time by which some probe must have come in time."""
+        self._calls = Counter[str]()
+        """By caller, the calls since the probe before the present one was sent, roughly."""
+        self._total = 0
+
+    def admit(self, caller: str) -> None:
+        """Raises OverloadedError for a late call, unless its caller sends fewer than the mean."""
+        self._calls[caller] += 1
+        self._total += 1
+        late = time.monotonic() > self._late_at and time.process_time() > self._patient_until
+        if late and self._calls[caller] >= self._total // len(self._calls):
+            seconds = random.uniform(*_RETRY_SECONDS)
+            raise OverloadedError(
+                f"the coordinator is short of processor time; try again in {seconds:.1f} s", seconds
+            )
+
+    async def watch(self, probe: Callable[[], Awaitable[object]]) -> None:
+        """Run until this is cancelled. `probe` waits wherever a new call would."""
+        while True:
+            used = time.process_time()
+            await asyncio.sleep(_LATE_SECONDS)
+            busy = time.process_time() - used > _BUSY_SHARE * _LATE_SECONDS
+            self._patient_until = time.process_time() + _PATIENCE_SECONDS
+            while busy and await self._is_late(probe):
+                self._calls = +Counter({each: n // 2 for each, n in self._calls.items()})
+                self._total = self._calls.total()
+            self._calls.clear()
+            self._total = 0
+
+    async def _is_late(self, probe: Callable[[], Awaitable[object]]) -> bool:
+        self._late_at = late_at = time.monotonic() + _LATE_SECONDS
+        try:
+            await probe()
+        finally:
+            self._late_at = math.inf
+        return time.monotonic() > late_at

@@ -1,0 +1,187 @@
+"""The dispatcher's part in a sequence whose text and Cursor are in a front end.
+
+The dispatcher draws every token, but handles them only as arrays. Its time goes to each event and
+to each commit, so that it can keep up with several front ends.
+"""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ggufleet.errors import GgufleetError
+from ggufleet.v1 import worker_pb2 as wire
+from ggufleet_coordinator.processes.protocol import ROW, FrontEndApi, NewSequence
+from ggufleet_coordinator.settings import MAX_PROCESSES
+from ggufleet_coordinator.workers.cursor import Cursor, ProtocolError, Terms
+from ggufleet_coordinator.workers.link import Drawn, Link
+from ggufleet_coordinator.workers.sequence import TokenSequence
+
+_PACKED_ROW = np.dtype((np.void, ROW.itemsize))
+_PACKED_SHORTLIST = np.dtype((np.void, ROW["shortlist"].itemsize))
+"""NumPy copies a record field by field, and these in one piece."""
+
+_UNHURRIED_FROM_SECONDS = 0.01
+"""Where a worker holds its steps this long, draws may also wait to share a write."""
+
+_COMMIT_SHARE = 0.25
+"""Commits wait for other front ends' for this share of the time between a worker's events."""
+
+_seat_numbers = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Owner:
+    """A front end, and the sequences that it has with the dispatcher."""
+
+    index: int
+    api: FrontEndApi
+    unhurried: FrontEndApi
+    copies: "dict[int, SequenceCopy]" = field(default_factory=dict)
+    cursors: "dict[int, RelayCursor]" = field(default_factory=dict)
+    """By the id of its seat, which no other seat has on any worker."""
+
+
+class SequenceCopy(TokenSequence):
+    """Follows a front end's sequence, and passes on what workers say of it."""
+
+    def __init__(self, owner: Owner, prompt: Sequence[int], new: NewSequence) -> None:
+        super().__init__(prompt, new.reply, wire.Start.FromString(new.start))
+        self.prompt_logprobs_due = new.prompt_logprobs_due
+        self.owner, self.key = owner, new.key
+        self.begun = False
+        self.seat_id = 0
+        owner.copies[self.key] = self
+
+    def begin(self, cached_tokens: int) -> None:
+        self.owner.api.begin(self.key, cached_tokens)
+        if not self.begun:
+            self.begun = True
+            self.cached_tokens = min(cached_tokens, len(self.prompt))
+            if self.on_advance:
+                self.on_advance()
+
+    def accept_prompt_logprobs(self, scores: wire.Scores) -> None:
+        self.prompt_logprobs_due = self.prompt_logprobs_due[len(scores.logprobs) :]
+        self.owner.api.scores(self.key, scores)
+        if self.length == self.max_length and not self.prompt_logprobs_due:
+            self.end()  # It would be refused if it moved now, with nothing left to compute.
+
+    def lose_worker(self) -> None:
+        super().lose_worker()
+        self.owner.cursors.pop(self.seat_id, None)
+        self.owner.api.unseat(self.key)
+
+    def fail(self, error: GgufleetError) -> None:
+        if not self.ended:
+            self.owner.api.fail(self.key, error)
+            self.end()
+
+    def end(self) -> None:
+        self.ended = True
+        del self.owner.copies[self.key]
+        self.owner.cursors.pop(self.seat_id, None)
+        for callback in (self.on_advance, self.on_change):
+            if callback:
+                callback()
+        self.on_advance = self.on_change = None
+
+
+class RelayCursor(Cursor):
+    """Keeps what the front end's Cursor has settled, until the worker's next commands."""
+
+    def __init__(self, link: "RelayLink", id: int, *, ready: bool) -> None:
+        self.link, self.ready, self._id = link, ready, id
+        self.commit = 0
+        self.rewind: wire.Rewind | None = None
+        self.mask: wire.Mask | None = None
+
+    def settle(self, commands: wire.AttachRequest) -> None:
+        if self.rewind:  # It commits all before it, and nothing after it can have been drawn.
+            commands.rewinds.append(self.rewind)
+        elif self.commit:
+            commands.commit_ids.append(self._id)
+            commands.commit_lengths.append(self.commit)
+        if self.mask:
+            commands.masks.append(self.mask)
+        self.commit, self.rewind, self.mask = 0, None, None
+
+
+class RelayLink(Link):
+    """A Link whose sequences are all SequenceCopies."""
+
+    fault: str | None = None
+    """What a front end found wrong with the worker's rows. Its next event ends the link."""
+    _commits_due: asyncio.TimerHandle | None = None
+
+    def handle_event(self, event: wire.AttachResponse) -> None:
+        if self.fault:
+            raise ProtocolError(self.fault)
+        super().handle_event(event)
+
+    def owe(self, id: int, *, urgent: bool) -> None:
+        """Call this when a seat's cursor has something to settle, and its sequence its tokens."""
+        if not (seat := self._seats.get(id)) or id in self._unstarted:
+            return
+        self._unsettled[id] = seat
+        if urgent or not self._gather_seconds:
+            self._commands_due.set()
+        elif not self._commits_due:
+            seconds = self._gather_seconds * _COMMIT_SHARE
+            self._commits_due = asyncio.get_running_loop().call_later(seconds, self._send_commits)
+        if seat.exclusive_until:
+            self._clear_if_past(seat)
+
+    def start_caught_up(self, id: int) -> None:
+        """Send the Start of a sequence that has moved here, now that its length is known."""
+        if not (seat := self._seats.get(id)):
+            return
+        if seat.sequence.length < seat.sequence.max_length:
+            seat.cursor.ready = True
+            self._commands_due.set()
+        else:  # Its last tokens have filled this worker's context.
+            self._vacate(seat)
+            self.on_leave(self, seat.sequence, False)
+
+    def _send_commits(self) -> None:
+        self._commits_due = None
+        self._commands_due.set()
+
+    def _new_id(self, sequence: TokenSequence) -> int:
+        """An id tells its front end, so rows are sorted with no look-up."""
+        assert isinstance(sequence, SequenceCopy)
+        return next(_seat_numbers) * MAX_PROCESSES + sequence.owner.index
+
+    def _new_cursor(self, sequence: TokenSequence, terms: Terms) -> Cursor:
+        assert isinstance(sequence, SequenceCopy)
+        owner, sequence.seat_id = sequence.owner, terms.id
+        owner.api.seat(sequence.key, terms, sequence.max_length, sequence.begun)
+        cursor = owner.cursors[terms.id] = RelayCursor(self, terms.id, ready=not sequence.begun)
+        return cursor
+
+    def _deliver(self, proposals: wire.Proposals, drawn: Drawn) -> None:
+        hurried = self._gather_seconds < _UNHURRIED_FROM_SECONDS or bool(proposals.totals)
+        owners: dict[int, Owner] = {}
+        for seat in filter(None, dict.fromkeys(drawn.seats)):
+            copy: SequenceCopy = seat.sequence  # type: ignore[assignment]
+            owners[copy.owner.index] = copy.owner
+            if not seat.begun:
+                self._begin(seat, proposals)
+
+        rows = np.empty(len(drawn.ids), ROW)
+        rows["id"], rows["epoch"], rows["position"] = drawn.ids, drawn.epochs, drawn.positions
+        rows["token"], rows["logprob"] = drawn.tokens, drawn.logprobs
+        rows["total"] = proposals.totals[:] or math.inf
+        rows["shortlist"].view(_PACKED_SHORTLIST)[:] = drawn.records.view(_PACKED_SHORTLIST)
+        packed, indexes = rows.view(_PACKED_ROW), rows["id"] % MAX_PROCESSES
+        alternatives = proposals.alternatives
+        for index, owner in owners.items():
+            (own,) = (indexes == index).nonzero()
+            top_logprobs = {}
+            if alternatives:
+                places = enumerate(own.tolist())
+                top_logprobs = {at: alternatives[row] for at, row in places if row in alternatives}
+            (owner.api if hurried else owner.unhurried).draws(packed[own].tobytes(), top_logprobs)
