@@ -1,0 +1,128 @@
+"""Measure what a step with an MTP block's drafts costs, as a client of one stream sees it.
+
+    python -m benchmarks.synthetic qwen35-27b Q4_K_M mtp.gguf --mtp
+    python -m benchmarks.drafting mtp.gguf [--loss tg1,tg32]
+
+A step costs the same whether its drafts are right or wrong, so random weights can time it. They say
+nothing of acceptance, and so nothing of speed-ups. Their drafts fail, so `--loss` also gives what
+`--speculate auto` loses by having the block. All the workers share the device.
+
+The exit status is 1 if a token or log-probability differs from that of `off`, or a bar is missed.
+"""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import workload
+from ggufleet import Client, Reply
+from ggufleet_cli.logs import LogStyle
+from ggufleet_cli.measure import STEPS, Case, measure, parse_case
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
+from ggufleet_worker.settings import Speculate, WorkerSettings
+from ggufleet_worker.speculation.models import MtpDrafts
+
+MOST_STEP_RATIO = 1.3
+MOST_LOSS = 0.03
+_ONE_STREAM = parse_case("tg1")
+
+
+def reply_to_each(address: str, repeats: int) -> list[Reply]:
+    """Returns the replies to the same seeded prompts, whatever the fleet, less a short warm-up."""
+    with Client(address) as client:
+        runs = workload.runs(_ONE_STREAM, repeats, client.models()[0].vocabulary_size)
+        return [
+            client.generate(
+                prompt,
+                max_tokens=1 + STEPS if seed else 8,
+                ignore_eos=True,
+                temperature=workload.TEMPERATURE,
+                top_p=workload.TOP_P,
+                seed=seed,
+                logprobs=True,
+            )
+            for seed, (prompt,) in enumerate(runs)
+        ][1:]
+
+
+def count_steps(reply: Reply) -> int:
+    """After the first token. An accepted draft takes no step."""
+    return reply.finish.completion_tokens - 1 - reply.finish.accepted_tokens
+
+
+def step_seconds(replies: list[Reply]) -> float:
+    return statistics.median(
+        (each.finish.total_seconds - each.finish.first_token_seconds) / count_steps(each)
+        for each in replies
+    )
+
+
+def compare_steps(off: str, mtp: str, repeats: int) -> Iterator[str]:
+    """Prints the figures, and yields any faults."""
+    plain, drafting = reply_to_each(off, repeats), reply_to_each(mtp, repeats)
+    drafts = sum(each.finish.drafted_tokens for each in drafting) / sum(map(count_steps, drafting))
+    before, after = step_seconds(plain), step_seconds(drafting)
+    print(
+        f"a step: {before * 1e3:.2f} ms plain, {after * 1e3:.2f} ms with {drafts:.2f} drafts, "
+        f"which is {after / before:.3f} times as long",
+        flush=True,
+    )
+    if [(r.token_ids, r.logprobs) for r in plain] != [(r.token_ids, r.logprobs) for r in drafting]:
+        yield "the drafts changed a reply"
+    if drafts < 0.95 * MtpDrafts.fixed_length:
+        yield f"the steps had fewer than {MtpDrafts.fixed_length} drafts"
+    if after / before > MOST_STEP_RATIO:
+        yield f"a step with drafts takes more than {MOST_STEP_RATIO} times as long"
+
+
+def compare_rates(off: str, auto: str, case: Case, repeats: int) -> Iterator[str]:
+    """Prints the figures, and yields any fault."""
+    before, after = measure(off, case, repeats), measure(auto, case, repeats)
+    loss = 1 - after / before
+    print(f"{case.name}: {before:,} tokens/s off, {after:,} auto, a loss of {loss:.1%}", flush=True)
+    if loss > MOST_LOSS:
+        yield f"auto loses more than {MOST_LOSS:.0%} on {case.name}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--loss", type=lambda text: [*map(parse_case, text.split(","))], default=[])
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--device", default="auto")
+    args = parser.parse_args()
+
+    # Several workers fit only if each takes no more than its streams need.
+    streams = max(case.streams for case in [_ONE_STREAM, *args.loss])
+    context = 2 * max(case.least_context for case in [_ONE_STREAM, *args.loss])
+    common = WorkerSettings(
+        args.model,
+        args.device,
+        port=0,
+        context=context,
+        max_sequences=streams,
+        max_batch_tokens=512,
+        kv_tokens=streams * context,
+        state_slots=streams + 1,
+    )
+    modes: list[Speculate] = ["off", "mtp", "auto"] if args.loss else ["off", "mtp"]
+    with ExitStack() as stack:
+        fleets = [
+            stack.enter_context(LocalFleet([replace(common, speculate=mode)], LogStyle(), port=0))
+            for mode in modes
+        ]
+        off, mtp, *auto = (fleet.wait_ready().grpc for fleet in fleets)
+        faults = [*compare_steps(off, mtp, args.repeats)]
+        for case in args.loss:
+            faults += compare_rates(off, auto[0], case, args.repeats)
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()
