@@ -106,7 +106,7 @@ def main() -> None:
         args.device,
         port=0,
         context=context,
-        max_sequences=streams,
+        max_sequences=2 * streams,  # This bounds the sampled rows too, those of drafts included.
         max_batch_tokens=512,
         kv_tokens=streams * context,
         state_slots=streams + 1,

@@ -1,7 +1,7 @@
 """Trains a tiny Qwen3.5 together with its MTP block, on a language that needs the block's wiring.
 
-Each letter is a function of the two before it. The block is given only the last, so it must find
-the other in a hidden state: the model's for a first draft, and its own for a later one.
+Each letter is a function of the two before it. The block is given only the last, and learns to find
+the other in the hidden state. With the state of another position, its drafts are right by chance.
 """
 
 import numpy as np
