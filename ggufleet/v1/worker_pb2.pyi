@@ -4,7 +4,6 @@ isort:skip_file
 """
 
 from collections import abc as _abc
-from ggufleet.v1 import pooling_pb2 as _pooling_pb2
 from ggufleet.v1 import vocabulary_pb2 as _vocabulary_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -81,6 +80,38 @@ CAPABILITY_GRAMMAR_DRAFTS: Capability.ValueType  # 3
 """It takes GrammarDrafts."""
 Global___Capability: _TypeAlias = Capability  # noqa: Y015
 
+class _PoolingType:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PoolingTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PoolingType.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    POOLING_TYPE_UNSPECIFIED: _PoolingType.ValueType  # 0
+    """Never sent."""
+    POOLING_TYPE_MEAN: _PoolingType.ValueType  # 1
+    """The mean of all rows."""
+    POOLING_TYPE_CLS: _PoolingType.ValueType  # 2
+    """The first row."""
+    POOLING_TYPE_LAST: _PoolingType.ValueType  # 3
+    """The last row."""
+    POOLING_TYPE_RANK: _PoolingType.ValueType  # 4
+    """A reranker's score."""
+
+class PoolingType(_PoolingType, metaclass=_PoolingTypeEnumTypeWrapper):
+    """The values are those of a GGUF file's pooling_type."""
+
+POOLING_TYPE_UNSPECIFIED: PoolingType.ValueType  # 0
+"""Never sent."""
+POOLING_TYPE_MEAN: PoolingType.ValueType  # 1
+"""The mean of all rows."""
+POOLING_TYPE_CLS: PoolingType.ValueType  # 2
+"""The first row."""
+POOLING_TYPE_LAST: PoolingType.ValueType  # 3
+"""The last row."""
+POOLING_TYPE_RANK: PoolingType.ValueType  # 4
+"""A reranker's score."""
+Global___PoolingType: _TypeAlias = PoolingType  # noqa: Y015
+
 @_typing.final
 class AttachRequest(_message.Message):
     """A coordinator's commands, applied in the order of these fields.
@@ -142,7 +173,7 @@ class AttachRequest(_message.Message):
         """Sequences to free. Every Start is followed by a release, a Failure or the stream's end."""
 
     @_builtins.property
-    def batches(self) -> _containers.RepeatedCompositeFieldContainer[_pooling_pb2.InputBatch]:
+    def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___InputBatch]:
         """Inputs for a pooling worker, which takes only these and `releases`, in that order."""
 
     def __init__(
@@ -156,7 +187,7 @@ class AttachRequest(_message.Message):
         grammar_drafts: _abc.Iterable[Global___GrammarDraft] | None = ...,
         proceeds: _abc.Iterable[_builtins.int] | None = ...,
         releases: _abc.Iterable[_builtins.int] | None = ...,
-        batches: _abc.Iterable[_pooling_pb2.InputBatch] | None = ...,
+        batches: _abc.Iterable[Global___InputBatch] | None = ...,
         gather_seconds: _builtins.float = ...,
         gather_tokens: _builtins.int = ...,
     ) -> None: ...
@@ -485,7 +516,7 @@ class AttachResponse(_message.Message):
         """An exclusive sequence has the worker to itself."""
 
     @_builtins.property
-    def pooled(self) -> _pooling_pb2.Pooled:
+    def pooled(self) -> Global___Pooled:
         """The results of an InputBatch."""
 
     def __init__(
@@ -497,7 +528,7 @@ class AttachResponse(_message.Message):
         scores: Global___Scores | None = ...,
         status: Global___Status | None = ...,
         turn: Global___Turn | None = ...,
-        pooled: _pooling_pb2.Pooled | None = ...,
+        pooled: Global___Pooled | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failure", b"failure", "hello", b"hello", "pooled", b"pooled", "proposals", b"proposals", "scores", b"scores", "status", b"status", "turn", b"turn"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -561,7 +592,7 @@ class Hello(_message.Message):
         """What it offers beyond release 0.1.0, whose workers list nothing. Unknown values are ignored."""
 
     @_builtins.property
-    def pooling(self) -> _pooling_pb2.PoolingModel:
+    def pooling(self) -> Global___PoolingModel:
         """Set for an embedding or reranking model, which takes InputBatches and no Starts. Its Status
         counts inputs as sequences, and the rows of the two steps in flight as the KV cache.
         """
@@ -581,7 +612,7 @@ class Hello(_message.Message):
         capabilities: _abc.Iterable[Global___Capability.ValueType] | None = ...,
         arithmetic: _builtins.str = ...,
         max_run_ahead: _builtins.int = ...,
-        pooling: _pooling_pb2.PoolingModel | None = ...,
+        pooling: Global___PoolingModel | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "vocabulary", b"vocabulary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -924,3 +955,116 @@ class Failure(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Failure: _TypeAlias = Failure  # noqa: Y015
+
+@_typing.final
+class PoolingModel(_message.Message):
+    """The rest of this file is for embedding and reranking models. They generate nothing: each
+    input runs whole, once, and is pooled into a vector or a score.
+
+    What a pooling worker says of its model, in Hello.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TYPE_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    BATCH_TOKENS_FIELD_NUMBER: _builtins.int
+    type: Global___PoolingType.ValueType
+    """How an input's rows become one result."""
+    width: _builtins.int
+    """Floats in each input's result: the embedding's size, or 1 with POOLING_TYPE_RANK."""
+    batch_tokens: _builtins.int
+    """The most tokens in a step. Keep about three steps' worth on a worker, so that it never idles."""
+    def __init__(
+        self,
+        *,
+        type: Global___PoolingType.ValueType = ...,
+        width: _builtins.int = ...,
+        batch_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_tokens", b"batch_tokens", "type", b"type", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingModel: _TypeAlias = PoolingModel  # noqa: Y015
+
+@_typing.final
+class InputBatch(_message.Message):
+    """Some inputs of one request. The worker packs inputs of all batches into steps, and answers each
+    batch with one Pooled or one Failure, after which it has forgotten it. To cancel a batch, put its
+    id in AttachRequest.releases.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    FIRST_SEGMENT_LENGTHS_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Chosen by the coordinator, and never used twice on a stream."""
+    tokens: _builtins.bytes
+    """Every input's token ids, special ones included, end to end as little-endian int32."""
+    priority: _builtins.int
+    """A higher one gets a step's rows first. Equal ones are served in order of arrival."""
+    request_id: _builtins.str
+    """For the worker's log lines about this batch. They keep its first 128 characters."""
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each input, its number of tokens, from 1 to Hello.context_length. There is at least one."""
+
+    @_builtins.property
+    def first_segment_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each input, how many of its first tokens have segment id 0. The rest have 1, which a model
+        with one segment ignores. Empty means that all have 0.
+        """
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        tokens: _builtins.bytes = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        first_segment_lengths: _abc.Iterable[_builtins.int] | None = ...,
+        priority: _builtins.int = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_segment_lengths", b"first_segment_lengths", "id", b"id", "lengths", b"lengths", "priority", b"priority", "request_id", b"request_id", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputBatch: _TypeAlias = InputBatch  # noqa: Y015
+
+@_typing.final
+class Pooled(_message.Message):
+    """A batch's results. An input's bits depend on nothing but its own tokens and Hello.arithmetic."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The batch."""
+    values: _builtins.bytes
+    """[input, PoolingModel.width] little-endian float32, all finite. Vectors are not normalized.
+    A score is a logit, whose sigmoid is the relevance.
+    """
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        values: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pooled: _TypeAlias = Pooled  # noqa: Y015

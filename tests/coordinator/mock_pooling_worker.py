@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from ggufleet.v1 import pooling_pb2 as pooling
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from tests.coordinator.mock_worker import DIE, MockWorker
@@ -34,7 +33,7 @@ class MockPoolingWorker(MockWorker):
     """A reranker's logit is the number of a's in the document, less that of its other words."""
 
     def __init__(self, *, ranks=False, mark=1, **hello):
-        kind = pooling.POOLING_TYPE_RANK if ranks else pooling.POOLING_TYPE_MEAN
+        kind = wire.POOLING_TYPE_RANK if ranks else wire.POOLING_TYPE_MEAN
         model = {"type": kind, "width": 1 if ranks else WIDTH, "batch_tokens": STEP_TOKENS}
         frame = {"bos_id": CLS, "closing_id": SEP, "unknown_id": 0, "add_bos": True}
         types = [3] * 3 + [1] * (len(TOKENS) - 3)
@@ -85,4 +84,4 @@ class MockPoolingWorker(MockWorker):
         else:
             rows = [row_of(ids, self._mark) for ids in inputs]
         values = np.array(rows, "<f4").tobytes()
-        return wire.AttachResponse(pooled=pooling.Pooled(id=batch.id, values=values))
+        return wire.AttachResponse(pooled=wire.Pooled(id=batch.id, values=values))

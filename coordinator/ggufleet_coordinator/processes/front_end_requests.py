@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from ggufleet.errors import GgufleetError
 from ggufleet.rpc.policy import Policy
-from ggufleet.v1.pooling_pb2 import InputBatch
-from ggufleet.v1.worker_pb2 import AttachRequest
+from ggufleet.v1.worker_pb2 import AttachRequest, InputBatch
 from ggufleet_coordinator.processes.protocol import FileKey, NewSequence
 from ggufleet_coordinator.processes.relay import Owner, SequenceCopy
 from ggufleet_coordinator.requests.admission import Ticket

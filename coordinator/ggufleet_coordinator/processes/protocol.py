@@ -20,8 +20,7 @@ from ggufleet.rpc.policy import Policy
 from ggufleet.rpc.server import Addresses
 from ggufleet.sampling import SHORTLIST
 from ggufleet.v1.fleet_pb2 import ListWorkersResponse
-from ggufleet.v1.pooling_pb2 import InputBatch
-from ggufleet.v1.worker_pb2 import Scores
+from ggufleet.v1.worker_pb2 import InputBatch, Scores
 from ggufleet_coordinator.requests.batch_queue import BatchResults
 from ggufleet_coordinator.requests.rates import Rates
 from ggufleet_coordinator.settings import CoordinatorSettings

@@ -4,8 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from ggufleet.rpc.policy import Policy
-from ggufleet.v1.pooling_pb2 import InputBatch
-from ggufleet.v1.worker_pb2 import Hello
+from ggufleet.v1.worker_pb2 import Hello, InputBatch
 from ggufleet_coordinator.metrics import Metrics, ModelMetrics
 from ggufleet_coordinator.processes.protocol import DispatcherApi, FileKey, FileState
 from ggufleet_coordinator.processes.remote_sequences import RemoteSequences, packed

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ggufleet.rpc.policy import Policy
 from ggufleet.rpc.status import UnavailableError
-from ggufleet.v1.pooling_pb2 import InputBatch
+from ggufleet.v1.worker_pb2 import InputBatch
 from ggufleet_coordinator.requests.bounds import Bound
 from ggufleet_coordinator.requests.fair_queue import FairQueue
 from ggufleet_coordinator.workers.pooling_link import PooledBatch

@@ -5,7 +5,7 @@ from typing import Protocol
 from weakref import WeakValueDictionary
 
 from ggufleet.rpc.policy import Policy
-from ggufleet.v1.pooling_pb2 import InputBatch
+from ggufleet.v1.worker_pb2 import InputBatch
 from ggufleet_coordinator.requests.admission import RequestQueue, Ticket
 from ggufleet_coordinator.requests.batch_queue import BatchQueue, BatchResults
 from ggufleet_coordinator.requests.context import RequestContext

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ggufleet.errors import GgufleetError
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet.v1.pooling_pb2 import InputBatch
+from ggufleet.v1.worker_pb2 import InputBatch
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.batch_queue import ReplacedError
 from ggufleet_coordinator.requests.context import current_request

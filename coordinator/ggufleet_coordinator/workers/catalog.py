@@ -9,8 +9,7 @@ from typing import Generic, TypeVar
 from ggufleet.errors import WRONG_TASK, RequestError
 from ggufleet.rpc.status import UnavailableError, UnknownModelError
 from ggufleet.v1.inference_pb2 import TASK_EMBED, TASK_GENERATE, TASK_RERANK, Task
-from ggufleet.v1.pooling_pb2 import POOLING_TYPE_RANK, PoolingModel
-from ggufleet.v1.worker_pb2 import Hello
+from ggufleet.v1.worker_pb2 import POOLING_TYPE_RANK, Hello, PoolingModel
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.sequence import TokenSequence

@@ -13,7 +13,6 @@ from functools import partial
 from ggufleet.errors import GgufleetError, RequestError
 from ggufleet.rpc.status import ServerError
 from ggufleet.v1 import worker_pb2 as wire
-from ggufleet.v1.pooling_pb2 import InputBatch
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.workers.cursor import ProtocolError
 from ggufleet_coordinator.workers.link import Link
@@ -34,7 +33,7 @@ _FLOAT_BYTES = 4
 class PooledBatch(TokenSequence):
     """Some inputs of one request. `on_end` is called once it has `values` or an `error`."""
 
-    def __init__(self, inputs: InputBatch, on_end: Callable[["PooledBatch"], None]) -> None:
+    def __init__(self, inputs: wire.InputBatch, on_end: Callable[["PooledBatch"], None]) -> None:
         # A worker's context must hold the longest input, while the work is that of them all.
         start = wire.Start(max_length=max(inputs.lengths), request_id=inputs.request_id)
         super().__init__((), (), start)

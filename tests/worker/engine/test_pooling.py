@@ -8,7 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ggufleet.rpc.channel import KNOWS_POOLING
-from ggufleet.v1.pooling_pb2 import POOLING_TYPE_MEAN, InputBatch
+from ggufleet.v1.worker_pb2 import POOLING_TYPE_MEAN, InputBatch
 from ggufleet_worker.engine.commands import read_batch
 from ggufleet_worker.scheduler.packer import Packer
 from tests.coordinator.processes import Server, eventually

@@ -13,8 +13,7 @@ from ggufleet.sampling import (
     check_sampling,
     pack_sampling,
 )
-from ggufleet.v1.pooling_pb2 import InputBatch
-from ggufleet.v1.worker_pb2 import AfterMask, Mask, Rewind, Start
+from ggufleet.v1.worker_pb2 import AfterMask, InputBatch, Mask, Rewind, Start
 from ggufleet_worker.scheduler.adjustments import Adjustments
 from ggufleet_worker.scheduler.packer import PoolingJob
 from ggufleet_worker.scheduler.sequence import Sequence

@@ -8,8 +8,15 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ggufleet.errors import RequestError
-from ggufleet.v1.pooling_pb2 import InputBatch, Pooled
-from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse, Failure, Hello, Status
+from ggufleet.v1.worker_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    Failure,
+    Hello,
+    InputBatch,
+    Pooled,
+    Status,
+)
 from ggufleet_kernels.pooling_backend import PackedStep, PoolingBackend
 from ggufleet_kernels.weights import Floats
 from ggufleet_worker.engine.base import LOGGED_ID_LENGTH, BaseEngine, Send

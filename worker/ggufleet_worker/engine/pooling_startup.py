@@ -9,8 +9,7 @@ from importlib.metadata import version
 
 from ggufleet.modelfile import ModelFile
 from ggufleet.modelfile.vocabulary import read_vocabulary
-from ggufleet.v1.pooling_pb2 import PoolingModel, PoolingType
-from ggufleet.v1.worker_pb2 import Hello
+from ggufleet.v1.worker_pb2 import Hello, PoolingModel, PoolingType
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_pooling_backend
 from ggufleet_worker.engine.pooling import PoolingEngine
