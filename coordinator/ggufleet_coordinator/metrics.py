@@ -98,6 +98,8 @@ class Metrics:
         self.finished = counter(
             "ggufleet_request_success", "Requests that ended, by reason.", "finished_reason"
         )
+        self.pooled_inputs = counter("ggufleet_pooled_inputs", "Inputs embedded or ranked.")
+        self.truncated_inputs = counter("ggufleet_truncated_inputs", "Inputs that were cut to fit.")
         self.rewinds = counter("ggufleet_rewinds", "Guesses of workers that were overruled.")
         self.grammar_misses = counter(
             "ggufleet_grammar_misses", "Tokens that ran ahead of a grammar and were drawn again."
@@ -163,6 +165,8 @@ class ModelMetrics:
         self.prompt_tokens = metrics.prompt_tokens.labels(name)
         self.generation_tokens = metrics.generation_tokens.labels(name)
         self.finished = {outcome: metrics.finished.labels(name, outcome) for outcome in OUTCOMES}
+        self.pooled_inputs = metrics.pooled_inputs.labels(name)
+        self.truncated_inputs = metrics.truncated_inputs.labels(name)
         self.rewinds = metrics.rewinds.labels(name)
         self.grammar_misses = metrics.grammar_misses.labels(name)
         self.preemptions = {

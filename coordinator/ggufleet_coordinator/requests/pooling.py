@@ -158,6 +158,8 @@ class Pooling:
         usage.placed_at, usage.prompt_tokens = results.placed_at, tokens
         metrics.queue_time.observe(results.placed_at - arrival)
         metrics.prompt_tokens.inc(tokens)
+        metrics.pooled_inputs.inc(len(inputs.lengths))
+        metrics.truncated_inputs.inc(len(inputs.truncated))
         return np.frombuffer(b"".join(results.values), "<f4").reshape(len(inputs.lengths), -1)
 
 

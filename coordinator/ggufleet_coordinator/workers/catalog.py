@@ -106,11 +106,12 @@ class Catalog(Generic[_File]):
         file = self._find(name, request_id, task or TASK_GENERATE)
         if task and file.task != task:
             able = ", ".join(each.name for each in self.attached() if each.task == task)
+            problem = f"is {file.name!r}, which can only {TASK_NAMES[file.task]}"
+            if not name:
+                problem = f"is empty, and {file.name!r} can only {TASK_NAMES[file.task]}"
+            cure = f"use {able}" if able else "serve a model that can"
             raise RequestError.about(
-                "model",
-                f"is {file.name!r}, which can only {TASK_NAMES[file.task]}; to {TASK_NAMES[task]}, "
-                + (f"use {able}" if able else "serve a model that can"),
-                code=WRONG_TASK,
+                "model", f"{problem}; to {TASK_NAMES[task]}, {cure}", code=WRONG_TASK
             )
         return file
 

@@ -73,8 +73,10 @@ def assert_vectors(found, texts, **more):
 
 
 def test_vectors_come_in_order_and_do_not_depend_on_their_company(fleet):
+    counted = fleet.coordinator.metric("pooled_inputs_total", model_name="embedder")
     found = fleet.client.embed(MANY, model="embedder")
     assert_vectors(found.vectors, MANY)
+    assert fleet.coordinator.metric("pooled_inputs_total", model_name="embedder") == counted + 100
     assert np.asarray(found).tolist() == found.vectors
     assert (found.model, found.fingerprint) == ("embedder", fleet.embedder.hello.fingerprint)
     assert found.prompt_tokens == sum(len(ids_of(each)) for each in MANY)
@@ -113,7 +115,9 @@ def test_an_overlong_input_is_refused_or_cut(fleet):
     assert_vectors(fleet.client.embed(texts, model="embedder", max_tokens=4).vectors, ["a", "b b"])
     with pytest.raises(RequestError, match=r"documents\[1\] has 44 tokens with the query, .* 32"):
         fleet.client.rerank("q", texts)
+    counted = fleet.coordinator.metric("truncated_inputs_total")
     assert fleet.client.rerank("q", texts, truncate=True).truncated == [1]
+    assert fleet.coordinator.metric("truncated_inputs_total") == counted + 1
 
 
 def test_each_model_says_what_it_can_do_and_refuses_the_rest(fleet):
