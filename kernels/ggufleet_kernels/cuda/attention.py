@@ -75,9 +75,11 @@ def attend(graph: GraphBuilder, q: Value, attention: Attention) -> Value:
 
 def rope_table(storage: Storage, attention: Attention) -> Buffer:
     rope, size, context = attention.rope, attention.head_size, storage.capacity.context
-    return storage.constant(
-        "RoPE table", (rope, size), lambda: rope.table(np.arange(context, dtype=np.int32), size)
-    )
+
+    def make() -> Floats:
+        return rope.table(np.arange(context, dtype=np.int32), size)
+
+    return storage.deferred("RoPE table", (rope, size), context * size, make)
 
 
 def _heads(graph: GraphBuilder, attention: Attention) -> dict[str, Define]:

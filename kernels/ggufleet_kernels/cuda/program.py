@@ -1,5 +1,6 @@
 """A step as plain data: kernels, buffers and launches. Making it needs no GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,7 +59,7 @@ class Buffer:
     name: str
     purpose: Purpose
     nbytes: int
-    source: Matrix | Floats | None = None
+    source: Matrix | Floats | Callable[[], Floats] | None = None
     address: int = 0  # once allocated
 
 

@@ -55,6 +55,13 @@ class Storage:
             self._buffers[name, owner] = Buffer(name, "weights", values.nbytes, values)
         return self._buffers[name, owner]
 
+    def deferred(
+        self, name: str, owner: Hashable, count: int, make: Callable[[], Floats]
+    ) -> Buffer:
+        """A constant of `count` floats that is too slow to make for a plan. The upload makes it."""
+        new = Buffer(name, "weights", 4 * round_up(count, TILE), make)
+        return self._buffers.setdefault((name, owner), new)
+
     def scratch(self, name: str, nbytes: int) -> Buffer:
         buffer = self._buffers.setdefault(name, Buffer(name, "workspace", 0))
         buffer.nbytes = max(buffer.nbytes, nbytes)

@@ -25,6 +25,9 @@ def upload_weights(gpu: Gpu, buffers: Sequence[Buffer]) -> None:
     for buffer in buffers:
         if isinstance(buffer.source, np.ndarray):
             gpu.write(buffer.address, buffer.source)
+        elif callable(buffer.source):  # This is not pinned, so it need not outlive the call.
+            values = buffer.source().ravel()
+            gpu.write(buffer.address, np.pad(values, (0, buffer.nbytes // 4 - len(values))))
 
     pieces = [piece for buffer in buffers for piece in _pieces(buffer)]
     stage_bytes = max(matrix.nbytes for matrix, _ in pieces)
