@@ -19,6 +19,8 @@ from ggufleet_kernels.cuda.runner import Runner
 from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, Lookahead, needs_passes
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.split.choice import ways_to_split
+from ggufleet_kernels.split.planner import GpuRoom
 from ggufleet_kernels.weights import Floats
 
 if TYPE_CHECKING:  # a GPU alone needs no LLVM
@@ -29,6 +31,7 @@ class CudaBackend:
     """With `experts`, the routed experts run there. It is closed with this back end."""
 
     def __init__(self, index: int, experts: "ExpertHost | None" = None) -> None:
+        self.device, self.expert_host = f"cuda:{index}", experts
         self._runner = Runner(index, experts)
         self.gpu = self._runner.gpu
         self.description, self.gpu_uuid = self._runner.description, self._runner.gpu_uuid
@@ -43,9 +46,11 @@ class CudaBackend:
 
     def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
         self._capacity, self._drafter = capacity, drafter
-        cpu_experts = bool(self._runner.expert_host)
+        cpu_experts = bool(self.expert_host)
         self.plan = Plan(forward, capacity, self.gpu.target, drafter, cpu_experts)
-        self.layout = Budget.of(self.plan).cache(self._free_at_start)
+        room = GpuRoom(self.device, self._free_at_start, self.gpu.target)
+        splits = ways_to_split(forward, capacity, room, cpu_experts)
+        self.layout = Budget.of(self.plan).cache(room.free, splits)
         with device_errors("loading kernels"):
             self._runner.load(self.plan, self.layout)
 

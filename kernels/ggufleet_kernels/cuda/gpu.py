@@ -233,6 +233,12 @@ class Gpu:
             self.leave()
 
 
+def target_and_total(index: int) -> tuple[Target, int]:
+    """Of a GPU on which this process has no context, and makes none."""
+    device = drv.Device(index)
+    return _target(device), device.total_memory()
+
+
 def _target(device: Any) -> Target:
     """GGUFLEET_CUDA_KERNELS can make a GPU run as a lesser one would."""
     choice = os.environ.get("GGUFLEET_CUDA_KERNELS") or "auto"

@@ -59,8 +59,11 @@ class Budget:
     def fixed(self) -> int:
         return self.weights + self.workspace + self.graphs
 
-    def cache(self, free: int) -> CacheLayout:
-        """The cache's size when `free` bytes are free, or a DeviceError that says what fits."""
+    def cache(self, free: int, splits: Iterable[str] = ()) -> CacheLayout:
+        """The cache's size when `free` bytes are free, or a DeviceError that says what fits.
+
+        That ends with `splits`, the ways to bring in other devices.
+        """
         allowed = int(free * self.shape.capacity.memory_fraction)
         least, fitting = self.shape.least(), self.shape.within(allowed - self.fixed)
         if fitting.blocks >= least.blocks:
@@ -70,10 +73,11 @@ class Budget:
         parts = {"weights": self.weights, "workspace": self.workspace}
         parts |= {_PURPOSE_NAMES[purpose]: nbytes for purpose, nbytes in caches.items()}
         listed = ", ".join(f"{name} {size(n)}" for name, n in Counter(parts).most_common())
-        cures = ", or ".join(self._cures(free, caches, fitting, needed - allowed)) or "a larger GPU"
+        cures = [*self._cures(free, caches, fitting, needed - allowed), *splits]
         raise DeviceError(
             f"the model needs {size(needed)} ({listed}), but {size(free)} is free and "
-            f"{size(allowed)} of that may be used; it would fit with {cures}"
+            f"{size(allowed)} of that may be used; it would fit with "
+            + (", or ".join(cures) or "a larger GPU")
         )
 
     def _cures(

@@ -38,6 +38,8 @@ class Runner:
             self.gpu = Gpu(index, own_context)
             self._progress = self.gpu.pinned(1, np.uint64)
         self.description = f"cuda:{index} ({self.gpu.name})"
+        if experts:
+            self.description += f" with experts on {experts.description}"
         self.gpu_uuid = gpu_uuid(index)
         self.memory: dict[str, int] = {}  # Nothing is allocated after `allocate`.
 

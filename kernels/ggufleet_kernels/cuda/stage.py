@@ -46,7 +46,7 @@ class CudaStage:
     """A Stage with a context of its own, so that two on one GPU share nothing, as on two."""
 
     def __init__(self, index: int, experts: "ExpertHost | None" = None) -> None:
-        self.device = f"cuda:{index}"
+        self.device, self.expert_host = f"cuda:{index}", experts
         self._runner = Runner(index, experts, own_context=True)
         self._gpu = self._runner.gpu
         self._gpu.leave()
@@ -70,7 +70,7 @@ class CudaStage:
 
     def prepare(self, part: Part, capacity: Capacity) -> Needs:
         self._part, self._capacity = part, capacity
-        self._plan = Plan(part, capacity, self.target, cpu_experts=bool(self._runner.expert_host))
+        self._plan = Plan(part, capacity, self.target, cpu_experts=bool(self.expert_host))
         return gpu_needs(self._plan)
 
     def allowance(self, needs: Needs, whole: CacheShape) -> int:

@@ -1,23 +1,19 @@
-"""Chooses the layers of each device from its memory. Needs no device."""
+"""Places a model as its flags ask, or refuses it with the flags that would fit. Needs no GPU."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from collections.abc import Iterator, Sequence
 
+from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cuda.program import Target
+from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cuda.memory import size
+from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.split.parts import Outline
-from ggufleet_kernels.split.placement import Placement, Share
+from ggufleet_kernels.split.placement import Placement
+from ggufleet_kernels.split.planner import Fit, GpuRoom, Planner
 
-
-@dataclass(frozen=True)
-class GpuRoom:
-    """What one stage may have of a GPU."""
-
-    device: str
-    free: int  # bytes
-    target: Target
+_USEFUL_CONTEXT = 8192
+_MOST_GPUS_OFFERED = 16
 
 
 def choose_placement(
@@ -27,24 +23,69 @@ def choose_placement(
     gpu_layers: int | None,
     cpu_experts: bool,
 ) -> Placement:
-    """Gives the GPUs the last `gpu_layers` layers, or all, in proportion to their free memory."""
-    first = 0 if gpu_layers is None else outline.layers - gpu_layers
+    return choose_fit(Planner(outline, capacity, cpu_experts), gpus, gpu_layers).placement
+
+
+def choose_fit(planner: Planner, gpus: Sequence[GpuRoom], gpu_layers: int | None) -> Fit:
+    first, least = first_gpu_layer(planner.outline, gpu_layers), planner.shape.least()
+    if len(gpus) > (most := planner.most_gpus(first)):
+        raise DeviceError(
+            f"{planner.outline.layers - first} layers of this model cannot be divided among "
+            f"{len(gpus)} GPUs; name at most {most}" + ", or raise --gpu-layers" * bool(first)
+        )
+    fit = planner.fit(gpus, first)
+    if fit.holds(least):
+        return fit
+    capacity, cures = planner.capacity, list(_other_placements(planner, gpus, first))
+    lookahead = capacity.kv_tokens or capacity.batch_tokens  # --kv-tokens counts every page
+    if tokens := fit.layout.longest(capacity.kv_tokens or capacity.context, lookahead):
+        cures.insert(0, f"{'--kv-tokens' if capacity.kv_tokens else '--context'} {tokens}")
+    needed = " + ".join(size(needs.total(least)) for needs in fit.needs)
+    allowed = " + ".join(size(planner.allowed(gpu)) for gpu in gpus)
+    raise DeviceError(
+        f"the layers on {', '.join(gpu.device for gpu in gpus)} need {needed}, but {allowed} may "
+        f"be used; it would fit with {', or '.join(cures) or 'larger GPUs'}"
+    )
+
+
+def first_gpu_layer(outline: Outline, gpu_layers: int | None) -> int:
+    """Returns how many layers --gpu-layers leaves on the CPU. As in llama.cpp, 99 may mean all."""
+    first = max(outline.layers - gpu_layers, 0) if gpu_layers else 0
     if first and first not in outline.cuts:
+        enough = outline.layers - max(cut for cut in (0, *outline.cuts) if cut < first)
         raise DeviceError(
-            f"--gpu-layers {gpu_layers} would part layers that share a KV cache; "
-            f"use {outline.layers - max(outline.cuts, default=0)} or more"
+            f"--gpu-layers {gpu_layers} would part layers that share a KV cache; use {enough}"
         )
-    cuts = [cut for cut in outline.cuts if cut > first]
-    if len(cuts) < len(gpus) - 1:
-        raise DeviceError(
-            f"these layers can be divided among {len(cuts) + 1} GPUs at most, not {len(gpus)}; "
-            "name fewer in --device"
-        )
-    edges, (*ends, total) = [first], accumulate(gpu.free for gpu in gpus)
-    for index, end in enumerate(ends):
-        wanted = first + (outline.layers - first) * end / total
-        possible = [cut for cut in cuts[: len(cuts) - len(ends) + index + 1] if cut > edges[-1]]
-        edges.append(min(possible, key=lambda cut: abs(cut - wanted)))
-    runs = pairwise([*edges, outline.layers])
-    shares = [Share(g.device, range(*run), cpu_experts) for g, run in zip(gpus, runs, strict=True)]
-    return [Share("cpu", range(first)), *shares] if first else shares
+    return first
+
+
+def useful_cache(shape: CacheShape) -> CacheLayout:
+    """Returns the least cache for which a split is offered, or chosen unasked."""
+    capacity = shape.capacity
+    if capacity.kv_tokens or capacity.least_kv_tokens > 1:
+        return shape.least()
+    return shape.holding(min(capacity.context, _USEFUL_CONTEXT))
+
+
+def ways_to_split(
+    forward: Forward, capacity: Capacity, gpu: GpuRoom, cpu_experts: bool
+) -> Iterator[str]:
+    """Yields flags with which a model too large for one GPU would fit. It plans only if read."""
+    yield from _other_placements(Planner(Outline(forward), capacity, cpu_experts), [gpu], 0)
+
+
+def _other_placements(planner: Planner, gpus: Sequence[GpuRoom], first: int) -> Iterator[str]:
+    """Yields flags with which a model that does not fit these GPUs would, the fastest first."""
+    outline, least = planner.outline, useful_cache(planner.shape)
+    smallest = min(gpus, key=lambda gpu: gpu.free)
+    for count in range(len(gpus) + 1, _MOST_GPUS_OFFERED + 1):
+        if planner.fits([*gpus, *[smallest] * (count - len(gpus))], first, least):
+            yield f"{count} such GPUs (--device cuda:{','.join(map(str, range(count)))})"
+            break
+    offloading = Planner(outline, planner.capacity, cpu_experts=True)
+    if offloading.cpu_experts and not planner.cpu_experts and offloading.fits(gpus, first, least):
+        yield "--cpu-experts"
+    for cut in outline.cuts:
+        if cut > first and planner.fits(gpus, cut, least):
+            yield f"--gpu-layers {outline.layers - cut}"
+            break

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.stage import CudaStage
-from ggufleet_kernels.split.choice import GpuRoom, choose_placement
+from ggufleet_kernels.split.choice import choose_placement
 from ggufleet_kernels.split.parts import Outline
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_kernels.split.placement import Placement
+from ggufleet_kernels.split.planner import GpuRoom
 from ggufleet_kernels.split.stage import Stage
 
 if TYPE_CHECKING:

@@ -1,0 +1,34 @@
+"""Groups a machine's GPUs into workers, each with as many as its models need."""
+
+from collections.abc import Callable, Sequence
+
+from ggufleet_kernels.split.choice import first_gpu_layer, useful_cache
+from ggufleet_kernels.split.planner import GpuRoom, Planner
+
+
+def holds(planner: Planner, gpu_layers: int | None, gpus: Sequence[GpuRoom]) -> bool:
+    """One GPU need only run the model. Several must also leave it a useful cache."""
+    least = useful_cache(planner.shape) if len(gpus) > 1 else planner.shape.least()
+    return planner.fits(gpus, first_gpu_layer(planner.outline, gpu_layers), least)
+
+
+def group_gpus(
+    gpus: Sequence[GpuRoom], suffice: Callable[[Sequence[GpuRoom]], bool]
+) -> list[list[GpuRoom]]:
+    """A GPU that suffices is a group. The rest are grouped in order, since neighbours share links.
+
+    Those left over join the last such group, and else go unused. If no group suffices, all make
+    one, whose worker then runs with a small cache or says what would fit.
+    """
+    alone = [gpu for gpu in gpus if suffice([gpu])]
+    groups: list[list[GpuRoom]] = []
+    waiting: list[GpuRoom] = []
+    for gpu in gpus:
+        if gpu not in alone:
+            waiting.append(gpu)
+            if suffice(waiting):
+                groups.append(waiting)
+                waiting = []
+    if groups and waiting and suffice(groups[-1] + waiting):
+        groups[-1] += waiting
+    return [[gpu] for gpu in alone] + groups or [list(gpus)]
