@@ -5,14 +5,14 @@ from gguf import PoolingType
 from ggufleet.errors import ModelError
 from ggufleet.modelfile.contents import ModelFile
 
-_ENCODERS = "bert", "nomic-bert"
+ENCODERS = "bert", "nomic-bert"
 _DECODERS = ("qwen3",)  # which generate, unless the file says how to pool
 
 
 def pooling_type(file: ModelFile) -> PoolingType | None:
     """How the model pools an input, or None if it generates or is of an unknown family."""
     family = file.architecture
-    if family not in _ENCODERS + _DECODERS:
+    if family not in ENCODERS + _DECODERS:
         return None
     if "cls.output.weight" in file.tensors:  # Rerankers' files often have no pooling_type.
         return PoolingType.RANK

@@ -10,12 +10,13 @@ from ggufleet.modelfile import read_model
 
 
 def run_llama_cpp(program, *arguments):
-    """Run one of llama.cpp's programs, or skip the test if it is not installed."""
+    """The output of one of llama.cpp's programs. Skips the test if it is not installed."""
     if not shutil.which(program):
         pytest.skip(f"llama.cpp's {program} is not on PATH")
     command = [program, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout
 
 
 def llama_cpp_logits(path, text, context, folder):

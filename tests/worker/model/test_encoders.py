@@ -1,4 +1,6 @@
-"""Every pooling family gives the results of transformers, and files that cannot are refused."""
+"""Every pooling family gives the results of its oracles, and files that cannot are refused."""
+
+import json
 
 import numpy as np
 import pytest
@@ -12,7 +14,8 @@ from ggufleet.modelfile.pooling import pooling_type
 from tests.encoders import FAMILIES, TinyEncoder
 from tests.families import write_variant
 from tests.kernels import pooling
-from tests.worker.model.oracles import transformers_encoder
+from tests.tiny import END_OF_TEXT
+from tests.worker.model.oracles import run_llama_cpp, transformers_encoder
 
 CASES = [(family, how) for family in FAMILIES for how in ("mean", "rank")]
 CASES += [("bert", "cls"), ("qwen3", "last")]
@@ -44,6 +47,31 @@ def test_results_equal_those_of_transformers(tmp_path, family, how):
     theirs = transformers_encoder(tiny)
     expected = [transformers_result(tiny, theirs, *each) for each in inputs]
     np.testing.assert_allclose(pooling.reference(model, inputs), expected, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "how"), [("bert", "cls"), ("nomic-bert", "mean"), ("qwen3", "last")]
+)
+def test_vectors_equal_those_of_llama_cpp_from_the_same_file(tmp_path, family, how):
+    path = TinyEncoder(family, how).write(tmp_path / "model.gguf", Type.F32)
+    given = "--model", path, "--prompt", "the quick brown fox, 42 times"
+    tokens = json.loads(run_llama_cpp("llama-tokenize", *given, "--ids"))
+    tokens += [END_OF_TEXT] * (family == "qwen3")  # which only llama-embedding appends
+    options = "--embd-normalize", -1, "--embd-output-format", "array", "--threads", 1
+    theirs = json.loads(run_llama_cpp("llama-embedding", *given, *options))
+    ours = pooling.reference(pooling.load(path), [(tokens, len(tokens))])
+    np.testing.assert_allclose(ours, theirs, atol=0.01)  # Its GELU is the tanh form, in fp16.
+
+
+def test_a_reranker_from_llama_quantize_loads(tmp_path):
+    """It writes XLM-R's one segment and a rank head's one row as vectors."""
+    path = TinyEncoder("xlm-roberta", "rank").write(tmp_path / "model.gguf", Type.F32)
+    run_llama_cpp("llama-quantize", path, tmp_path / "quantized.gguf", "Q8_0", 1)
+    exact, quantized = map(pooling.load, (path, tmp_path / "quantized.gguf"))
+    inputs = pooling.random_inputs(exact, [30, 5])
+    np.testing.assert_allclose(
+        *(pooling.reference(m, inputs) for m in (quantized, exact)), atol=0.1
+    )
 
 
 def test_a_qwen3_with_no_pooling_generates(tmp_path):

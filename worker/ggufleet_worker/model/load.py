@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.modelfile import ModelFile
+from ggufleet.modelfile.pooling import ENCODERS
 from ggufleet_kernels.weights import Matrix
 from ggufleet_worker.model.families import FAMILIES
 from ggufleet_worker.model.layers.layer import Layer, load_layer
@@ -22,7 +23,7 @@ def load_model(file: ModelFile, usable: NDArray[np.bool_], context: int | None =
     if file.architecture not in FAMILIES:
         raise source.error(
             f"its family, {file.architecture!r:.40}, is not supported; "
-            f"these are: {', '.join(FAMILIES)}"
+            f"these are: {', '.join(FAMILIES)}, and only to embed or rerank, {', '.join(ENCODERS)}"
         )
     check_unrotated(file, source)
     context = read_context(source, context)

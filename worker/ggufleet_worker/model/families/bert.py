@@ -1,5 +1,6 @@
 """BERT, which XLM-R's files also call themselves, and Nomic's BERT with RoPE and a gate."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -78,8 +79,13 @@ def _load_segments(source: Source) -> Floats | None:
     """Both segments' embeddings. XLM-R has only one, which then serves for both."""
     if not source.has_tensor("token_types.weight"):
         return None
-    count = len(source.tensor("token_types.weight").data)
+    count = _count_rows(source, "token_types.weight")
     return source.floats("token_types.weight", count, source.width)[[0, min(1, count - 1)]]
+
+
+def _count_rows(source: Source, name: str) -> int:
+    """llama-quantize, like older converters, writes a matrix of one row as a vector."""
+    return math.prod(source.tensor(name).shape[:-1])
 
 
 def _load_norm(source: Source, name: str) -> StreamNorm:
@@ -95,7 +101,7 @@ def _load_projection(layer: Source, name: str, columns: int, norm: str) -> Proje
 
 def _load_head(source: Source) -> RankHead:
     width = source.width
-    if (labels := len(source.tensor("cls.output.weight").data)) > 1:
+    if (labels := _count_rows(source, "cls.output.weight")) > 1:
         raise source.error(f"it is a classifier with {labels} labels; a reranker has one")
     if not source.has_tensor("cls.weight"):
         raise source.error(
