@@ -62,9 +62,12 @@ memory_flags = together(
     ),
     _worker("kv_type", click.Choice(get_args(KvType)), "How the KV cache stores its values."),
     _worker("memory_fraction", float, "The share of the device's free memory to use."),
+    _worker("gpu_layers", int, "How many layers run on GPUs. The CPU has the rest. Default: all."),
 )
 device_flags = together(
-    _worker("device", str, "cpu, cuda, cuda:N, or auto: a GPU if there is one."),
+    _worker(
+        "device", str, "cpu, cuda, cuda:N, cuda:N,M to split the model, or auto: a GPU if any."
+    ),
     memory_flags,
     _worker(
         "step_stall_seconds",

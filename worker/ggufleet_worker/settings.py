@@ -19,6 +19,7 @@ _LEAST = {
     "mixed_batch_tokens": 1,
     "kv_tokens": PAGE_TOKENS,
     "threads": 1,
+    "gpu_layers": 0,
     "state_slots": 2,  # a sequence's own, and the snapshot that it starts from
 }
 
@@ -73,6 +74,17 @@ class WorkerSettings:
     """Which drafter to use in every step. "auto" uses all that there are, where they pay."""
     draft_model: Path | None = None
     """A smaller model with the same vocabulary, which drafts in place of any MTP block."""
+    gpu_layers: int | None = None
+    """How many of the last layers run on GPUs. The CPU runs the others. None: it runs none."""
+
+    def layers_on_gpus(self, layers: int) -> int | None:
+        """`gpu_layers` for a model with so many, or None if that leaves the CPU none."""
+        return None if self.gpu_layers is None or self.gpu_layers >= layers else self.gpu_layers
+
+    def splits(self, layers: int) -> bool:
+        """Whether they divide a model with so many layers among several devices."""
+        on_gpus = self.layers_on_gpus(layers)
+        return self.device != "cpu" and on_gpus != 0 and (bool(on_gpus) or "," in self.device)
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

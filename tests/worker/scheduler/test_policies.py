@@ -163,7 +163,7 @@ def test_a_guess_that_leads_to_bad_logits_is_fatal_only_if_it_is_committed(overr
     toy = Toy()
     sequence = toy.add(PROMPT, 43)
     toy.tick()
-    toy._guesses[0] = POISON
+    toy.unread[0][1][0] = toy._guesses[0] = POISON  # as the host and the device have it
     assert toy.settle() == ([(sequence, 40, POISON)], [])
     if overruled:
         toy.scheduler.rewind(sequence, 1, 40, 3)

@@ -7,6 +7,7 @@ import pytest
 
 from ggufleet.cache_layout import CacheLayout, PageGroup
 from ggufleet.step import PAGE_TOKENS
+from ggufleet_worker.scheduler import turns
 from tests.worker.scheduler.toy import (
     EMPTY_MASK,
     POISON,
@@ -68,7 +69,7 @@ class Reply:
 
 
 class World:
-    def __init__(self, seed, groups, recurrent, **speculation):
+    def __init__(self, seed, groups, recurrent, **options):
         self.rng = rng = random.Random(seed)
         sequences = rng.randint(1, 8)
         batch_tokens = rng.choice([sequences, 20, 200])
@@ -82,7 +83,7 @@ class World:
             mixed=rng.choice([1, 12, 200]),
             prefix_cache=seed % 8 > 0,
             adjustments=rng.choice([VOCABULARY + 1, 1000]),
-            **speculation,
+            **options,
         )
         self.scheduler = self.toy.scheduler
         self.eagerness = rng.choice([0.1, 0.4, 1])
@@ -167,6 +168,7 @@ class World:
         running = list(self.scheduler.running)
         blocked = any(not sequence.has_work() for sequence in running)
         blocked = blocked or bool(self.toy.batch and self.toy.batch.awaited)
+        blocked |= self.toy.limits.stages > 1 and bool(self.toy.unread)  # It is not their turn.
         rows, failed = self.toy.tick()
         # The cache may have held all that a newcomer can read before its first mask.
         blocked |= any(each.masked and each.covered and not each.has_work() for each in waited)
@@ -211,7 +213,7 @@ class World:
                 if self.rng.random() < self.eagerness:
                     self.answer(reply)
             if not (starts or self.replies):
-                self.tick()
+                self.toy.settle()
                 return self.events + Counter(
                     preemptions=self.scheduler.preemptions, hits=self.scheduler.cached_tokens
                 )
@@ -229,3 +231,12 @@ def test_every_proposal_is_right_and_all_memory_comes_back(model):
         assert not cache.recurrent or cache.recurrent.pool.free == cache.recurrent.pool.size
     kinds = {"finished", "failures", "rewinds", "preemptions", "hits", "masks", "scores"}
     assert events.keys() == kinds | {"redraws", "forced"}
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_they_are_as_right_with_a_step_in_each_stage_of_a_split_model(stages, monkeypatch):
+    monkeypatch.setattr(turns, "_LEAST_COHORT", 2)
+    for seed, model in enumerate([*MODELS.values()] * 2):
+        world = World(seed + stages, *model, stages=stages)
+        assert world.run(starts=25)["finished"]
+        assert world.toy.cache.pool.free == world.toy.cache.pool.size

@@ -1,7 +1,7 @@
 """A model whose guesses depend on what its pages really hold, and a scheduler run over it."""
 
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from itertools import islice
 
 import numpy as np
@@ -83,7 +83,7 @@ def make_sequence(
 
 
 class Toy:
-    """Keeps two steps in flight, as the engine does, and holds each to the contract of Step."""
+    """Keeps steps in flight, as the engine does, and holds each to the contract of Step."""
 
     def __init__(
         self,
@@ -97,10 +97,11 @@ class Toy:
         adjustments=MAX_ADJUSTMENTS,
         speculator=None,
         drafter=None,
+        stages=1,
     ):
         """`drafter` stands for the back end's: it fills in rows, and returns the drafts."""
         samples = max(sequences, 1 + MAX_DRAFTS) if speculator else sequences
-        self.limits = Limits(sequences, batch_tokens, mixed, adjustments, samples)
+        self.limits = Limits(sequences, batch_tokens, mixed, adjustments, samples, stages)
         self.drafter = drafter
         layout = CacheLayout(blocks, groups, state_slots)
         self.cache = KvCacheManager(layout, batch_tokens, prefix_cache)
@@ -109,7 +110,8 @@ class Toy:
         self.batch = None
         self.counts = []  # of every step so far
         self.scores = []  # (sequence, position, token, the entry that it was scored by)
-        self._guesses, self._entries, self._filled = [], [], []
+        self.unread = deque()  # (batch, guesses, entries, filled)
+        self._guesses = {}  # by their place
 
     def add(self, *args, **options):
         sequence = make_sequence(*args, **options)
@@ -117,13 +119,21 @@ class Toy:
         return sequence
 
     def tick(self):
-        """Start a step and read the last. Returns (sequence, position, guess) rows and failures."""
-        previous, guesses, entries, filled = self.batch, self._guesses, self._entries, self._filled
-        self.batch = None if previous and previous.awaited else self.scheduler.schedule()
+        """Start a step and read those due. Returns (sequence, position, guess) rows, failures."""
+        awaited = self.unread and self.unread[-1][0].awaited
+        self.batch = None if awaited else self.scheduler.schedule()
+        left = 0 if awaited else max(len(self.unread) - 1, 0)
         if self.batch:
-            self._guesses, self._entries = self._compute(self.batch.step)
-        if not previous:
-            return [], []
+            self.unread.append((self.batch, *self._compute(self.batch.step)))
+            left = self.batch.lag
+        assert len(self.unread) <= self.limits.stages + 1
+        rows, failed = [], []
+        while len(self.unread) > left:
+            more_rows, more_failed = self._read(*self.unread.popleft())
+            rows, failed = rows + more_rows, failed + more_failed
+        return rows, failed
+
+    def _read(self, previous, guesses, entries, filled):
         scorings, rows, failures = self.scheduler.absorb(previous, guesses, filled)
         for sequence, first, own in scorings:
             for position, row in enumerate(range(own.start, own.stop), first):
@@ -138,8 +148,8 @@ class Toy:
         """Tick until nothing can run."""
         rows, failed = self.tick()
         idle = False
-        while self.batch or not idle:  # reading the last step may have made work
-            idle = not self.batch
+        while self.unread or not idle:  # reading the last step may have made work
+            idle = not self.unread
             more_rows, more_failed = self.tick()
             rows, failed = rows + more_rows, failed + more_failed
         return rows, failed
@@ -153,12 +163,13 @@ class Toy:
         assert len(step.adjustments) <= self.limits.adjustments
         assert sum(counts) == len(step.tokens) <= self.limits.batch_tokens
         inputs = [t if t >= 0 else max(self._guesses[~t], 0) for t in step.tokens.tolist()]
-        self._filled = self.drafter(step, inputs) if self.drafter else []
+        filled = self.drafter(step, inputs) if self.drafter else []
         remaining = iter(inputs)
         rows = self.memory.compute(step, [list(islice(remaining, count)) for count in counts])
         sampled = zip(step.sampled_rows, step.sampling, strict=True)
         guesses = [_select(step, settings, rows[r], inputs[: r + 1]) for r, settings in sampled]
-        return guesses, [rows[r] for r in step.sampled_rows]
+        self._guesses |= dict(enumerate(guesses, step.first_guess))
+        return guesses, [rows[r] for r in step.sampled_rows], filled
 
 
 def _select(step, settings, last_entry, inputs):

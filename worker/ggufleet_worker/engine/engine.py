@@ -92,19 +92,24 @@ class Engine(BaseEngine):
         return self.rounds, self.backend.progress()
 
     def run(self) -> None:
-        previous, waited = None, 0.0
+        unread, waited = deque[Batch](), 0.0
         self.idle = False
         while not self._stopped:
             self.rounds += 1
-            if previous and previous.awaited:
-                batch = self._follow_drafts(previous, waited)
-            elif previous:
+            submit = self.backend.submit if unread else self._submit_first
+            if unread and unread[-1].awaited:
+                self._finish(unread, 1, waited)
+                if batch := self._follow_drafts(unread.pop(), waited):
+                    unread.append(batch)
+            elif batch := self.scheduler.schedule(submit):
                 # The next step is on the device before the last is read, so the device never waits.
-                batch = self.scheduler.schedule(self.backend.submit)
-                self._finish(previous, waited)
-            elif not (batch := self.scheduler.schedule(self._submit_first)):
+                unread.append(batch)
+                self._finish(unread, batch.lag, waited)
+            elif unread:
+                self._finish(unread, len(unread) - 1, waited)
+            else:
                 self._wait_for_work()
-            previous, waited = batch, 0.0
+            waited = 0.0
 
             # Scheduled at once, the next step would be too early for the masks now being made.
             if batch and self._masks_due:
@@ -112,8 +117,7 @@ class Engine(BaseEngine):
                     waited = self._wait_for_masks()
                 else:  # a CPU computes only while it is waited for, so it loses nothing by this
                     self.rounds += 1
-                    self._finish(batch, 0)
-                    previous = None
+                    self._finish(unread, 0, 0)
                 self._masks_due.clear()
             self._apply_commands()
 
@@ -130,9 +134,12 @@ class Engine(BaseEngine):
         self.meter.restart()
         self.backend.submit(step)
 
-    def _finish(self, batch: Batch, waited: float) -> None:
-        records = self._collect(batch, waited)
-        self._deliver(batch, records, self._absorb(batch, records))
+    def _finish(self, unread: deque[Batch], left: int, waited: float) -> None:
+        """Read the oldest steps, until so many are `left`."""
+        while len(unread) > left:
+            batch = unread.popleft()
+            records = self._collect(batch, waited)
+            self._deliver(batch, records, self._absorb(batch, records))
 
     def _collect(self, batch: Batch, waited: float) -> NDArray[np.void]:
         began = time.perf_counter()

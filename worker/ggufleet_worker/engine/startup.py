@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from hashlib import sha256
 from importlib.metadata import version
+from itertools import groupby
+from operator import itemgetter
 
 from ggufleet.cache_layout import CacheLayout
 from ggufleet.errors import DeviceError
@@ -25,6 +27,7 @@ from ggufleet.v1.worker_pb2 import (
 )
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_backend
+from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_worker.engine.engine import Engine
 from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.model import Model, load_model
@@ -71,14 +74,16 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
         file, vocabulary, model, capacity = read_for_serving(settings, file)
         drafter = load_drafter(settings, file, vocabulary, model)
         fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
-    limits = Limits(
-        capacity.sequences,
-        capacity.batch_tokens,
-        settings.mixed_batch_tokens,
-        samples=capacity.samples,
-    )
+    gpu_layers = settings.layers_on_gpus(len(model.layers))
 
-    with closing(open_backend(settings.device, settings.threads)) as backend:
+    with closing(open_backend(settings.device, settings.threads, gpu_layers)) as backend:
+        limits = Limits(
+            capacity.sequences,
+            capacity.batch_tokens,
+            settings.mixed_batch_tokens,
+            samples=capacity.samples,
+            stages=len(backend.stages) if isinstance(backend, Pipeline) else 1,
+        )
         with timed(seconds, "compile"):
             backend.compile(model.forward, capacity, drafter)
         with timed(seconds, "upload"):
@@ -123,8 +128,12 @@ def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
 
 
 def describe_arithmetic(device: str, kv_type: str) -> str:
-    """A GPU's index and a CPU's number of threads change no bit, so they are left out."""
-    kind = re.sub(r"(?<=^cuda):\d+|, \d+ threads?", "", device)
+    """What changes no bit is left out: a GPU's index, threads, and cuts between GPUs of a type."""
+    plain = re.sub(r"(?<=cuda):\d+|, \d+ threads?", "", device)
+    stages = [stage.partition(" layers ") for stage in plain.split(" + ")]
+    (kind, *_), *later = (next(alike) for _, alike in groupby(stages, itemgetter(0)))
+    for name, _, layers in later:
+        kind += f" + {name} from layer {layers.partition('-')[0]}"
     kernels = os.environ.get("GGUFLEET_CUDA_KERNELS") or "auto"
     return f"{kind}, {kernels} kernels, {kv_type} KV cache, {version('ggufleet')}"
 

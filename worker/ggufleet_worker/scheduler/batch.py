@@ -34,6 +34,7 @@ class Batch:
     scorings: list[Scoring]  # what the other proposals are
     drafts: dict[int, Draft]  # by the first of their runs' proposals, which end `sampled`
     awaited: bool = False  # whether it should be read before the next is scheduled
+    lag: int = 1  # how many steps, up to this one, may be unread when the next is scheduled
 
 
 def lay_out(
@@ -43,6 +44,7 @@ def lay_out(
     drafts: list[Draft],
     drafting: Drafting | None,
     cache: KvCacheManager,
+    first_guess: int,
 ) -> Batch:
     """The last token of each of `decoding`, so many uncomputed tokens of each of `chunks`, and
     then each draft after its sequence's last token.
@@ -64,11 +66,11 @@ def lay_out(
             sampled.append(sequence)
             sampled_rows.append(len(tokens) - 1)
 
-    positions, special = [], []
+    positions, special, first_place = [], [], ~first_guess
     for index, sequence in enumerate(sampled):
         sequence.computed = position = len(sequence.tokens)
         positions.append(position)
-        sequence.tokens.append(~index)
+        sequence.tokens.append(first_place - index)
         if not sequence.plain:
             special.append(index)
 
@@ -86,7 +88,7 @@ def lay_out(
         tokens.extend(draft.tokens[: draft.length] or [0] * draft.length)
         sequence.computed = position = len(sequence.tokens)
         positions.extend(range(position, position + count))
-        sequence.tokens.append(~first)
+        sequence.tokens.append(first_place - first)
         sequence.verifying = True
         if not sequence.plain:
             special.append(first)
@@ -120,6 +122,7 @@ def lay_out(
         adjustments=adjustments,
         masks=masks,
         drafting=drafting,
+        first_guess=first_guess,
     )
     return Batch(number, step, sampled, positions, scorings, drafted)
 

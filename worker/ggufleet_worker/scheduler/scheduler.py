@@ -17,6 +17,7 @@ from ggufleet_worker.kv_cache.manager import KvCacheManager
 from ggufleet_worker.scheduler.batch import Batch, Scoring, lay_out
 from ggufleet_worker.scheduler.drafts import NO_OFFER, Draft, Speculation
 from ggufleet_worker.scheduler.sequence import Sequence
+from ggufleet_worker.scheduler.turns import Turns
 
 _MOST_PASSED_OVER = 8
 """After this many steps with no rows, the oldest prompt goes first whatever its priority."""
@@ -31,6 +32,7 @@ class Limits:
     mixed_batch_tokens: int  # rows in a step while any sequence is decoding
     adjustments: int = MAX_ADJUSTMENTS  # records in a step; enough for any one sequence
     samples: int = 0  # sampled rows in a step with drafts, if that is more than `sequences`
+    stages: int = 1  # that the model is split into
 
 
 class Outcome(NamedTuple):
@@ -42,7 +44,7 @@ class Outcome(NamedTuple):
 
 
 class Scheduler:
-    """Submit each batch before scheduling the next, and absorb it before scheduling another.
+    """Submit each batch at once. Absorb them in order, all but its `lag` before the next is made.
 
     The longest-running sequence is never preempted, and the cache must hold any one
     sequence at its `max_length`. So that sequence always advances, and none fails for lack of room.
@@ -64,6 +66,8 @@ class Scheduler:
         self._mixed_budget = min(
             max(limits.mixed_batch_tokens, limits.sequences), limits.batch_tokens
         )
+        places = max(limits.samples, limits.sequences)
+        self._turns = Turns(limits.stages, places) if limits.stages > 1 else None
         self._holding = False
         self._steps = 0
         self._passed_over = 0  # steps in a row that gave the oldest prompt no rows
@@ -153,6 +157,11 @@ class Scheduler:
         """
         self._adjustment_room = self._limits.adjustments
         decoding, behind = self._decoding()
+        if turns := self._turns:
+            queued = bool(self.waiting) and turns.had_prompts  # Else they may be waiting for room.
+            reading = queued or any(map(Sequence.has_work, behind))
+            count = len(self.running) - len(behind)
+            decoding = turns.choose(self._steps + 1, decoding, count, reading)
         # A step lasts as long as its rows take, and every decoding sequence waits that long.
         alone = len(behind) == len(self.running)
         budget = (self._limits.batch_tokens if alone else self._mixed_budget) - len(decoding)
@@ -176,7 +185,10 @@ class Scheduler:
             return None
 
         self._steps += 1
-        batch = self._lay_out(decoding, chunks, budget, samples)
+        first_guess, lag = turns.take(self._steps, decoding, chunks) if turns else (0, 1)
+        batch = self._lay_out(decoding, chunks, budget, samples, first_guess)
+        if lag > 1:  # To wait for its drafts would leave all stages but one idle.
+            batch.lag, batch.awaited = lag, False
         submit(batch.step)
         for sequence in chunks:  # only now, lest a page be shared within the step that fills it
             self.cache.publish(sequence)
@@ -226,11 +238,16 @@ class Scheduler:
         return Outcome(scorings, proposals, failures)
 
     def _lay_out(
-        self, decoding: list[Sequence], chunks: dict[Sequence, int], rows: int, samples: int
+        self,
+        decoding: list[Sequence],
+        chunks: dict[Sequence, int],
+        rows: int,
+        samples: int,
+        first_guess: int,
     ) -> Batch:
         """Drafts get the `rows` and `samples` that are left, and never cause a preemption."""
         if not (speculation := self._speculation):
-            return lay_out(self._steps, decoding, chunks, [], None, self.cache)
+            return lay_out(self._steps, decoding, chunks, [], None, self.cache, first_guess)
         room = min(rows, samples + max(self._limits.samples - self._limits.sequences, 0))
         offer = speculation.offer(decoding) if decoding and room else NO_OFFER
         drafts = {}
@@ -245,7 +262,9 @@ class Scheduler:
         if drafts:
             decoding = [sequence for sequence in decoding if sequence not in drafts]
         drafting = speculation.drafting([*decoding, *chunks, *drafts], offer.drafts)
-        batch = lay_out(self._steps, decoding, chunks, [*drafts.values()], drafting, self.cache)
+        batch = lay_out(
+            self._steps, decoding, chunks, [*drafts.values()], drafting, self.cache, first_guess
+        )
         batch.awaited = offer.awaited and bool(drafts)
         return batch
 
@@ -363,7 +382,7 @@ class Scheduler:
         return sequence
 
     def _truncate(self, sequence: Sequence, length: int) -> None:
-        """Keep `length` tokens, the last of them not yet computed, and void the step in flight."""
+        """Keep `length` tokens, the last of them not yet computed, and void its steps in flight."""
         if sequence.adjustments:
             sequence.adjustments.retract(sequence.tokens, length - 1)
         del sequence.tokens[length:]

@@ -40,6 +40,7 @@ class Sequence(CachedSequence):
     epoch: int = 0
     void_through: int = 0  # its rows in steps up to this number count for nothing
     cached: int | None = None  # tokens that the prefix cache held when it was first admitted
+    last_step: int = 0  # the latest that had rows of it, if the model is split
     most_drafts: int = MAX_DRAFTS
     verifying: bool = False  # whether a step in flight checks drafts for it
 

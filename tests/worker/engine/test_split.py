@@ -1,0 +1,92 @@
+"""A real worker whose model is split. Where there is no GPU, both of its stages are the CPU."""
+
+from pathlib import Path
+
+import grpc
+import pytest
+
+from ggufleet_worker.engine.startup import describe_arithmetic
+from ggufleet_worker.settings import WorkerSettings
+from tests.coordinator.processes import Server
+from tests.splits import first_gpu
+from tests.worker.conftest import Launcher
+from tests.worker.faults import DEVICE_FAULT
+from tests.worker.peer import prompt
+
+_PRELUDE = f"""
+sys.path.insert(0, {str(Path(__file__).parents[3])!r})
+from ggufleet.errors import DeviceError
+from ggufleet_worker.engine import startup
+from ggufleet_worker.scheduler import turns
+from tests.splits import split
+
+def open_split(*_):
+    backend = split({{kinds}}, [1])
+    last = backend.stages[-1]
+    def start(step, *arguments, start=last.start):
+        if {DEVICE_FAULT} in step.tokens:
+            raise DeviceError("the second device fell off the bus")
+        return start(step, *arguments)
+    last.start = start
+    return backend
+
+startup.open_backend, turns._LEAST_COHORT = open_split, 2
+"""
+
+
+@pytest.fixture(scope="module", params=["cpu+cpu", "cuda+cuda", "cpu+cuda"])
+def split_worker(request, faulty_model):
+    """The worker, which is short of rows and pages, and a peer whose proposals it must equal."""
+    kinds = request.param.split("+")
+    if "cuda" in kinds:
+        first_gpu()
+    with Launcher(faulty_model) as launcher:
+        prelude, limits = _PRELUDE.format(kinds=kinds), {"max_batch_tokens": 24, "kv_tokens": 512}
+        worker = Server("worker", prelude, model=faulty_model, max_sequences=8, **limits)
+        launcher.callback(worker.stop)
+        if kinds == ["cuda", "cuda"]:
+            whole = launcher.peer(launcher.worker(device="cuda", speculate="off", **limits))
+            yield worker, lambda prompts, *args: [whole.generate([p], *args)[0] for p in prompts]
+        elif kinds == ["cpu", "cpu"]:
+            yield worker, request.getfixturevalue("oracle")
+        else:  # No one device has its bits, so it is compared with itself alone.
+            alone = launcher.peer(worker)
+            yield worker, lambda prompts, *args: [alone.generate([p], *args)[0] for p in prompts]
+
+
+def test_a_crowd_that_is_preempted_and_overruled_gets_the_same_bits(split_worker, launch):
+    worker, expected = split_worker
+    prompts = [prompt(length, seed=length) for length in (1, 17, *range(50, 58))]
+    overrule = {20: 256, 60: 257, 61: 258}
+    assert launch.peer(worker).generate(prompts, 60, overrule) == expected(prompts, 60, overrule)
+    assert worker.metric("num_preemptions_total")
+
+
+def test_a_failure_of_the_last_device_ends_the_worker(split_worker, launch):
+    worker, _ = split_worker
+    peer = launch.peer(worker)
+    peer.start([DEVICE_FAULT], 1)
+    # The stream breaks with no Failure, so that its sequences may go on elsewhere.
+    with pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+        peer.hear_out()
+    assert worker.process.wait(60) == 1
+    assert worker.log().splitlines()[-1] == "the second device fell off the bus"
+
+
+def test_only_cuts_that_change_bits_tell_workers_apart():
+    def same(*devices):
+        return len({describe_arithmetic(device, "f16") for device in devices}) == 1
+
+    cpu = "cpu (avx2, 8 threads) layers 0-"
+    assert same("cuda:2 (H100)", "cuda:0 (H100) layers 0-9 + cuda:1 (H100) layers 10-31")
+    assert not same("cuda:0 (H100)", "cuda:0 (H100) layers 0-9 + cuda:1 (L4) layers 10-31")
+    assert not same(f"{cpu}3 + cuda:0 (L4) layers 4-9", f"{cpu}4 + cuda:0 (L4) layers 5-9")
+    assert same(
+        f"{cpu}3 + cuda:0 (L4) layers 4-9",
+        f"{cpu}3 + cuda:0 (L4) layers 4-5 + cuda:1 (L4) layers 6-9",
+    )
+
+
+@pytest.mark.parametrize("gpu_layers", [0, 2, 99])
+def test_no_layers_or_all_on_gpus_is_no_split(faulty_model, gpu_layers):
+    assert not WorkerSettings(faulty_model, "cuda", gpu_layers=gpu_layers).splits(2)
