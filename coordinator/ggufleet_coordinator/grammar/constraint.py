@@ -44,6 +44,7 @@ class Branch:
         self.grammar = grammar
         self._lead = list(lead)
         self._matcher: LLMatcher | None = None
+        self._forced: list[int] | None = None
 
     @property
     def complete(self) -> bool:
@@ -52,9 +53,18 @@ class Branch:
 
     def consume(self, token: int) -> bool:
         """Returns whether the branch allows this token."""
+        self._forced = None
         if self._lead:
             return self._lead.pop(0) == token
         return self.grammar is None or self._matcher_of(self.grammar).consume_token(token)
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that must come next, in the usual spelling of their text."""
+        if self._lead or self.grammar is None:
+            return self._lead.copy()
+        if self._forced is None:
+            self._forced = self._matcher_of(self.grammar).compute_ff_tokens()
+        return self._forced
 
     def allows(self, token: int) -> bool:
         """Whether `mask` has this token."""
@@ -64,7 +74,7 @@ class Branch:
             return True
         matcher = self._matcher_of(self.grammar)
         # Where text is forced, a mask has only its usual spelling, though any would be valid.
-        forced = matcher.compute_ff_tokens()
+        forced = self.forced_tokens()
         allowed = forced[0] == token if forced else matcher.validate_tokens([token]) == 1
         return allowed and not matcher.is_error()
 
@@ -122,6 +132,15 @@ class Constraint:
         allowed = not self._checks.spent and any(branch.allows(token) for branch in self._branches)
         self._checks.charge(time.perf_counter() - began)
         return allowed
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that must come next. A grammar that is slow to tell gives none."""
+        if len(self._branches) > 1 or self._checks.spent:
+            return []
+        began = time.perf_counter()
+        forced = self._branches[0].forced_tokens()
+        self._checks.debt += time.perf_counter() - began  # It is part of the next token's check.
+        return forced
 
     def quick_mask(self) -> bytes | None:
         """The next mask, unless it needs `next_mask`. A hop to a thread takes longer than most."""

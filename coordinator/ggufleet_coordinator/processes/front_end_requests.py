@@ -99,6 +99,10 @@ class FrontEndRequests:
             if cursor := cursors.get(mask.id):
                 cursor.mask = mask
                 cursor.link.owe(mask.id, urgent=True)
+        for draft in commands.grammar_drafts:
+            if cursor := cursors.get(draft.id):
+                cursor.draft = draft
+                cursor.link.owe(draft.id, urgent=True)
         for rewind in commands.rewinds:
             if cursor := cursors.get(rewind.id):
                 cursor.rewind = rewind

@@ -136,6 +136,8 @@ class FrontEndApi(Protocol):
 
     def begin(self, key: int, cached_tokens: int) -> None: ...
 
+    def count_drafts(self, key: int, position: int, drafted: int, accepted: int) -> None: ...
+
     def draws(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
         """Take packed ROWs from one worker, and the top logprobs of some by their index."""
 

@@ -64,6 +64,9 @@ class SequenceCopy(TokenSequence):
             if self.on_advance:
                 self.on_advance()
 
+    def count_drafts(self, position: int, drafted: int, accepted: int) -> None:
+        self.owner.unhurried.count_drafts(self.key, position, drafted, accepted)
+
     def accept_prompt_logprobs(self, scores: wire.Scores) -> None:
         self.prompt_logprobs_due = self.prompt_logprobs_due[len(scores.logprobs) :]
         self.owner.api.scores(self.key, scores)
@@ -98,6 +101,7 @@ class RelayCursor(Cursor):
         self.commit = 0
         self.rewind: wire.Rewind | None = None
         self.mask: wire.Mask | None = None
+        self.draft: wire.GrammarDraft | None = None
 
     def settle(self, commands: wire.AttachRequest) -> None:
         if self.rewind:  # It commits all before it, and nothing after it can have been drawn.
@@ -107,7 +111,9 @@ class RelayCursor(Cursor):
             commands.commit_lengths.append(self.commit)
         if self.mask:
             commands.masks.append(self.mask)
-        self.commit, self.rewind, self.mask = 0, None, None
+        if self.draft:
+            commands.grammar_drafts.append(self.draft)
+        self.commit, self.rewind, self.mask, self.draft = 0, None, None, None
 
 
 class RelayLink(Link):

@@ -88,6 +88,10 @@ class RemoteSequences:
         if entry := self._find(key):
             entry.sequence.begin(cached_tokens)
 
+    def count_drafts(self, key: int, position: int, drafted: int, accepted: int) -> None:
+        if entry := self._find(key):
+            entry.sequence.count_drafts(position, drafted, accepted)
+
     def draws(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
         table = np.frombuffer(rows, ROW)
         records = table["shortlist"]

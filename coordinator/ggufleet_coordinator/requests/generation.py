@@ -50,6 +50,9 @@ class Generation(TokenSequence):
         if self._logprobs and output.choice == 0 and not received:
             self.prompt_logprobs_due = self._logprobs.begin_prompt()
         self._mask_pending = False
+        self._drafted = 0
+        self._accepted = bytearray()
+        """1 for each of the reply's tokens that was a draft. It may reach past the reply's end."""
         self._finish: api.Finish | None = None
 
         self._loop = asyncio.get_running_loop()
@@ -104,6 +107,12 @@ class Generation(TokenSequence):
             self.paused = True
             self._stall_timer = self._loop.call_later(self._stall_seconds, self._stall)
 
+    def count_drafts(self, position: int, drafted: int, accepted: int) -> None:
+        self._drafted += drafted
+        before = position - len(self.prompt)
+        del self._accepted[before:]  # Those tokens were overruled.
+        self._accepted += bytes(before - len(self._accepted)) + b"\1" * accepted
+
     def accept_prompt_logprobs(self, scores: Scores) -> None:
         assert self._logprobs
         self._logprobs.add_prompt(self.prompt_logprobs_due, scores)
@@ -131,6 +140,10 @@ class Generation(TokenSequence):
     def allows(self, token: int) -> bool:
         assert self.output.constraint
         return self.output.constraint.allows(token)
+
+    def forced_tokens(self) -> list[int]:
+        assert self.output.constraint
+        return self.output.constraint.forced_tokens()
 
     def lose_worker(self) -> None:
         super().lose_worker()
@@ -218,6 +231,8 @@ class Generation(TokenSequence):
             cached_tokens=self.cached_tokens,
             completion_tokens=len(self.reply),
             reasoning_tokens=len(self.reply) if answer_start is None else answer_start,
+            drafted_tokens=self._drafted,
+            accepted_tokens=self._accepted.count(1, 0, len(self.reply)),
             first_token_seconds=self._recorder.first_token_seconds,
             total_seconds=self._recorder.elapsed(),
             request_id=self._request.request_id,

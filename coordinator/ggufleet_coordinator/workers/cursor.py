@@ -47,6 +47,7 @@ class Terms(NamedTuple):
     """A commit is urgent once it covers this many tokens."""
     grammar_runs_ahead: bool
     exclusive: bool
+    grammar_drafts: bool = False
 
 
 def group_draws(
@@ -69,7 +70,7 @@ class Cursor:
 
     def __init__(self, sequence: TokenSequence, terms: Terms, metrics: ModelMetrics) -> None:
         self._sequence = sequence
-        self._id, self._commit_after, runs_ahead, self._exclusive = terms
+        self._id, self._commit_after, runs_ahead, self._exclusive, drafts = terms
         self._metrics = metrics
         self._committed = sequence.length
         """How many of its tokens the worker knows to be final."""
@@ -78,7 +79,7 @@ class Cursor:
         """Whether its last token replaces a guess, and the worker has yet to be told."""
         self._masking = None
         if sequence.start.masked and sequence.length < sequence.max_length:
-            self._masking = Masking(sequence, may_run_ahead=runs_ahead)
+            self._masking = Masking(sequence, may_run_ahead=runs_ahead, drafts=drafts)
             sequence.prepare_mask()
 
     def take(self, draws: Sequence[Draw], rows: Rows) -> bool:
@@ -106,6 +107,7 @@ class Cursor:
                     self._epoch += 1
                     self._overruled = urgent = True
                     self._metrics.rewinds.inc()
+            urgent = urgent or bool(masking and masking.has_draft())
         except ProtocolError:
             raise
         except Exception:
@@ -130,3 +132,5 @@ class Cursor:
         self._committed, self._overruled = length, False
         if masking and not sequence.ended and masking.add_mask(self._id, self._epoch, commands):
             self._committed = sequence.length
+        if masking:
+            masking.add_draft(self._id, commands)

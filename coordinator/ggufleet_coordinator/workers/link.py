@@ -155,7 +155,10 @@ class Link:
         )
         exclusive_until = sequence.length + self._run_ahead + 1 if exclusive else 0
         able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
-        terms = Terms(self._new_id(sequence), self._commit_after, able and not exclusive, exclusive)
+        drafts = wire.CAPABILITY_GRAMMAR_DRAFTS in self.capabilities
+        terms = Terms(
+            self._new_id(sequence), self._commit_after, able and not exclusive, exclusive, drafts
+        )
         seat = Seat(
             terms.id, sequence, self._new_cursor(sequence, terms), sampling, exclusive_until
         )
@@ -253,7 +256,17 @@ class Link:
         sampling = np.frombuffer(settings, SAMPLING)
         sampling["position"] = positions
         tokens, logprobs = choose(records, sampling)
+        for draft in proposals.drafts:
+            if seat := self._seats.get(draft.id):
+                self._count(seat.sequence, draft)
         self._deliver(proposals, Drawn(ids, seats, epochs, positions, records, tokens, logprobs))
+
+    def _count(self, sequence: TokenSequence, draft: wire.CheckedDraft) -> None:
+        position, drafted, accepted = draft.position, draft.drafted, draft.accepted
+        within = len(sequence.prompt) <= position <= sequence.max_length - drafted
+        if not (within and 0 <= accepted <= drafted):
+            raise ProtocolError(f"it counted drafts for position {position} that cannot be")
+        sequence.count_drafts(position, drafted, accepted)
 
     def _deliver(self, proposals: wire.Proposals, drawn: Drawn) -> None:
         """Give each sequence its rows."""

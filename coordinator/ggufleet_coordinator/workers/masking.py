@@ -4,7 +4,7 @@ A token that was drawn without its own mask counts only if that mask is sure to 
 Otherwise it is a miss, and the worker draws it again under the mask. A miss wastes the steps in
 flight, which is about three, and waiting for a mask wastes between a half and two. So a sequence
 runs ahead while misses are rare, and waits while they are frequent. A token that is the only one
-allowed needs no draw at all.
+allowed needs no draw at all, and one that runs ahead gets such tokens as drafts.
 """
 
 import math
@@ -26,6 +26,8 @@ _MOST_LISTED = 32
 """A mask of so few tokens travels as a list. Its words take 16 KB for a large vocabulary."""
 _MOST_FORCED = 16
 """A long constant is taken this many tokens at a time, so that it holds up no other reply."""
+_LEAST_DRAFTED = 4
+"""A worker that runs ahead is past the first two or three forced tokens when it hears of them."""
 
 
 class _Mask(NamedTuple):
@@ -55,10 +57,13 @@ class _Mask(NamedTuple):
 class Masking:
     """Decides which masks one sequence's worker gets, and judges the tokens drawn without them.
 
-    Without `may_run_ahead`, the worker waits for the words of every mask.
+    Without `may_run_ahead`, the worker waits for the words of every mask. With `drafts`, it takes
+    GrammarDrafts.
     """
 
-    def __init__(self, sequence: TokenSequence, *, may_run_ahead: bool) -> None:
+    def __init__(
+        self, sequence: TokenSequence, *, may_run_ahead: bool, drafts: bool = False
+    ) -> None:
         self.forced: list[int] = []
         """The sequence's last tokens, if the grammar forced them and the worker lacks them."""
         self._sequence = sequence
@@ -76,6 +81,9 @@ class Masking:
         self._after = wire.AFTER_MASK_UNSPECIFIED
         self._owed = True
         self._redraw = False
+        self._drafts = drafts
+        self._drafted_until = 0
+        """The end of the forced tokens that the worker last got as a draft."""
 
     def holds(self, records: NDArray[np.void], totals: list[float], row: int, token: int) -> bool:
         """Whether `token`, drawn from this row, is the next one. Call `advance` afterwards."""
@@ -126,7 +134,25 @@ class Masking:
             epoch=epoch if self._redraw else 0,
         )
         self._sent, self._sent_for, self._redraw, self.forced = mask, position, False, []
+        self._drafted_until = 0  # The worker drops a draft that a miss has strayed from.
         return True
+
+    def has_draft(self) -> bool:
+        """Whether the grammar forces tokens that the worker could draft, and has not heard of."""
+        sequence = self._sequence
+        return (
+            self._drafts
+            and self._after == wire.AFTER_MASK_RUN_UNMASKED
+            and sequence.length >= self._drafted_until
+            and not (self._owed or sequence.ended)
+            and len(sequence.forced_tokens()) >= _LEAST_DRAFTED
+        )
+
+    def add_draft(self, id: int, commands: wire.AttachRequest) -> None:
+        if self.has_draft():
+            position, tokens = self._sequence.length, self._sequence.forced_tokens()
+            commands.grammar_drafts.add(id=id, position=position, tokens=tokens)
+            self._drafted_until = position + len(tokens)
 
     def _read(self, words: bytes) -> _Mask:
         if words != self._latest.words:

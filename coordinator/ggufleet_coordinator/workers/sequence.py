@@ -53,6 +53,9 @@ class TokenSequence(ABC):
         """Take the first of `prompt_logprobs_due`. That may end the sequence."""
         raise NotImplementedError
 
+    def count_drafts(self, position: int, drafted: int, accepted: int) -> None:  # noqa: B027
+        """A worker checked so many drafts for `position` on. Their tokens are about to come."""
+
     def prepare_mask(self) -> None:
         """Have `mask` set, and then `on_change` called. Only a masked sequence is asked."""
         raise NotImplementedError
@@ -63,6 +66,10 @@ class TokenSequence(ABC):
 
     def allows(self, token: int) -> bool:
         """Whether the next token's mask is sure to allow this one. It takes no mask to tell."""
+        raise NotImplementedError
+
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as the grammar forces them and is quick to tell."""
         raise NotImplementedError
 
     def lose_worker(self) -> None:

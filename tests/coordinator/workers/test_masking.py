@@ -35,12 +35,16 @@ class Scripted:
     def allows(self, token):
         return self.allowed[self.length, token]
 
+    def forced_tokens(self):
+        forced = itertools.takewhile(lambda row: row.sum() == 1, self.allowed[self.length :])
+        return [int(row.argmax()) for row in forced]
+
 
 def run(logits, allowed, *, may_run_ahead=True, **settings):
     """Plays the worker. Returns the reply, and counts of its misses and of each kind of Mask."""
     settings = {"top_p": 1} | settings
     sequence, counts = Scripted(allowed, settings), Counter()
-    masking = Masking(sequence, may_run_ahead=may_run_ahead)
+    masking = Masking(sequence, may_run_ahead=may_run_ahead, drafts=True)
     sequence.prepare_mask()
     while not sequence.ended:
         commands, position = wire.AttachRequest(), sequence.length
@@ -48,6 +52,8 @@ def run(logits, allowed, *, may_run_ahead=True, **settings):
             (mask,) = commands.masks
             counts[mask.after] += 1
             assert sorted(mask.tokens) in ([], np.flatnonzero(allowed[position]).tolist())
+        masking.add_draft(1, commands)
+        counts.update(("draft", each.position, *each.tokens) for each in commands.grammar_drafts)
         masked = position == mask.position or mask.after == MASKED
         assert masked or mask.after == UNMASKED
         sampling = make_sampling(position=position, mask=masked, **settings)
@@ -96,6 +102,14 @@ def test_a_model_that_follows_the_format_soon_stops_waiting(temperature):
     logits = random_logits(random, spread=100)
     allowed = logits >= np.sort(logits)[:, -3:-2]
     assert run(logits, allowed, temperature=temperature)[1] == {WAIT: 1, UNMASKED: 1}
+
+
+def test_a_sequence_that_runs_ahead_gets_each_long_forced_text_once_as_a_draft():
+    logits = random_logits(np.random.default_rng(0), spread=100)
+    allowed, top = logits >= np.sort(logits)[:, -3:-2], logits.argmax(axis=1)
+    for position in [*range(10, 13), *range(20, 30)]:
+        allowed[position] = np.arange(SIZE) == top[position]
+    assert run(logits, allowed)[1] == {WAIT: 1, UNMASKED: 1, ("draft", 20, *top[20:30]): 1}
 
 
 def test_a_model_that_ignores_the_format_keeps_waiting():
