@@ -19,8 +19,9 @@ _LEAST_MATCH = 2
 _LONG_MATCH = 8  # a search ends at a match of this length
 _SURE_MATCH = 64  # a longer one says no more about the next token
 _EDIT = 8  # the most tokens that an edit is taken to replace
-_VISITS = 2  # sequences that each step looks at in turn, beside those that have had a draft
-_PATIENCE = 8  # steps for which a sequence is looked at after an accepted draft
+_VISITS = 2  # sequences that each step looks at in turn, beside those that it watches
+_PATIENCE = 8  # steps for which a sequence is watched after an accepted or promising draft
+_PROMISING = 0.5  # tokens of gain. Under load, drafts pay only once many sequences have them.
 
 
 @dataclass(slots=True)
@@ -75,6 +76,8 @@ class Lookup(DraftSource):
             behind = len(tokens) - known
             acceptance = match.acceptance.estimate(min(match.length, _SURE_MATCH), 4)
             length, gain = prices.trim(sequence.draft_room(), acceptance, behind=behind)
+            if gain > _PROMISING:
+                self._watched[sequence] = self._step + _PATIENCE
             if gain > 0:
                 wanted = behind + length
                 following = tokens[match.source : min(match.source + wanted, known)]

@@ -35,7 +35,7 @@ def load_drafter(
         draft = read_model(settings.draft_model)
         if difference := _difference(vocabulary, read_vocabulary(draft)):
             raise ModelError(
-                f"the draft model {draft.name} has another vocabulary than {file.name}: "
+                f"the draft model {draft.path} has another vocabulary than {file.path}: "
                 f"{difference}; give --draft-model a smaller model of the same series"
             )
         return load_draft_model(draft, model)
@@ -44,7 +44,7 @@ def load_drafter(
     if mode == "mtp":
         if drafter := load_mtp(file, model):
             return drafter
-        raise ModelError(f"{file.name} has no MTP block that can draft; leave out --speculate mtp")
+        raise ModelError(f"{file.path} has no MTP block that can draft; leave out --speculate mtp")
     try:
         return load_mtp(file, model) if mode == "auto" else None
     except ModelError as error:  # The model itself runs without its block.
