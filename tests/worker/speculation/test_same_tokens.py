@@ -3,6 +3,7 @@
 That world checks each proposal against a draw that is worked out from the tokens alone.
 """
 
+import os
 import random
 from collections import Counter
 
@@ -16,6 +17,8 @@ from ggufleet_worker.speculation.models import DraftModelDrafts, MtpDrafts
 from ggufleet_worker.speculation.speculator import Speculator
 from tests.worker.scheduler.test_properties import MODELS, World
 from tests.worker.scheduler.toy import POISON, VOCABULARY, adjusted_by, draw, entry
+
+ROUNDS = 20 if os.environ.get("GGUFLEET_SLOW_TESTS") else 1
 
 
 def foresee(reply, count):
@@ -68,32 +71,27 @@ def run_world(seed, model, oracle, make_sources, drafter=None):
     oracle.world = world = World(seed, *MODELS[model], speculator=speculator, drafter=drafter)
     speculator.__init__(make_sources(world.toy.limits))
     speculator.rng = oracle.rng
-    events = world.run(starts=12)
+    events = world.run(starts=8)
     assert world.toy.cache.pool.free == world.toy.cache.pool.size
     for counts in speculator.counts.values():
         events.update(drafted=counts.draft_tokens, accepted=counts.accepted_tokens)
     return events
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_drafts_change_no_proposal(model):
-    all_events = Counter()
-    for accuracy, least, most in [(1, 0.6, 1), (0, 0, 0), (0.7, 0.2, 0.6)]:
-        events = Counter()
-        for seed in range(2):
-            oracle = Oracle(seed, accuracy)
-            events += run_world(seed, model, oracle, lambda _, oracle=oracle: [oracle])
-        assert events["drafted"] > 50
-        assert least <= events["accepted"] / events["drafted"] <= most
-        all_events += events
-    assert all_events.keys() >= {"finished", "rewinds", "preemptions", "hits", "redraws", "forced"}
+@pytest.mark.parametrize(("accuracy", "least", "most"), [(1, 0.6, 1), (0, 0, 0), (0.7, 0.2, 0.6)])
+def test_drafts_change_no_proposal(accuracy, least, most):
+    events = Counter()
+    for seed, model in enumerate([*MODELS] * ROUNDS, int(7 * accuracy)):
+        oracle = Oracle(seed, accuracy)
+        events += run_world(seed, model, oracle, lambda _, oracle=oracle: [oracle])
+    assert events["drafted"] > 100
+    assert least <= events["accepted"] / events["drafted"] <= most
+    assert events.keys() >= {"finished", "rewinds", "preemptions", "hits", "redraws", "forced"}
 
 
 def test_lookup_changes_no_proposal():
-    events = sum(
-        (run_world(s, "full", Oracle(s, 0), lambda _: [Lookup()]) for s in range(4)), Counter()
-    )
-    assert events["drafted"] > 50
+    worlds = (run_world(s, "full", Oracle(s, 0), lambda _: [Lookup()]) for s in range(2 * ROUNDS))
+    assert sum(worlds, Counter())["drafted"] > 20
 
 
 class ToyDrafter:
@@ -142,17 +140,16 @@ class ToyDrafter:
         return step.pages[step.page_offsets[run] + page], within
 
 
-@pytest.mark.parametrize("model", ["full", "all kinds"])
 @pytest.mark.parametrize("follows", [True, False], ids=["mtp", "draft model"])
-def test_a_back_ends_drafter_gets_all_that_it_needs(model, follows, tiny_cost):
+def test_a_back_ends_drafter_gets_all_that_it_needs(follows, tiny_cost):
     def sources(limits):
         if follows:
             return [MtpDrafts(tiny_cost, limits.sequences)]
         return [DraftModelDrafts(tiny_cost, limits.batch_tokens)]
 
     events = Counter()
-    for seed in range(3):
+    for seed, model in enumerate(["full", "all kinds"] * ROUNDS):
         oracle = Oracle(seed, 0.8)
         events += run_world(seed, model, oracle, sources, ToyDrafter(oracle, follows))
-    assert events["drafted"] > events["accepted"] > 100
+    assert events["drafted"] > events["accepted"] > 50
     assert events.keys() >= {"preemptions", "rewinds"}

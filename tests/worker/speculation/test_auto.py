@@ -1,0 +1,104 @@
+"""What lookup drafts, and how `auto` goes by acceptance and load."""
+
+from array import array
+
+import numpy as np
+import pytest
+
+from ggufleet.step import MAX_DRAFTS
+from ggufleet_worker.speculation.costs import FREE
+from ggufleet_worker.speculation.lookup import Lookup
+from ggufleet_worker.speculation.models import MtpDrafts
+from ggufleet_worker.speculation.speculator import Speculator
+from tests.worker.scheduler.toy import make_sequence
+
+TEXT = list(range(1000, 1200))
+
+
+class Cost:
+    """A step of `fixed` seconds and so many for each row, on a device like an H100."""
+
+    def __init__(self, tiny_cost, fixed, row):
+        self.device, self.fixed, self.row_seconds = tiny_cost.device, fixed, row
+
+    def seconds(self, rows):
+        return self.fixed + rows * self.row_seconds
+
+
+@pytest.fixture
+def cost(tiny_cost):
+    return Cost(tiny_cost, 2e-3, 36e-6)
+
+
+def decoding(tokens, id=0):
+    sequence = make_sequence(tokens, 10**6, key=id, run_ahead=32)
+    sequence.covered = 10**6
+    return sequence
+
+
+def append(sequence, tokens):
+    sequence.tokens += array("i", tokens)
+    sequence.known = sequence.committed = len(sequence.tokens)
+
+
+def drafted(lookup, sequence):
+    return [token for draft in lookup.offer([sequence], FREE) for token in draft.tokens]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [
+        ([1, 2, 3, 4], []),
+        ([1, 2, 3, 1], []),
+        ([1, 2, 3, 1, 2], [3, 1, 2, 3, 1, 2, 3]),
+        ([9, 1, 2, 3, 8, 1, 2, 4, 9, 1, 2], [3, 8, 1, 2, 4, 9, 1]),
+        ([1, 2, 3, 1, 2, 4, 5, 6, 7, 8, 9, 1, 2], [4, 5, 6, 7, 8, 9, 1]),
+        ([256, 512, 0, 7, 1, 2], []),  # Its bytes hold those of 1 and 2, but across tokens.
+    ],
+)
+def test_lookup_continues_the_longest_and_then_the_latest_match(tokens, draft):
+    assert drafted(Lookup(), decoding(tokens)) == draft
+
+
+def test_lookup_resumes_one_token_after_an_edit():
+    lookup, sequence = Lookup(), decoding([*TEXT, *TEXT[:2]])
+    for tokens in (TEXT[2:50], [7], TEXT[51:52]):
+        drafted(lookup, sequence)
+        append(sequence, tokens)
+    assert drafted(lookup, sequence) == TEXT[52:59]
+
+
+def lookup_rows(cost, streams, tokens):
+    speculator = Speculator([Lookup()], cost)
+    sequences = [decoding(tokens, id) for id in range(streams)]
+    offers = [speculator.offer(sequences) for _ in range(20)]
+    return max((draft.length for offer in offers for draft in offer.drafts), default=0)
+
+
+def test_drafts_are_shorter_for_a_weaker_match_and_a_higher_load(cost):
+    sure, weak = [*TEXT, *TEXT[:64]], [*TEXT, *TEXT[:3]]
+    assert MAX_DRAFTS == lookup_rows(cost, 1, sure) > lookup_rows(cost, 1, weak) > 0
+    assert MAX_DRAFTS > lookup_rows(cost, 100, sure) > lookup_rows(cost, 100, weak) == 0
+    assert lookup_rows(cost, 256, sure) == 0
+
+
+def play(speculator, sequence, acceptance, steps):
+    """Returns each step's draft length, with tokens that are accepted at that rate."""
+    random, lengths = np.random.default_rng(0), []
+    for _ in range(steps):
+        drafts = speculator.offer([sequence]).drafts
+        lengths.append(sum(draft.length for draft in drafts))
+        for draft in drafts:
+            speculator.review(
+                draft, int((random.random(draft.length) < acceptance).cumprod().sum())
+            )
+    return np.array(lengths)
+
+
+def test_a_model_stops_drafting_while_it_fails_and_is_tried_again(cost, tiny_cost):
+    speculator = Speculator([MtpDrafts(Cost(tiny_cost, 2e-4, 4e-6), lanes=1)], cost)
+    sequence = decoding(TEXT)
+    assert play(speculator, sequence, 0.95, 200).mean() > 5
+    assert 2 < play(speculator, sequence, 0.7, 200).mean() < 5
+    assert 0 < np.count_nonzero(play(speculator, sequence, 0, 1100)[100:]) < 25
+    assert play(speculator, sequence, 0.95, 300)[200:].mean() > 5
