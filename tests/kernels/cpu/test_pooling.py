@@ -1,5 +1,7 @@
 """Pooling models on the CPU, against the NumPy reference."""
 
+import ctypes
+from collections import Counter
 from contextlib import closing
 
 import numpy as np
@@ -7,6 +9,8 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from ggufleet_kernels.cpu.native.instructions import usable_instruction_sets
+from ggufleet_kernels.cpu.native.ir import VOID
+from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
 from ggufleet_kernels.cpu.pooling_backend import CpuPoolingBackend
 from tests.kernels import pooling
 
@@ -36,3 +40,16 @@ def test_narrower_vectors_and_fewer_threads_change_no_bit(tmp_path):
         with closing(pooling.start(backend, model)):
             results.append(pooling.run(backend, pooling.random_inputs(model, pooling.LENGTHS)))
     np.testing.assert_array_equal(*results)
+
+
+def call_back(task, *, callback):
+    task.code.call(callback, VOID)
+
+
+def test_a_long_input_shows_the_watchdog_progress_within_one_job():
+    instructions, seen = usable_instruction_sets()[0], Counter()
+    note = ctypes.CFUNCTYPE(None)(lambda: seen.update([pool.progress()]))
+    job = Job(Call(call_back, callback=ctypes.cast(note, ctypes.c_void_p)))
+    with closing(Pool(1, instructions)) as pool:
+        pool.run(Program([[job]], instructions), 8192)
+    assert (seen.total(), max(seen.values())) == (8192, 1024)

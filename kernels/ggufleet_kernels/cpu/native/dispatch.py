@@ -19,6 +19,10 @@ JOB = np.dtype([(name, np.int64) for name in _FIELDS])
 COUNTERS_BYTES = 256
 _DONE = 128  # far enough from the count of tasks taken to be in another cache line
 
+# The watchdog sees progress only between shares, and half of a job over an input of 8,192 tokens
+# would take a thread many seconds.
+_MOST_TASKS_IN_SHARE = 1024
+
 _SPINS = 1000  # about 20 microseconds, after which a waiting thread offers its core to others
 
 
@@ -44,6 +48,7 @@ def dispatch(
             # A large share reads memory in order, and ever smaller ones let threads end together.
             start = read(taken)
             share = ((end - start).at_least(0) // (threads * 2)).at_least(1)
+            share = share.at_most(_MOST_TASKS_IN_SHARE)
             with code.when(start < end), code.when(take(start, start + share)):
                 for index in code.range(start - first, start - first + share):
                     row, part = index % tiles * tile, index // tiles
