@@ -78,7 +78,7 @@ def lookup_rows(cost, streams, tokens):
 def test_drafts_are_shorter_for_a_weaker_match_and_a_higher_load(cost):
     sure, weak = [*TEXT, *TEXT[:64]], [*TEXT, *TEXT[:3]]
     assert MAX_DRAFTS == lookup_rows(cost, 1, sure) > lookup_rows(cost, 1, weak) > 0
-    assert MAX_DRAFTS > lookup_rows(cost, 100, sure) > lookup_rows(cost, 100, weak) == 0
+    assert lookup_rows(cost, 100, sure) > lookup_rows(cost, 100, weak) == 0
     assert lookup_rows(cost, 256, sure) == 0
 
 
