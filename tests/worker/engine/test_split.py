@@ -5,7 +5,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from ggufleet_worker.engine.startup import describe_arithmetic
+from ggufleet.errors import GgufleetError
+from ggufleet_worker.engine.startup import describe_arithmetic, open_engine
 from ggufleet_worker.settings import WorkerSettings
 from tests.coordinator.processes import Server
 from tests.splits import first_gpu
@@ -90,3 +91,14 @@ def test_only_cuts_that_change_bits_tell_workers_apart():
 @pytest.mark.parametrize("gpu_layers", [0, 2, 99])
 def test_no_layers_or_all_on_gpus_is_no_split(faulty_model, gpu_layers):
     assert not WorkerSettings(faulty_model, "cuda", gpu_layers=gpu_layers).splits(2)
+
+
+@pytest.mark.parametrize("split", [{"device": "cuda:0,1"}, {"gpu_layers": 1}])
+@pytest.mark.parametrize("flag", ["--speculate mtp", "--draft-model"])
+def test_a_drafter_on_the_device_is_refused_by_name(faulty_model, split, flag):
+    drafter = {"speculate": "mtp"} if "mtp" in flag else {"draft_model": faulty_model}
+    with (
+        pytest.raises(GgufleetError, match=f"{flag} needs the whole model on one device"),
+        open_engine(WorkerSettings(faulty_model, **split, **drafter)),
+    ):
+        pass

@@ -31,6 +31,9 @@ def load_drafter(
 ) -> Drafter | None:
     """Returns what the back end is to draft with, if anything, or raises a ModelError."""
     mode = settings.speculate
+    if settings.splits(len(model.layers)):
+        _check_split(settings, model, file)
+        return None
     if settings.draft_model and mode in ("auto", "draft"):
         draft = read_model(settings.draft_model)
         if difference := _difference(vocabulary, read_vocabulary(draft)):
@@ -71,6 +74,21 @@ def make_speculator(
     inventory = Inventory()
     model.forward(inventory)
     return Speculator(sources, StepCost(inventory, figures))
+
+
+def _check_split(settings: WorkerSettings, model: Model, file: ModelFile) -> None:
+    """A drafter's passes would have to run on the last stage before a step can enter the first."""
+    mode = settings.speculate
+    if mode == "mtp" or (settings.draft_model and mode in ("auto", "draft")):
+        flag = "--speculate mtp" if mode == "mtp" else "--draft-model"
+        raise ModelError(
+            f"{flag} needs the whole model on one device, and this one is split; leave it out, "
+            "and --speculate auto still drafts from the context"
+        )
+    if settings.draft_model:
+        log.warning("--speculate %s leaves --draft-model unused", mode)
+    if mode == "auto" and f"blk.{len(model.layers)}.nextn.eh_proj.weight" in file.tensors:
+        log.info("the MTP block is left out, since the model is split")
 
 
 def _difference(own: Vocabulary, draft: Vocabulary) -> str:
