@@ -61,7 +61,7 @@ def make_speculator(
     """`device` is a back end's description."""
     if settings.speculate == "off":
         return None
-    figures = GPU if device.startswith("cuda") else CPU
+    figures = CPU if "cpu" in device else GPU  # A CPU that has any of the work sets the pace.
     sources: list[DraftSource] = [GrammarDrafts(), Lookup()]
     if drafter:
         cost = StepCost(DraftInventory(drafter), figures)
