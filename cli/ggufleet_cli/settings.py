@@ -63,6 +63,7 @@ memory_flags = together(
     _worker("kv_type", click.Choice(get_args(KvType)), "How the KV cache stores its values."),
     _worker("memory_fraction", float, "The share of the device's free memory to use."),
     _worker("gpu_layers", int, "How many layers run on GPUs. The CPU has the rest. Default: all."),
+    _worker("cpu_experts", bool, "Run the experts on the CPU, and all else on GPUs."),
 )
 device_flags = together(
     _worker(
@@ -74,7 +75,7 @@ device_flags = together(
         float,
         "A worker exits if a step, or on a CPU a layer, takes longer.",
     ),
-    _worker("threads", int, "For each worker on a CPU. Default: its share of the cores."),
+    _worker("threads", int, "For each worker that uses the CPU. Default: its share of the cores."),
 )
 size_flags = together(
     _worker("max_sequences", int, "How many sequences a worker runs at once. More wait."),

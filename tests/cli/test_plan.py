@@ -1,14 +1,13 @@
 """`plan` and `doctor`, which need no GPU to say something useful."""
 
-import os
 import re
+from functools import partial
 
-import gguf
 import pytest
 
-from benchmarks import synthetic
 from tests.cli.command import ggufleet
 from tests.encoders import write_encoder
+from tests.hollow import write_hollow
 
 UNITS = {"MiB": 2**20, "GiB": 2**30}
 
@@ -51,17 +50,7 @@ def test_a_context_that_does_not_fit_is_refused_with_one_that_does(smollm2):
 
 @pytest.fixture
 def hollow(tmp_path):
-    """Writes a large model's file with holes for its weights, which `plan` never reads."""
-
-    def write(shape):
-        path, shape = tmp_path / "model.gguf", synthetic.SHAPES[shape]
-        writer = gguf.GGUFWriter(path, shape.family)
-        synthetic.write_header(writer, shape, "Q4_K_M")
-        writer.close()
-        os.truncate(path, 32 << 30)
-        return path
-
-    return write
+    return partial(write_hollow, tmp_path / "model.gguf")
 
 
 def test_windowed_layers_hold_four_times_as_many_long_sequences(hollow):
@@ -89,6 +78,37 @@ def test_a_hybrids_state_is_counted(hollow):
     each = 48 * (48 * 128 * 128 * 4 + 16 * (10240 + 2 * 128) * 2)
     assert table(out)["state"] == pytest.approx(slots * each, rel=0.005)
     assert f"{slots} x 2,048" in out
+
+
+def test_a_split_is_shown_with_a_column_for_each_device(hollow):
+    path = hollow("qwen35moe-35b", layers=12, vocab=1024)
+    flags = (
+        "--memory",
+        "2x1.2GiB, 2GiB",
+        "--gpu-layers",
+        8,
+        "--cpu-experts",
+        "--max-batch-tokens",
+        8,
+    )
+    out, _ = ggufleet("plan", path, *flags)
+    heads, layers, *_ = (line.split() for line in out.splitlines())
+    assert (heads, layers[:2]) == (["cpu", "cuda:0", "cuda:1", "cuda:2"], ["layers", "0-3"])
+    for column, gib in enumerate([None, 1.2, 1.2, 2]):
+        cells = "\n".join(line[:10] + line[10 + 12 * column :][:12] for line in out.splitlines())
+        *parts, total = table(cells).values()
+        assert sum(parts) == pytest.approx(total, rel=0.005)
+        assert gib is None or total < gib * 2**30
+    experts = float(re.search(r"experts take ([\d.]+) GiB more", out)[1]) * 2**30
+    assert experts == pytest.approx(8 * 256 * 3 * 2048 * 512 * 4.85 / 8, rel=0.05)
+
+
+def test_a_model_too_large_is_refused_with_the_splits_that_fit(hollow):
+    path = hollow("qwen35moe-35b", layers=12, vocab=1024)
+    arguments = "plan", path, "--memory", "4GiB", "--max-batch-tokens", 8
+    _, err = ggufleet(*arguments, status=1)
+    assert "3 such GPUs (--device cuda:0,1,2), or --cpu-experts, or --gpu-layers 5" in err
+    assert "The experts take" in ggufleet(*arguments, "--cpu-experts")[0]
 
 
 def test_a_cache_too_small_for_the_context_is_refused_as_a_worker_would(tiny_model):

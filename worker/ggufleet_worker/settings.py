@@ -76,6 +76,8 @@ class WorkerSettings:
     """A smaller model with the same vocabulary, which drafts in place of any MTP block."""
     gpu_layers: int | None = None
     """How many of the last layers run on GPUs. The CPU runs the others. None: it runs none."""
+    cpu_experts: bool = False
+    """Whether the CPU runs the routed experts of the layers that are on GPUs."""
 
     def layers_on_gpus(self, layers: int) -> int | None:
         """`gpu_layers` for a model with so many, or None if that leaves the CPU none."""

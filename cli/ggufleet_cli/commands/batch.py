@@ -26,7 +26,8 @@ from ggufleet_cli.flags import (
     tls_ca_flag,
 )
 from ggufleet_cli.logs import LogStyle
-from ggufleet_cli.supervisor.local_fleet import LocalFleet, spread_over_devices
+from ggufleet_cli.supervisor.local_fleet import LocalFleet
+from ggufleet_cli.supervisor.placing import place_workers
 from ggufleet_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def _answer(
 @contextmanager
 def _local(model: str, logs: LogStyle, flags: dict[str, Any]) -> Iterator[_Fleet]:
     coordinator_flags, worker_flags = settings.split(flags)
-    workers = spread_over_devices(WorkerSettings(find_model(model), port=0, **worker_flags))
+    workers = place_workers([WorkerSettings(find_model(model), port=0, **worker_flags)])
     # An interrupted batch reads no more replies, so it gives calls no time to finish.
     with LocalFleet(
         workers, logs, port=0, http_port=0, grace_seconds=0, **coordinator_flags

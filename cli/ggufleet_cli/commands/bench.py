@@ -73,7 +73,7 @@ def bench(
             if not as_json:
                 click.echo(f"{case.name:<12}{'-' if rate is None else f'{rate:,.1f}':>12}")
     if as_json:
-        gpu = device.startswith("cuda")
+        gpu = "cuda" in device
         click.echo(
             json.dumps({"file": worker.model.name, "gpu": gpu, "load_s": load_seconds} | rates)
         )

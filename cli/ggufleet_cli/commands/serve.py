@@ -11,7 +11,8 @@ import click
 from ggufleet_cli import settings
 from ggufleet_cli.flags import flag, is_default, log_flag, model_argument
 from ggufleet_cli.logs import LogStyle
-from ggufleet_cli.supervisor.local_fleet import LocalFleet, describe, spread_over_devices
+from ggufleet_cli.supervisor.local_fleet import LocalFleet, describe
+from ggufleet_cli.supervisor.placing import place_workers
 from ggufleet_cli.supervisor.stack import plan_models
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_worker.settings import WorkerSettings
@@ -39,7 +40,7 @@ _FIRST_BODIES: dict[str, dict[str, object]] = {
 @flag(
     "--workers",
     type=click.IntRange(min=1),
-    help="Workers for each model, dealt out over the devices. Default: one a device.",
+    help="Workers for each model. Default: one on each GPU, or on as many GPUs as it needs.",
 )
 @settings.listening_flags(CoordinatorSettings)
 @flag(
@@ -81,7 +82,7 @@ def serve(
             del flags["silence_seconds"]  # so that it rises with --step-stall-seconds
         coordinator_flags, worker_flags = settings.split(flags)
         models, claims = plan_models([model, *more_models], worker_flags)
-        spread = [worker for common in models for worker in spread_over_devices(common, workers)]
+        spread = place_workers(models, claims, workers)
         each = [
             replace(worker, http_port=worker_http_port and worker_http_port + index)
             for index, worker in enumerate(spread)

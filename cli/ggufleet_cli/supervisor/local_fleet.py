@@ -21,7 +21,7 @@ from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_kernels.cpu.threads import count_threads
-from ggufleet_kernels.devices import find_devices
+from ggufleet_kernels.devices import stage_devices
 from ggufleet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -155,11 +155,16 @@ class LocalFleet:
         return next(slot for slot in self._slots if slot.child is child)
 
     def _sharing(self, slot: _Slot) -> list[_Slot]:
-        return [each for each in self._slots if each.settings.device == slot.settings.device]
+        own = set(stage_devices(slot.settings.device))
+        return [each for each in self._slots if own & set(stage_devices(each.settings.device))]
 
     def _may_start(self, slot: _Slot) -> bool:
-        """Workers load onto a GPU in turn, so that each knows how much the others hold."""
-        loading = any(each.child and not _is_ready(each) for each in self._sharing(slot))
+        """Workers load onto a GPU in turn, so that each knows how much the others hold.
+
+        So do those that keep a part of their weights in the host's memory.
+        """
+        rivals = self._sharing(slot) + list(filter(_uses_cpu, self._slots)) * _uses_cpu(slot)
+        loading = any(each.child and not _is_ready(each) for each in rivals)
         return not slot.child and (slot.settings.device == "cpu" or not loading)
 
     def _start_due(self) -> None:
@@ -178,16 +183,11 @@ class LocalFleet:
             held = 0 if on_cpu else sum(each.claim for each in sharing if _is_ready(each))
             share = memory_share(settings.memory_fraction, total, held / slot.claim)
             settings = replace(settings, memory_fraction=share)
-        if on_cpu and not settings.threads:
-            alike = sum(each.settings.model == settings.model for each in sharing)
+        if _uses_cpu(slot) and not settings.threads:
+            others = filter(_uses_cpu, self._slots)
+            alike = sum(each.settings.model == settings.model for each in others)
             settings = replace(settings, threads=max(count_threads(None) // alike, 1))
         return settings
-
-
-def spread_over_devices(common: WorkerSettings, count: int | None = None) -> list[WorkerSettings]:
-    """Deal `count` workers out over the devices, by default one to each."""
-    devices = find_devices(common.device)  # This asks the driver, but makes no context.
-    return [replace(common, device=devices[i % len(devices)]) for i in range(count or len(devices))]
 
 
 def memory_share(fraction: float, workers: float, loaded: float) -> float:
@@ -226,6 +226,11 @@ def _signals_deferred() -> Iterator[None]:
                 handler = signal.signal(number, lambda number, _: received.append(number))
                 stack.callback(signal.signal, number, handler)
         yield
+
+
+def _uses_cpu(slot: _Slot) -> bool:
+    settings = slot.settings
+    return settings.device == "cpu" or settings.cpu_experts or settings.gpu_layers is not None
 
 
 def _is_ready(slot: _Slot) -> bool:

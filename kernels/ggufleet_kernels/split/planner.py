@@ -1,7 +1,7 @@
 """Divides a model's layers among GPUs so that the most cache fits. Needs no GPU."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -71,20 +71,21 @@ class Planner:
             runs = self._divide(gpus, first, least)
             if any(self._load(*pair, least) > 1 for pair in zip(gpus, runs, strict=True)):
                 return False
-        return self.fit(gpus, first).holds(least)
+        return any(fit.holds(least) for fit in self._attempts(gpus, first))
 
     def fit(self, gpus: Sequence[GpuRoom], first: int) -> Fit:
         """Divides the layers from `first` on, and leaves those before it to the CPU."""
-        least, fit = self.shape.least(), None
+        fits = list(self._attempts(gpus, first))
+        return next((fit for fit in reversed(fits) if fit.holds(self.shape.least())), fits[-1])
+
+    def _attempts(self, gpus: Sequence[GpuRoom], first: int) -> Iterator[Fit]:
+        """Each is made with better estimates than the last. One that repeats costs no plan."""
+        least, failed = self.shape.least(), False
         for _ in range(_ROUNDS):
-            wanted = least if fit and not fit.holds(least) else self._pooled(gpus, first)
-            tried = self._exactly(gpus, self._divide(gpus, first, wanted))
-            if tried == fit:
-                break
-            if not fit or tried.holds(least) or not fit.holds(least):
-                fit = tried
-        assert fit
-        return fit
+            wanted = least if failed else self._pooled(gpus, first)
+            fit = self._exactly(gpus, self._divide(gpus, first, wanted))
+            failed = not fit.holds(least)
+            yield fit
 
     def _exactly(self, gpus: Sequence[GpuRoom], runs: Sequence[range]) -> Fit:
         placement = [Share("cpu", range(runs[0].start))] if runs[0].start else []

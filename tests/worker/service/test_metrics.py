@@ -1,6 +1,8 @@
 """Steps' sizes and bytes, the GPU's sensors, and what is left after many requests."""
 
 import sys
+from collections import defaultdict
+from itertools import chain
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,11 +14,15 @@ from prometheus_client import CollectorRegistry
 from ggufleet.modelfile import read_model
 from ggufleet.step import Step
 from ggufleet_kernels.weights import Attention, Matrix
+from ggufleet_worker.engine import startup
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.service.metrics import EngineMetrics
 from ggufleet_worker.settings import WorkerSettings
 from ggufleet_worker.telemetry.sensors import Sensors
 from ggufleet_worker.telemetry.step_meter import StepMeter
+from tests.driver import make_step, read
+from tests.families import write_variant
+from tests.splits import split
 from tests.worker.peer import prompt
 
 UUID = "0a1b2c3d-0000-4000-8000-000000000001"
@@ -46,7 +52,7 @@ def test_a_window_bounds_the_bytes_read():
 
     meter = StepMeter("m", forward, "q8_0")
     meter.count(Step([0, 0], None, np.array([3, 100]), None, None, None, None), 0)
-    assert meter.bytes_read == (4 + 8) * 2 * 34
+    assert meter.bytes_read == {"": (4 + 8) * 2 * 34}
 
 
 class Nvml:
@@ -132,6 +138,33 @@ def test_without_nvml_its_readings_are_absent(scrape_with, caplog, monkeypatch, 
         monkeypatch.delitem(sys.modules, "ggufleet_kernels.cuda.nvml", raising=False)
     assert scrape_with(nvml)() == DENSE
     assert lack in caplog.text
+
+
+def test_each_device_of_a_split_model_has_its_own_series(tmp_path, monkeypatch):
+    """The stages are the CPU's, and pose as two GPUs that left their experts on it."""
+    nvml, backend = Nvml(), split(["cpu", "cpu"], [1])
+    monkeypatch.setattr(pynvml, "nvmlLib", nvml)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", nvml.function)
+    monkeypatch.setattr(startup, "open_backend", lambda *_: backend)
+    for index, stage in enumerate(backend.stages):
+        stage.device, stage.gpu_uuid = f"cuda:{index}", UUID
+        stage.expert_host = SimpleNamespace(memory={"weights": 123}.copy)
+    path = write_variant(tmp_path / "model.gguf", "mixtral")
+    with open_engine(WorkerSettings(path, "cpu", kv_tokens=64)) as engine:
+        step, whole = make_step([([1, 2], 5, [0])]), StepMeter("m", read(path).forward, "f16")
+        for meter in engine.meter, whole:
+            meter.count(step, 0)
+        found = defaultdict(dict)
+        for sample in chain.from_iterable(each.samples for each in EngineMetrics(engine).collect()):
+            name = sample.labels.get("purpose", sample.name.removeprefix("ggufleet_"))
+            found[name][sample.labels.get("device")] = sample.value
+        weights = {stage.device: stage.memory()["weights"] for stage in backend.stages}
+        assert engine.status().memory["weights"] == sum(weights.values()) + 123
+    assert found["weights"] == weights | {"cpu": 123}
+    assert found["gpu_power_watts"] == {"cuda:0": 350.5, "cuda:1": 350.5}
+    reads = found["memory_read_bytes_total"]
+    assert sum(reads.values()) == pytest.approx(whole.bytes_read[""], abs=1)
+    assert 0 < reads["cuda:0"] < reads["cuda:1"] < reads["cpu"]  # the last GPU has the head
 
 
 def test_a_thousand_requests_with_cancels_leave_nothing_behind(worker, peer):

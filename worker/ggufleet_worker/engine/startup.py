@@ -27,6 +27,8 @@ from ggufleet.v1.worker_pb2 import (
 )
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_backend
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.split.holdings import holdings_of
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_worker.engine.engine import Engine
 from ggufleet_worker.kv_cache.manager import KvCacheManager
@@ -75,8 +77,12 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
         drafter = load_drafter(settings, file, vocabulary, model)
         fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
     gpu_layers = settings.layers_on_gpus(len(model.layers))
+    cpu_experts = settings.cpu_experts and _has_experts(model)
+    if settings.cpu_experts and not cpu_experts:
+        log.warning("--cpu-experts changes nothing, since %s has no experts", file.name)
 
-    with closing(open_backend(settings.device, settings.threads, gpu_layers)) as backend:
+    backend = open_backend(settings.device, settings.threads, gpu_layers, cpu_experts)
+    with closing(backend):
         limits = Limits(
             capacity.sequences,
             capacity.batch_tokens,
@@ -115,9 +121,16 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
             describe_stages(seconds),
         )
         scheduler = Scheduler(cache, limits, speculator)
-        meter = StepMeter(hello.model, model.forward, settings.kv_type)
-        with closing(Sensors(backend)) as sensors:
+        holdings = holdings_of(backend, model.forward)
+        meter = StepMeter(hello.model, model.forward, settings.kv_type, holdings)
+        with closing(Sensors(backend, holdings)) as sensors:
             yield Engine(backend, scheduler, hello, meter, sensors, seconds, speculator)
+
+
+def _has_experts(model: Model) -> bool:
+    inventory = Inventory()
+    model.forward(inventory)
+    return bool(inventory.mixtures)
 
 
 def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:

@@ -1,6 +1,7 @@
 """A worker's metrics. Where vLLM has the same quantity, the name ends as vLLM's does."""
 
 from collections.abc import Iterator
+from operator import methodcaller
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -8,6 +9,7 @@ from prometheus_client.registry import Collector
 from ggufleet_worker.engine.base import BaseEngine
 from ggufleet_worker.engine.engine import Engine
 from ggufleet_worker.speculation.setup import DRAFTERS
+from ggufleet_worker.telemetry.sensors import Sensors
 
 
 class EngineMetrics(Collector):
@@ -18,7 +20,7 @@ class EngineMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         engine = self._engine
-        model, status, gpu = engine.hello.model, engine.status(), engine.sensors.gpu
+        model, status = engine.hello.model, engine.status()
         yield from _counters(
             model,
             ("prompt_tokens", engine.prompt_tokens, "Prompt tokens read, cached ones included."),
@@ -28,23 +30,16 @@ class EngineMetrics(Collector):
             model,
             ("num_requests_running", status.running, "Sequences, or pooled inputs, that run."),
             ("num_requests_waiting", status.waiting, "Those that are queued or preempted."),
-            ("gpu_utilization_ratio", gpu and gpu.utilization(), "The share of time in kernels."),
-            ("gpu_power_watts", gpu and gpu.watts(), "What the GPU's board draws."),
-            ("gpu_temperature_celsius", gpu and gpu.celsius(), "The temperature of the GPU's die."),
         )
+        yield from _devices(model, engine.sensors)
         if isinstance(engine, Engine):
             yield from _generation(engine)
 
-        # Every model has the same series, so that one query suits a fleet of several kinds.
-        memory = {"kv_cache": 0, "recurrent_state": 0} | engine.sensors.memory()
-        for name, label, levels, meaning in (
-            ("device_memory_bytes", "purpose", memory, "The device's memory."),
-            ("load_seconds", "stage", engine.load_seconds, "Time spent loading the model."),
-        ):
-            gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name", label])
-            for key, level in levels.items():
-                gauge.add_metric([model, key], level)
-            yield gauge
+        meaning, labels = "Time spent loading the model.", ["model_name", "stage"]
+        gauge = GaugeMetricFamily("ggufleet_load_seconds", meaning, labels=labels)
+        for stage, seconds in engine.load_seconds.items():
+            gauge.add_metric([model, stage], seconds)
+        yield gauge
 
         labels = ["model_name", "device", "version"]
         info = GaugeMetricFamily("ggufleet_worker_info", "Always 1.", labels=labels)
@@ -55,6 +50,31 @@ class EngineMetrics(Collector):
             yield from histogram.collect()
 
 
+def _devices(model: str, sensors: Sensors) -> Iterator[Metric]:
+    """Only a split model's devices have names. To Prometheus, an empty label is no label."""
+    labels = ["model_name", "device", "purpose"]
+    gauge = GaugeMetricFamily(
+        "ggufleet_device_memory_bytes", "Each device's memory.", labels=labels
+    )
+    for device, each in sensors.devices.items():
+        # Every model has the same series, so that one query suits a fleet of several kinds.
+        for purpose, nbytes in ({"kv_cache": 0, "recurrent_state": 0} | each.memory()).items():
+            gauge.add_metric([model, device, purpose], nbytes)
+    yield gauge
+
+    for name, read, meaning in (
+        ("utilization_ratio", methodcaller("utilization"), "The share of time in kernels."),
+        ("power_watts", methodcaller("watts"), "What the GPU's board draws."),
+        ("temperature_celsius", methodcaller("celsius"), "The temperature of the GPU's die."),
+    ):
+        gauge = GaugeMetricFamily(f"ggufleet_gpu_{name}", meaning, labels=labels[:2])
+        for device, each in sensors.devices.items():
+            if each.gpu and (level := read(each.gpu)) is not None:
+                gauge.add_metric([model, device], level)
+        if gauge.samples:
+            yield gauge
+
+
 def _generation(engine: Engine) -> Iterator[Metric]:
     model, scheduler, status = engine.hello.model, engine.scheduler, engine.status()
     yield from _counters(
@@ -63,8 +83,12 @@ def _generation(engine: Engine) -> Iterator[Metric]:
         ("prefix_cache_queries", scheduler.queried_tokens, "Prompt tokens admitted."),
         ("prefix_cache_hits", scheduler.cached_tokens, "Prompt tokens found in the cache."),
         ("num_preemptions", scheduler.preemptions, "Sequences preempted for lack of KV cache."),
-        ("memory_read_bytes", engine.meter.bytes_read, "Weights and KV cache that steps read."),
     )
+    meaning, labels = "Weights and KV cache that steps read.", ["model_name", "device"]
+    counter = CounterMetricFamily("ggufleet_memory_read_bytes", meaning, labels=labels)
+    for device, nbytes in engine.meter.bytes_read.items():
+        counter.add_metric([model, device], nbytes)
+    yield counter
     for name, meaning in (
         ("drafts", "Drafts that a step checked."),
         ("draft_tokens", "Tokens in those drafts."),
@@ -94,10 +118,8 @@ def _counters(model: str, *rows: tuple[str, float, str]) -> Iterator[Metric]:
         yield counter
 
 
-def _gauges(model: str, *rows: tuple[str, object, str]) -> Iterator[Metric]:
-    """Leaves out a reading that is not to be had."""
+def _gauges(model: str, *rows: tuple[str, float, str]) -> Iterator[Metric]:
     for name, level, meaning in rows:
-        if isinstance(level, int | float):
-            gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
-            gauge.add_metric([model], level)
-            yield gauge
+        gauge = GaugeMetricFamily(f"ggufleet_{name}", meaning, labels=["model_name"])
+        gauge.add_metric([model], level)
+        yield gauge

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Sequence
 
 from prometheus_client import Histogram
 
@@ -10,6 +11,7 @@ from ggufleet.step import Step
 from ggufleet_kernels.backend import KvType
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.split.holdings import Holding
 from ggufleet_worker.model.weight_reads import WeightReads
 
 _KV_BITS = {"f16": 16, "q8_0": 8.5}
@@ -49,12 +51,30 @@ class StepTimer:
 
 
 class StepMeter(StepTimer):
-    """Bytes are the least that a step must read: each matrix, and each sequence's KV and state."""
+    """`holdings` are those of a split model's devices."""
 
-    def __init__(self, model: str, forward: Forward, kv_type: KvType) -> None:
+    def __init__(
+        self, model: str, forward: Forward, kv_type: KvType, holdings: Sequence[Holding] = ()
+    ) -> None:
         super().__init__(model)
-        inventory = Inventory()
-        forward(inventory)
+        whole = Inventory()
+        forward(whole)
+        inventories = {each.device: each.inventory for each in holdings} or {"": whole}
+        self._reads = {device: _Reads(each, kv_type) for device, each in inventories.items()}
+        self.bytes_read = dict.fromkeys(inventories, 0)
+        """By device, whose name is empty unless the model is split."""
+
+    def count(self, step: Step, now: float) -> None:
+        rows, starts = len(step.tokens), step.starts.tolist()
+        self.count_rows(rows, now)
+        for device, reads in self._reads.items():
+            self.bytes_read[device] += reads.nbytes(rows, starts)
+
+
+class _Reads:
+    """The least that a step must read: each matrix, and each sequence's KV and state."""
+
+    def __init__(self, inventory: Inventory, kv_type: KvType) -> None:
         self._weights = WeightReads(inventory)
         self._state_bytes = sum(4 * d.heads * d.head_size**2 for d in inventory.delta_nets)
         self._position_bytes = Counter[int | None]()  # of all the layers that have one window
@@ -62,13 +82,9 @@ class StepMeter(StepTimer):
             elements = layer.k.rows + layer.v.rows
             self._position_bytes[layer.window] += int(elements * _KV_BITS[kv_type]) // 8
 
-        self.bytes_read = 0
-
-    def count(self, step: Step, now: float) -> None:
-        rows, starts = len(step.tokens), step.starts.tolist()
-        self.count_rows(rows, now)
+    def nbytes(self, rows: int, starts: list[int]) -> int:
         read = self._weights.nbytes(rows) + len(starts) * self._state_bytes
         for window, size in self._position_bytes.items():
             earlier = [min(start, window - 1) for start in starts] if window else starts
             read += (sum(earlier) + rows) * size
-        self.bytes_read += read
+        return read
