@@ -3,7 +3,8 @@
 import logging
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from socketserver import ThreadingMixIn
 from typing import Any
@@ -122,19 +123,22 @@ def listen(host: str, port: int, *, shared: bool = False) -> tuple[socket.socket
     return listener, _join(host, listener.getsockname()[1])
 
 
-def reserve(host: str, port: int) -> socket.socket:
-    """Hold a port for processes that will share it, until the returned socket is closed."""
-    try:
-        family, address = _try_port(host, port)
-        holder = socket.socket(family)
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(address)
-    except OSError as error:
-        raise _cannot_listen(host, port, error) from None
-    # Another server then finds the port busy, even at a moment when none of those listens.
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-    return holder
+@contextmanager
+def reserve(host: str, port: int) -> Iterator[int]:
+    """Hold a port, or any free one, for processes that will share it. Only Linux can."""
+    with ExitStack() as stack:
+        try:
+            family, address = _try_port(host, port)
+            holder = stack.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(address)
+            port = holder.getsockname()[1]
+            # Until one of those listens, another server could reserve the port too, and join them.
+            lock = stack.enter_context(socket.socket(socket.AF_UNIX))
+            lock.bind(f"\0ggufleet-{_join(address[0], port)}")
+        except OSError as error:
+            raise _cannot_listen(host, port, error) from None
+        yield port
 
 
 def start_metrics(

@@ -61,7 +61,7 @@ async def serve_front_ends(
     async with contextlib.AsyncExitStack() as stack:
 
         def hold(port: int) -> int:
-            return int(stack.enter_context(reserve(settings.host, port)).getsockname()[1])
+            return stack.enter_context(reserve(settings.host, port))
 
         http_port = None if settings.http_port is None else hold(settings.http_port)
         settings = replace(settings, port=hold(settings.port), http_port=http_port)

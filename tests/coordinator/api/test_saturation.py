@@ -1,0 +1,84 @@
+"""Which calls a process that is short of processor time refuses."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from ggufleet import OverloadedError
+from ggufleet_coordinator.api import saturation
+
+
+class Process:
+    """A Saturation whose clocks and probes are the test's."""
+
+    def __init__(self, monkeypatch):
+        self.now = self.used = 0.0
+        clocks = SimpleNamespace(monotonic=lambda: self.now, process_time=lambda: self.used)
+        monkeypatch.setattr(saturation, "time", clocks)
+        monkeypatch.setattr(saturation, "asyncio", SimpleNamespace(sleep=self._sleep))
+        self.saturation = saturation.Saturation()
+        self._probe = None
+
+    async def _sleep(self, seconds):
+        self.work(seconds)
+
+    def work(self, seconds):
+        self.now += seconds
+        self.used += seconds
+
+    def probe(self):
+        self._probe = asyncio.Future()
+        return self._probe
+
+    async def answer_probe(self):
+        self._probe.set_result(None)
+        await asyncio.sleep(0)
+
+    def refuses(self, caller="flood"):
+        try:
+            self.saturation.admit(caller)
+        except OverloadedError as error:
+            return error.retry_seconds > 0
+        return False
+
+
+@asynccontextmanager
+async def busy(monkeypatch):
+    process = Process(monkeypatch)
+    watching = asyncio.create_task(process.saturation.watch(process.probe))
+    await asyncio.sleep(0)
+    yield process
+    watching.cancel()
+
+
+def test_only_late_calls_of_a_lasting_flood_are_refused(monkeypatch):
+    async def main():
+        async with busy(monkeypatch) as process:
+            process.work(1.5)
+            assert not any(process.refuses() for _ in range(100))  # a burst
+            await process.answer_probe()
+            process.work(1)
+            assert process.refuses()
+            assert not process.refuses("modest")
+            await process.answer_probe()
+            assert not process.refuses()  # It has not waited long.
+            process.work(0.3)
+            assert process.refuses()
+            await process.answer_probe()
+            await process.answer_probe()  # in time
+            process.work(1)
+            assert not process.refuses()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("seconds", [1, 1000])
+def test_time_in_which_the_process_did_not_run_refuses_nothing(monkeypatch, seconds):
+    async def main():
+        async with busy(monkeypatch) as process:
+            process.now += seconds
+            assert not process.refuses()
+
+    asyncio.run(main())
