@@ -1,17 +1,22 @@
 """Run streams through faults, on real processes and a tiny model, and compare with a calm run.
 
-    python -m benchmarks.chaos [--streams 2000] [--faults 50] [--seed 0]
+    python -m benchmarks.chaos [--streams 10000] [--faults 200] [--tokens 175] [--seed 0]
 
 Three workers and two coordinators listen on loopback. The Python client reads the streams, half of
 which are turns of sessions. They come in waves. A wave meets up to two faults, the second just
 after the first has moved its streams, and then the fleet is mended. A fault counts only if it moved
 a stream: one that missed is done again to the same wave. The calm run has a fleet of its own.
 
+One coordinator has front ends, and a stream that loses its own tries that coordinator again first.
+The streams are batch work, which a burst of interactive work preempts. Each worker speculates in
+another way, and that of the calm run in none.
+
 A rollout replaces the workers one by one with those of another file under the same name, and the
 next one rolls back. Its wave is sent again as each worker stops, and every stream must be wholly
 one file's. It counts only if the last old worker had streams to finish.
 
-The exit status is 1 if a stream was lost or differs in its text, tokens, log-probabilities or end.
+The exit status is 1 if a stream was lost or differs in its text, tokens, log-probabilities or end,
+or if no draft was accepted.
 """
 
 import argparse
@@ -24,7 +29,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -38,14 +43,17 @@ from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model
 
 COORDINATOR_KILL = "coordinator kill"
+FRONT_END_KILL = "front-end kill"
+PREEMPTION = "preemption"
 ROLLOUT = "rollout"
-FAULTS = (*SIGNALS, CUT_LINK, COORDINATOR_KILL, ROLLOUT)
+FAULTS = (*SIGNALS, CUT_LINK, PREEMPTION, FRONT_END_KILL, COORDINATOR_KILL, ROLLOUT)
 
-_SCHEMA = {"type": "array", "items": {"enum": ["é", "€uro", "no"]}, "minItems": 25, "maxItems": 30}
+_SCHEMA = {"type": "array", "items": {"enum": ["é", "€uro", "no"]}}
+_TOKENS_PER_ITEM = 7
 STYLES: dict[str, ChatOptions] = {
     "greedy": {"temperature": 0, "ignore_eos": True},
     "sampled": {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "ignore_eos": True},
-    "schema": {"json_schema": _SCHEMA, "max_tokens": 400},
+    "schema": {"max_tokens": 900},
     # Of so few bytes, a character or a stop string is often half sent.
     "stop": {
         "logit_bias": dict.fromkeys("abé".encode(), 100),
@@ -55,8 +63,12 @@ STYLES: dict[str, ChatOptions] = {
 }
 
 _WORKERS = 3
+_SLOTS = 40
+_KEYS = "streams streams priority=batch\nburst burst\n"
 _MOST_TRIES = 10
-_STREAM_SECONDS = 120
+_MOST_LEAD = 40
+"""The first fault comes before the streams have this many tokens each."""
+_STREAM_SECONDS = 600
 
 Outcome = Reply | GgufleetError
 
@@ -122,9 +134,11 @@ class Wave:
 async def start_wave(fleet: Fleet, turns: Sequence[Turn]) -> AsyncIterator[Wave]:
     addresses = [ready(child).grpc for _, child in sorted(fleet.coordinators.items())]
     async with AsyncExitStack() as stack:
+        # An address that is listed twice has a second connection, which another front end may take.
+        orders = [[own, *addresses[at:], *addresses[:at]] for at, own in enumerate(addresses)]
         clients = [
-            await stack.enter_async_context(AsyncClient(addresses[first:] + addresses[:first]))
-            for first in range(len(addresses))
+            await stack.enter_async_context(AsyncClient(order, api_key="streams"))
+            for order in orders
         ]
         yield Wave(turns, clients)
 
@@ -135,6 +149,15 @@ async def kill_coordinator(fleet: Fleet, wave: Wave, victim: int, earlier: Seque
     fleet.kill_coordinator(victim)
     own = (await wave.outcomes())[other::2]
     return await turns_served(fleet, other) - earlier[other] - len(own)
+
+
+async def preempt(fleet: Fleet, victim: int) -> int:
+    """Have interactive work take every slot for a moment. Returns how many streams made room."""
+    coordinator = fleet.coordinators[victim]
+    before = await read(coordinator, "preemptions_total")
+    async with AsyncClient(ready(coordinator).grpc, api_key="burst") as client:
+        await client.generate("a", n=_WORKERS * _SLOTS, max_tokens=4, timeout=_STREAM_SECONDS)
+    return await read(coordinator, "preemptions_total") - before
 
 
 async def roll_out(
@@ -155,16 +178,18 @@ async def turns_served(fleet: Fleet, index: int) -> int:
     return await read(fleet.coordinators[index], "request_success_total")
 
 
-def plan_turns(count: int, rng: random.Random) -> list[Turn]:
-    turns = []
+def plan_turns(count: int, tokens: int, rng: random.Random) -> list[Turn]:
+    turns, items = [], tokens // _TOKENS_PER_ITEM
     for index in range(count):
         style = rng.choice(list(STYLES))
         options: ChatOptions = {
             "seed": rng.getrandbits(32),
-            "max_tokens": rng.randint(100, 250),
+            "max_tokens": rng.randint(tokens // 2, 3 * tokens // 2),
             "logprobs": True,
             **STYLES[style],
         }
+        if style == "schema":
+            options["json_schema"] = _SCHEMA | {"minItems": items, "maxItems": items + 5}
         message = "".join(rng.choices("abcdefgh é€", k=rng.randint(1, 60)))
         in_session = rng.random() < 0.5
         name = f"stream {index} ({style}, {'a session' if in_session else 'a chat'})"
@@ -173,7 +198,7 @@ def plan_turns(count: int, rng: random.Random) -> list[Turn]:
 
 
 def plan_faults(count: int, rng: random.Random) -> list[list[str]]:
-    """Choose each wave's faults, equally many of each kind. A coordinator's death comes last.
+    """Choose each wave's faults, equally many of each kind. A death that cuts calls comes last.
 
     A rollout has a wave to itself.
     """
@@ -184,7 +209,7 @@ def plan_faults(count: int, rng: random.Random) -> list[list[str]]:
         if (
             waves
             and len(waves[-1]) == 1
-            and waves[-1] != [COORDINATOR_KILL]
+            and waves[-1][0] not in (COORDINATOR_KILL, FRONT_END_KILL)
             and ROLLOUT not in (kind, *waves[-1])
         ):
             waves[-1].append(kind)
@@ -202,7 +227,7 @@ class Tally:
         self.ends = Counter[str]()
         self.rolled = [0, 0]
         """How many streams of rollouts the old file answered, and how many the new."""
-        self.tokens = self.lost = self.different = 0
+        self.tokens = self.accepted = self.lost = self.different = 0
 
     def count(self, kind: str, moved: int) -> bool:
         """Record a fault, and return whether it hit."""
@@ -220,6 +245,7 @@ class Tally:
             print(f"{turn.name} was LOST: {found}", flush=True)
             return
         self.tokens += len(found.token_ids)
+        self.accepted += found.finish.accepted_tokens
         self.ends[found.finish.reason] += 1
         answers = [_answer(each) for each in calm]
         if _answer(found) not in answers:
@@ -235,7 +261,7 @@ class Tally:
             moved = self.moved[kind]
             print(f"| {kind} | {len(moved)} | {sum(moved)} | {min(moved)} | {self.missed[kind]} |")
         ends = ", ".join(f"{count:,} {reason}" for reason, count in sorted(self.ends.items()))
-        print(f"\n{self.tokens:,} tokens; ends: {ends}")
+        print(f"\n{self.tokens:,} tokens, {self.accepted:,} of them from drafts; ends: {ends}")
         print("in rollouts: {:,} streams on the old file, {:,} on the new".format(*self.rolled))
         print(f"streams: {streams:,}, and {self.ends.total() + self.lost - streams:,} run again")
         print(f"{self.lost} lost, {self.different} different")
@@ -267,10 +293,15 @@ async def storm(
         earlier = [await turns_served(fleet, index) for index in range(2)]
         missed = []
         async with start_wave(fleet, turns) as wave:
-            await wave.advance(rng.randrange(40 * len(turns)))
+            shortest = min(turn.options["max_tokens"] or 0 for turn in turns)
+            await wave.advance(rng.randrange(min(shortest // 3, _MOST_LEAD) * len(turns)))
             for kind in faults:
                 if kind == COORDINATOR_KILL:
                     moved = await kill_coordinator(fleet, wave, rng.randrange(2), earlier)
+                elif kind == FRONT_END_KILL:
+                    moved = await fleet.kill_front_end()
+                elif kind == PREEMPTION:
+                    moved = await preempt(fleet, rng.randrange(2))
                 else:
                     moved = await fleet.strike_worker(kind, rng)
                 if not tally.count(kind, moved):
@@ -302,28 +333,47 @@ async def calm_replies(fleet: Fleet, tries: Sequence[Try], model: Path) -> dict[
 
 async def run(args: argparse.Namespace, folder: Path) -> Tally:
     rng = random.Random(args.seed)
-    streams, faults = plan_turns(args.streams, rng), plan_faults(args.faults, rng)
+    streams, faults = plan_turns(args.streams, args.tokens, rng), plan_faults(args.faults, rng)
     waves = [streams[first :: len(faults)] for first in range(len(faults))]
     models = [folder / "first.gguf", folder / "second.gguf"]
     for seed, model in enumerate(models):
         write_tiny_model(model, context=1024, seed=seed)  # type: ignore[no-untyped-call]
     worker = WorkerSettings(
-        models[0], "cpu", port=0, http_port=0, name="tiny", kv_tokens=2**16, threads=1
+        models[0],
+        "cpu",
+        port=0,
+        http_port=0,
+        name="tiny",
+        kv_tokens=2**16,
+        threads=1,
+        max_sequences=_SLOTS,
+        speculate="off",
+        step_stall_seconds=_STREAM_SECONDS,
+        grace_seconds=_STREAM_SECONDS,
     )
+    # The draft model is always right about the first file, and mostly wrong about the second.
+    workers = [
+        replace(worker, speculate="lookup"),
+        replace(worker, speculate="draft", draft_model=models[0]),
+        replace(worker, speculate="auto"),
+    ]
+    (keys := folder / "keys").write_text(_KEYS)
     coordinator = {
         "port": 0,
         "http_port": 0,
+        "api_keys_file": keys,
         "sessions": str(folder / "sessions.db"),
         "silence_seconds": args.silence_seconds,
     }
 
     tally, tries = Tally(), []
-    async with open_fleet(_WORKERS, worker, **coordinator) as fleet:
+    async with open_fleet(workers, args.processes, **coordinator) as fleet:
         for turns, kinds in zip(waves, faults, strict=True):
             dice = random.Random(rng.random())
             tries += [each async for each in storm(fleet, turns, kinds, models, dice, tally)]
 
-    async with open_fleet(1, worker, **coordinator) as fleet:
+    print("the calm run begins", file=sys.stderr)
+    async with open_fleet([worker], 1, **coordinator) as fleet:
         calm = {model: await calm_replies(fleet, tries, model) for model in models}
     for each in tries:
         for turn, outcome in zip(each.turns, each.outcomes, strict=True):
@@ -336,13 +386,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--streams", type=int, default=2000)
-    add("--faults", type=int, default=50)
+    add("--streams", type=int, default=10_000)
+    add("--faults", type=int, default=200)
+    add("--processes", type=int, default=3, help="of the coordinator that has front ends")
+    add("--tokens", type=int, default=175, help="in a reply, on average; from 16 to 500")
     add("--seed", type=int, default=0)
     add("--silence-seconds", type=float, default=2, help="for the coordinators")
     args = parser.parse_args()
     if not 0 < args.faults <= args.streams:
         parser.error("--faults must be from 1 to --streams")
+    if not 16 <= args.tokens <= 500:
+        parser.error("--tokens must be from 16 to 500")
+    if args.processes < 2:
+        parser.error("--processes must be at least 2")
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -351,7 +407,7 @@ def main() -> None:
             sys.exit(f"FAILED: {error}")
     print(f"It took {time.monotonic() - began:.0f} s.", file=sys.stderr)
     tally.report(args.streams)
-    sys.exit(bool(tally.lost or tally.different))
+    sys.exit(bool(tally.lost or tally.different or not tally.accepted))
 
 
 if __name__ == "__main__":

@@ -25,9 +25,9 @@ import grpc
 import numpy as np
 import uvloop
 
-from benchmarks.scaling import Helper, serve_simulated
+from benchmarks.children import Helper
 from benchmarks.servers import metric, ready
-from benchmarks.simulated import MOST_ROWS, step_seconds
+from benchmarks.simulated import MOST_ROWS, serve_simulated, step_seconds
 from ggufleet import Client
 from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.rpc.credentials import bearer

@@ -5,12 +5,14 @@ import operator
 import os
 import random
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from benchmarks.relay import Relay
 from benchmarks.servers import metric, ready
@@ -23,17 +25,23 @@ from ggufleet_worker.settings import WorkerSettings
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 CUT_LINK = "cut link"
 
-_PATIENCE_SECONDS = 60
+_PATIENCE_SECONDS = 180
 _LOGS = LogStyle("error", stamped=True)
 
 
 class Fleet:
-    """Every coordinator reaches every worker through that worker's relay."""
+    """Every coordinator reaches every worker through that worker's relay.
+
+    Only the first coordinator has the settings' `processes`. The others have one.
+    """
 
     def __init__(
-        self, worker: WorkerSettings, coordinator: CoordinatorSettings, relays: list[Relay]
+        self,
+        workers: Sequence[WorkerSettings],
+        coordinator: CoordinatorSettings,
+        relays: list[Relay],
     ) -> None:
-        self._worker, self._coordinator, self._relays = worker, coordinator, relays
+        self._settings, self._coordinator, self._relays = list(workers), coordinator, relays
         self.workers: dict[int, Child] = {}
         self.coordinators: dict[int, Child] = {}
         self._struck: dict[int, str] = {}
@@ -42,7 +50,7 @@ class Fleet:
     @property
     def model(self) -> Path:
         """The file that workers are started on."""
-        return self._worker.model
+        return self._settings[0].model
 
     async def start(self, coordinators: int) -> None:
         """Undo every fault, start whatever is missing, and wait until all are attached."""
@@ -57,11 +65,15 @@ class Fleet:
         self._struck.clear()
 
         for index in set(range(len(self._relays))) - set(self.workers):
-            self.workers[index] = Child(f"worker {index}", self._worker, _LOGS)
+            self.workers[index] = self._new_worker(index)
         for index, relay in enumerate(self._relays):
             relay.targets = [(await asyncio.to_thread(ready, self.workers[index])).grpc]
         for index in set(range(coordinators)) - set(self.coordinators):
-            self.coordinators[index] = Child(f"coordinator {index}", self._coordinator, _LOGS)
+            settings = replace(self._coordinator, processes=1) if index else self._coordinator
+            self.coordinators[index] = Child(f"coordinator {index}", settings, _LOGS)
+        for coordinator in self.coordinators.values():
+            await asyncio.to_thread(ready, coordinator)
+        await _until("every front end is back", self._front_ends_listen)
         await _until("every worker is attached", partial(self._attached, operator.eq))
 
     async def strike_worker(self, kind: str, rng: random.Random) -> int:
@@ -87,8 +99,8 @@ class Fleet:
 
     async def load_spares(self, model: Path) -> None:
         """Have a new worker ready on `model` for each old one. No coordinator reaches them yet."""
-        self._worker = replace(self._worker, model=model)
-        self._spares = [Child(f"worker {index}", self._worker, _LOGS) for index in self.workers]
+        self._settings = [replace(each, model=model) for each in self._settings]
+        self._spares = [self._new_worker(index) for index in sorted(self.workers)]
         for spare in self._spares:
             await asyncio.to_thread(ready, spare)
 
@@ -96,7 +108,7 @@ class Fleet:
         """Stop a worker with SIGTERM and put a spare in its place. Returns its streams then."""
         old = self.workers[index]
         streams = await read(old, "num_requests_running")
-        await asyncio.to_thread(old.stop, self._worker.grace_seconds)
+        await asyncio.to_thread(old.stop, self._settings[index].grace_seconds)
         self.workers[index] = self._spares.pop(0)
         self._relays[index].targets = [ready(self.workers[index]).grpc]
         return streams
@@ -104,11 +116,40 @@ class Fleet:
     def kill_coordinator(self, index: int) -> None:
         _kill(self.coordinators.pop(index))
 
+    async def kill_front_end(self) -> int:
+        """Kill the first coordinator's front end that has most connections. Returns its calls."""
+        coordinator = self.coordinators[0]
+        restarts = await read(coordinator, "front_end_restarts_total")
+        before = await read(coordinator, "requests_total", status="UNAVAILABLE")
+        port = int(ready(coordinator).grpc.rpartition(":")[2])
+        max(self._front_ends(), key=lambda each: _count_sockets(each, port)).kill()
+
+        async def noticed() -> bool:
+            with suppress(OSError):  # It may have been the only one.
+                return await read(coordinator, "front_end_restarts_total") > restarts
+            return False
+
+        await _until("the front end's death is noticed", noticed)
+        return await read(coordinator, "requests_total", status="UNAVAILABLE") - before
+
     def close(self) -> None:
         for child in [*self.coordinators.values(), *self.workers.values(), *self._spares]:
             _kill(child)
         for relay in self._relays:
             relay.close()
+
+    def _new_worker(self, index: int) -> Child:
+        return Child(f"worker {index}", self._settings[index], _LOGS)
+
+    def _front_ends(self) -> list[psutil.Process]:
+        """A lone coordinator has none, and its children are the helpers of its grammars."""
+        lone = self._coordinator.processes == 1
+        return [] if lone else psutil.Process(self.coordinators[0].pid).children()
+
+    async def _front_ends_listen(self) -> bool:
+        port = int(ready(self.coordinators[0]).grpc.rpartition(":")[2])
+        listening = sum(_count_sockets(each, port) > 0 for each in self._front_ends())
+        return listening + 1 == self._coordinator.processes
 
     async def _failovers(self) -> int:
         return sum([await read(each, "failovers_total") for each in self.coordinators.values()])
@@ -124,12 +165,14 @@ class Fleet:
 
 @asynccontextmanager
 async def open_fleet(
-    workers: int, worker: WorkerSettings, **coordinator: Any
+    workers: Sequence[WorkerSettings], processes: int, **coordinator: Any
 ) -> AsyncIterator[Fleet]:
     """Nothing runs until `start`. `coordinator` holds the other CoordinatorSettings."""
-    relays = [Relay() for _ in range(workers)]
+    relays = [Relay() for _ in workers]
     addresses = tuple(relay.address for relay in relays)
-    fleet = Fleet(worker, CoordinatorSettings(addresses, **coordinator), relays)
+    fleet = Fleet(
+        workers, CoordinatorSettings(addresses, processes=processes, **coordinator), relays
+    )
     try:
         yield fleet
     finally:
@@ -138,6 +181,10 @@ async def open_fleet(
 
 async def read(server: Child, name: str, **labels: str) -> int:
     return int(await asyncio.to_thread(metric, server, name, **labels))
+
+
+def _count_sockets(process: psutil.Process, port: int) -> int:
+    return sum(bool(each.laddr and each.laddr.port == port) for each in process.net_connections())
 
 
 def _kill(child: Child) -> None:

@@ -1,268 +1,286 @@
-"""Find where one coordinator saturates, and what a second adds. The GPUs are SIMULATED.
+"""Find how many workers a coordinator feeds, and what it does past that. The GPUs are SIMULATED.
 
-    python -m benchmarks.scaling [--workers 1,2,4,8,16,32] [--streams 32]
+    python -m benchmarks.scaling [KIND:WORKERS[xSTREAMS] ...] [--vocabulary MODEL] [--release DIR]
 
-Coordinators, workers and gRPC clients are real processes on loopback. Only each worker's device is
-replaced, by a clock that runs at an H100's measured step times (benchmarks.simulated). Two
-coordinators are tried at the three largest sizes: each with all of the workers, and each with half.
+Coordinators, workers and clients are real processes on loopback. Only each worker's device is
+replaced, by a clock that runs at an H100's measured step times (benchmarks.simulated). A worker has
+32 streams unless its case says otherwise. The kinds of case are:
 
-The defaults need about 16 cores. CPU use is in percent of one core, for the busiest process of each
-kind. A row in which the benchmark itself was short of CPU says so.
+    grpc     one coordinator on all the cores, with prompts of token ids
+    http     the same, with chats as server-sent events
+    core     one coordinator on one core
+    release  the same, from the checkout in --release
+    flood    the same, offered twice the best `core` case by callers that heed no refusal
+    two      one coordinator on two cores
+    pair     two of those, each with all the workers
+
+The defaults need 16 cores. CPU use is in percent of one core. It ends with the bars that its cases
+can judge, and exits with 1 if one is missed.
 """
 
 import argparse
-import asyncio
-import gc
-import multiprocessing
 import os
-import random
-import signal
+import re
+import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-import grpc
 import psutil
-import uvloop
 
-from benchmarks import workload
-from benchmarks.servers import metric, ready
-from benchmarks.simulated import MOST_ROWS, run_simulated_worker, step_seconds
+from benchmarks.children import PATIENCE_SECONDS, Helper
+from benchmarks.loads import PROMPT_TOKENS, PROMPT_WORDS, REPLY_TOKENS, Count, Load, serve_loads
+from benchmarks.servers import metric_at
+from benchmarks.simulated import MOST_ROWS, serve_simulated, step_seconds, write_model
 from ggufleet.errors import GgufleetError
-from ggufleet.rpc.channel import CHANNEL_OPTIONS
-from ggufleet.v1 import inference_pb2 as api
-from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
-from ggufleet_cli.logs import LogStyle
-from ggufleet_cli.supervisor.child import Child
-from ggufleet_coordinator.settings import CoordinatorSettings
+from ggufleet.hub import DEFAULT_MODEL
 from ggufleet_worker.settings import WorkerSettings
-from tests.tiny import write_tiny_model
 
-PROMPT_TOKENS = 16
-REPLY_TOKENS = 512
+CASES = "grpc:4 grpc:16 http:16 grpc:32 core:1 core:8 core:16 flood:16 two:16x64 pair:16x64"
+OVERLOAD = 2
 
-_SETTLE_SECONDS = 0.3
-_PATIENCE_SECONDS = 60
-_BUSY_PERCENT = 85
-_CORES = len(os.sched_getaffinity(0))
-
-
-class Helper:
-    """A process that runs `main(pipe, *arguments)`, and ends when this one does."""
-
-    def __init__(self, stack: ExitStack, main: Callable[..., None], *arguments: object) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
-        spawn = multiprocessing.get_context("spawn")
-        process = spawn.Process(target=_help, args=[main, theirs, *arguments])
-        process.start()
-        theirs.close()
-        stack.callback(process.join)
-        stack.callback(process.kill)
-        self.pid = process.pid
-
-    def send(self, command: object) -> None:
-        self._pipe.send(command)
-
-    def receive(self) -> Any:
-        try:
-            if self._pipe.poll(_PATIENCE_SECONDS):
-                return self._pipe.recv()
-        except (EOFError, ConnectionError):
-            raise GgufleetError("a worker or a client failed; the cause is above") from None
-        raise GgufleetError(f"a worker or a client was silent for {_PATIENCE_SECONDS} s")
-
-
-def _help(main: Callable[..., None], *arguments: object) -> None:
-    def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    main(*arguments)
-
-
-def serve_simulated(pipe: Connection, settings: WorkerSettings) -> None:
-    run_simulated_worker(settings, lambda addresses: pipe.send(addresses.grpc))
-
-
-def _client(pipe: Connection) -> None:
-    async def serve() -> None:
-        while True:
-            await _keep_streams(pipe, *await asyncio.to_thread(pipe.recv))
-
-    gc.freeze()
-    uvloop.run(serve())
-
-
-async def _keep_streams(pipe: Connection, address: str, streams: int) -> None:
-    """Report once all streams have begun, then answer two requests for the time and tokens."""
-    tokens = 0
-
-    async def keep(begun: asyncio.Event) -> None:
-        nonlocal tokens
-        length = random.randint(1, REPLY_TOKENS)  # so that replies end at all times, not together
-        while True:
-            async for response in stub.StreamGenerate(_request(length)):
-                tokens += len(response.reply.token_ids)
-                begun.set()
-            length = REPLY_TOKENS
-
-    async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-        stub = InferenceServiceStub(channel)
-        async with asyncio.TaskGroup() as group:
-            starts = [asyncio.Event() for _ in range(streams)]
-            readers = [group.create_task(keep(begun)) for begun in starts]
-            for begun in starts:
-                await begun.wait()
-            pipe.send(None)
-            for _ in range(2):
-                await asyncio.to_thread(pipe.recv)
-                pipe.send((time.perf_counter(), tokens))
-            for reader in readers:
-                reader.cancel()
-    pipe.send(None)
-
-
-def _request(max_tokens: int) -> api.StreamGenerateRequest:
-    options = api.GenerationOptions(
-        temperature=workload.TEMPERATURE, top_p=workload.TOP_P, max_tokens=max_tokens
-    )
-    prompt = api.TokenIds(ids=random.randbytes(PROMPT_TOKENS))
-    return api.StreamGenerateRequest(tokens=prompt, options=options)
+_CORES_OF_EACH = {"core": [1], "release": [1], "flood": [1], "two": [2], "pair": [2, 2]}
+_KINDS = "grpc", "http", *_CORES_OF_EACH
+_CASE = re.compile(rf"({'|'.join(_KINDS)}):([1-9]\d*)(?:x([1-9]\d*))?")
+_READY = re.compile(r"ready: listens on (\S+), with metrics at http://(\S+)/metrics")
+_SETTLE_SECONDS = 0.5
+_FLOOD_SETTLE_SECONDS = 4.0
+_CORES = sorted(os.sched_getaffinity(0))
 
 
 @dataclass(frozen=True)
-class Layout:
-    name: str
+class Case:
+    kind: str
     workers: int
-    shares: list[slice]
-    """Each coordinator is given one of these slices of the workers."""
+    streams: int
+
+    @property
+    def ceiling(self) -> float:
+        """The tokens a second that its workers could give."""
+        return self.workers * self.streams / step_seconds(self.streams)
 
 
-def plan(sizes: Sequence[int]) -> list[Layout]:
-    layouts = [Layout("1", size, [slice(size)]) for size in sizes]
-    for size in sizes[-3:]:
-        layouts.append(Layout("2, each with all", size, [slice(size)] * 2))
-        if size > 1:
-            halves = [slice(size // 2), slice(size // 2, size)]
-            layouts.append(Layout("2, each with half", size, halves))
-    return layouts
+@dataclass(frozen=True)
+class Result:
+    rate: float
+    refusals: float
+    cpu: dict[str, list[float]]
+
+    @property
+    def microseconds_a_token(self) -> float:
+        return sum(self.cpu["dispatchers"] + self.cpu["front ends"]) * 1e4 / self.rate
 
 
-def open_streams(
-    coordinators: Sequence[Child],
-    workers: Sequence[Helper],
-    clients: Sequence[Helper],
-    streams: int,
-) -> None:
-    """Open the streams with the workers stopped, as a saturated coordinator admits slowly."""
-    for worker in workers:
-        psutil.Process(worker.pid).suspend()
-    for index, client in enumerate(clients):
-        address = ready(coordinators[index % len(coordinators)]).grpc
-        client.send((address, len(range(index, streams, len(clients)))))
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while sum(metric(each, "num_requests_waiting") for each in coordinators) < streams:
-        if time.monotonic() > deadline:
-            raise GgufleetError(f"{streams} streams did not open in {_PATIENCE_SECONDS} s")
-        time.sleep(0.05)
-    for worker in workers:
-        psutil.Process(worker.pid).resume()
-    for client in clients:
-        client.receive()
+class Coordinator:
+    """`ggufleet coordinator` with its default flags, on `cores`."""
+
+    def __init__(
+        self, stack: ExitStack, workers: Sequence[str], cores: Sequence[int], source: Path | None
+    ) -> None:
+        folders = (
+            [source / each for each in ("", "cli", "coordinator", "kernels", "worker")]
+            if source
+            else sys.path
+        )
+        command = [sys.executable, "-P", "-m", "ggufleet_cli", "coordinator"]
+        command += ["--worker", ",".join(workers), "--port", "0", "--http-port", "0"]
+        command += [f"--{name}-seconds={PATIENCE_SECONDS}" for name in ("startup", "silence")]
+        self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+        self._began = time.monotonic()
+        os.sched_setaffinity(0, cores)
+        with self._log.open("w") as log:
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+            self.process = psutil.Popen(
+                command, stderr=log, stdin=subprocess.DEVNULL, env=environment
+            )
+        os.sched_setaffinity(0, _CORES)
+        stack.callback(self.process.wait)
+        stack.callback(self.process.kill)
+
+    def await_ready(self) -> float:
+        """Returns the seconds that it took to start."""
+        while not (ready := _READY.search(self._log.read_text())):
+            if self.process.poll() is not None:
+                raise GgufleetError(f"a coordinator did not start: {self._log.read_text()}")
+            time.sleep(0.01)
+        self.grpc, self.http = ready.groups()
+        return time.monotonic() - self._began
 
 
-def measure(
-    coordinators: Sequence[Child],
-    workers: Sequence[Helper],
-    clients: Sequence[Helper],
-    args: argparse.Namespace,
-) -> str:
-    """Measure one configuration, and return its row of the table from the rate onwards."""
-    streams = args.streams * len(workers)
-    open_streams(coordinators, workers, clients, streams)
-    time.sleep(_SETTLE_SECONDS)
+class Bench:
+    def __init__(self, stack: ExitStack, args: argparse.Namespace, folder: Path) -> None:
+        self._args = args
+        model, tokens = write_model(folder / "model.gguf", 2 * REPLY_TOKENS, args.vocabulary)
+        settings = WorkerSettings(
+            model, port=0, speculate="off", max_batch_tokens=MOST_ROWS, step_stall_seconds=600
+        )
+        count = max(case.workers for case in args.cases)
+        self._workers = [Helper(stack, serve_simulated, settings, tokens) for _ in range(count)]
+        self._clients = [Helper(stack, serve_loads) for _ in range(args.clients)]
+        self._addresses = [worker.receive() for worker in self._workers]
+        self._coordinators: list[Coordinator] = []
+        self._layout: object = None
+        self._running = stack.enter_context(ExitStack())
+        self.start_seconds = 0.0
 
-    def count() -> list[tuple[float, int]]:
-        for client in clients:
-            client.send(None)
-        return [client.receive() for client in clients]
+    def measure(self, case: Case, offered: float) -> Result:
+        """`offered` is the tokens a second that a flood asks for."""
+        self._start(case)
+        workers = [psutil.Process(each.pid) for each in self._workers[: case.workers]]
+        self._open_streams(case, workers, offered)
+        time.sleep(_FLOOD_SETTLE_SECONDS if offered else _SETTLE_SECONDS)
+        groups = {
+            "dispatchers": [each.process for each in self._coordinators],
+            "front ends": [one for each in self._coordinators for one in each.process.children()],
+            "workers": workers,
+            "clients": [psutil.Process(each.pid) for each in self._clients],
+        }
+        first = self._count()
+        for group in groups.values():
+            for process in group:
+                process.cpu_percent()
+        time.sleep(self._args.seconds)
+        cpu = {name: [each.cpu_percent() for each in group] for name, group in groups.items()}
+        pairs = list(zip(first, self._count(), strict=True))
+        for client in self._clients:
+            client.send(False)
+        for client in self._clients:
+            client.receive()
+        rate = sum((b.tokens - a.tokens) / (b.at - a.at) for a, b in pairs)
+        return Result(rate, sum((b.refusals - a.refusals) / (b.at - a.at) for a, b in pairs), cpu)
 
-    def cpu_use() -> list[list[float]]:
-        return [[process.cpu_percent() for process in kind] for kind in kinds]
+    def _start(self, case: Case) -> None:
+        """Start the case's coordinators, unless those of the last case are the same."""
+        sizes = _CORES_OF_EACH.get(case.kind, [])
+        source = self._args.release if case.kind == "release" else None
+        if self._layout == (layout := (sizes, source, case.workers)):
+            self._await(lambda: self._in_flight() == 0, "the last case's streams did not end")
+            return
+        self._running.close()
+        self._layout, taken = layout, sum(sizes)
+        # Where there are cores enough, nothing else runs on those of a coordinator.
+        for helper in (*self._workers, *self._clients):
+            for thread in psutil.Process(helper.pid).threads():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, _CORES[: len(_CORES) - taken] or _CORES)
+        free = iter(_CORES[::-1] * taken)
+        shares = [[next(free) for _ in range(size)] for size in sizes] or [_CORES]
+        addresses = self._addresses[: case.workers]
+        self._coordinators = [
+            Coordinator(self._running, addresses, each, source) for each in shares
+        ]
+        self.start_seconds = max(each.await_ready() for each in self._coordinators)
 
-    groups: list[Sequence[Child | Helper]] = [coordinators, workers, clients]
-    kinds = [[psutil.Process(each.pid) for each in group] for group in groups]
-    cpu_use()
-    psutil.cpu_percent()
-    first = count()
-    time.sleep(args.seconds)
-    uses = cpu_use()
-    coordinator, worker, reader = map(max, uses)
-    # In a container, the system's own figure may be for more cores than can be used.
-    host = max(psutil.cpu_percent(), sum(map(sum, uses)) / _CORES)
-    rate = sum((b - a) / (end - start) for (start, a), (end, b) in zip(first, count(), strict=True))
-    for client in clients:
-        client.receive()
+    def _open_streams(self, case: Case, workers: Sequence[psutil.Process], offered: float) -> None:
+        """Open the streams with the workers stopped, so that all are there from the start."""
+        streams, count = case.workers * case.streams, len(self._clients)
+        http, per_second = case.kind == "http", offered / REPLY_TOKENS / count
+        for worker in workers:
+            worker.suspend()
+        try:
+            for index, client in enumerate(self._clients):
+                coordinator = self._coordinators[index % len(self._coordinators)]
+                address = coordinator.http if http else coordinator.grpc
+                client.send(Load(address, http, len(range(index, streams, count)), per_second))
+            self._await(lambda: self._in_flight() >= streams, f"{streams} streams did not open")
+        finally:
+            for worker in workers:
+                worker.resume()
 
-    share = rate / (streams / step_seconds(args.streams))
-    strained = "yes" if max(worker, reader, host) > _BUSY_PERCENT else "no"
-    percents = " | ".join(f"{use:.0f}%" for use in (coordinator, worker, reader, host))
-    return f"{rate:,.0f} | {share:.0%} | {percents} | {strained}"
+    def _in_flight(self) -> float:
+        names = "num_requests_waiting", "num_requests_running"
+        return sum(metric_at(each.http, *names) for each in self._coordinators)
+
+    def _await(self, condition: Callable[[], bool], problem: str) -> None:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not condition():
+            if time.monotonic() > deadline:
+                raise GgufleetError(f"{problem} in {PATIENCE_SECONDS} s")
+            time.sleep(0.05)
+
+    def _count(self) -> list[Count]:
+        for client in self._clients:
+            client.send(True)
+        return [client.receive() for client in self._clients]
 
 
-def run(args: argparse.Namespace, folder: Path) -> None:
-    model = write_tiny_model(folder / "tiny.gguf", context=2 * REPLY_TOKENS)  # type: ignore[no-untyped-call]
-    settings = WorkerSettings(model, port=0, max_batch_tokens=MOST_ROWS, step_stall_seconds=600)
+def best(results: dict[Case, Result], kind: str) -> float:
+    return max((result.rate for case, result in results.items() if case.kind == kind), default=0)
+
+
+def bars(results: dict[Case, Result]) -> Iterator[tuple[str, float, float]]:
+    """Yields each bar that the results can judge: its name, the figure reached, and the least."""
+    for case, result in results.items():
+        same = {
+            each.kind: other.rate
+            for each, other in results.items()
+            if (each.workers, each.streams) == (case.workers, case.streams)
+        }
+        if case == Case("grpc", 16, 32):
+            yield "16 workers, of what they could give", result.rate / case.ceiling, 0.9
+        elif case == Case("http", 16, 32):
+            yield "tokens a second over HTTP", result.rate, 100_000
+        elif case.kind == "pair" and "two" in same:
+            yield "two coordinators, of one", result.rate / same["two"], 1.7
+        elif case.kind == "flood":
+            yield "flooded, of the peak", result.rate / best(results, "core"), 0.9
+            yield "flooded, refusals a second", result.refusals, 1
+        elif case.kind == "release" and "core" in same:
+            # One worker bounds both rates, which then differ only by noise.
+            yield (
+                f"one core and {case.workers} workers, of the release",
+                same["core"] / result.rate,
+                0.98,
+            )
+
+
+def run(args: argparse.Namespace, folder: Path, stack: ExitStack) -> bool:
+    bench, results = Bench(stack, args, folder), dict[Case, Result]()
     print(
-        f"SIMULATED H100s with an 8B model in Q4_K_M, on {_CORES} cores. Each has "
-        f"{args.streams} streams, and could give {args.streams / step_seconds(args.streams):,.0f} "
-        f"tokens/s. Prompts are {PROMPT_TOKENS} tokens and replies {REPLY_TOKENS}.\n\n"
-        "| Coordinators | Simulated workers | Tokens/s | Of what they could give "
-        "| Coordinator CPU | Worker CPU | Client CPU | Of all cores | Benchmark short of CPU |\n"
-        f"{'|---' * 9}|",
+        f"SIMULATED H100s with an 8B model in Q4_K_M, on {len(_CORES)} cores, with the vocabulary "
+        f"of {args.vocabulary or 'a tiny model'}. Prompts are {PROMPT_TOKENS} token ids, or chats "
+        f"of {PROMPT_WORDS} words, and replies {REPLY_TOKENS} tokens.\n\n"
+        "| Case | Tokens/s | Of what the workers could give | Refused/s | Coordinator µs a token "
+        "| Dispatcher CPU | Front ends' CPU | Workers' CPU, all | Clients' CPU, all | Start, s |\n"
+        f"{'|---' * 10}|",
         flush=True,
     )
-    with ExitStack() as stack:
-
-        def coordinator(addresses: Sequence[str]) -> Child:
-            settings = CoordinatorSettings(
-                tuple(addresses),
-                port=0,
-                http_port=0,
-                startup_seconds=_PATIENCE_SECONDS,
-                silence_seconds=_PATIENCE_SECONDS,
-            )
-            child = Child("coordinator", settings, LogStyle("error", stamped=True))
-            stack.callback(child.stop)
-            stack.callback(os.kill, child.pid, signal.SIGKILL)
-            return child
-
-        workers = [Helper(stack, serve_simulated, settings) for _ in range(max(args.workers))]
-        clients = [Helper(stack, _client) for _ in range(args.clients)]
-        addresses = [worker.receive() for worker in workers]
-        # All start at once, which saves a second a row.
-        rows = [
-            (layout, [coordinator(addresses[share]) for share in layout.shares])
-            for layout in plan(args.workers)
+    for case in args.cases:
+        offered = OVERLOAD * best(results, "core") * (case.kind == "flood")
+        result = results[case] = bench.measure(case, offered)
+        cells = [
+            f"{case.kind}:{case.workers}x{case.streams}",
+            f"{result.rate:,.0f}",
+            f"{result.rate / case.ceiling:.0%}",
+            f"{result.refusals:.0f}",
+            f"{result.microseconds_a_token:.1f}",
+            *(
+                " ".join(f"{use:.0f}" for use in result.cpu[name]) or "-"
+                for name in ("dispatchers", "front ends")
+            ),
+            *(f"{sum(result.cpu[name]):.0f}" for name in ("workers", "clients")),
+            f"{bench.start_seconds:.2f}",
         ]
-        for _, coordinators in rows:
-            for each in coordinators:
-                ready(each)
-        for layout, coordinators in rows:
-            cells = measure(coordinators, workers[: layout.workers], clients, args)
-            print(f"| {layout.name} | {layout.workers} | {cells} |", flush=True)
-            for each in coordinators:
-                os.kill(each.pid, signal.SIGKILL)
+        print(f"| {' | '.join(cells)} |", flush=True)
+    verdicts = list(bars(results))
+    print()
+    for name, figure, least in verdicts:
+        print(
+            f"{name}: {figure:,.2f}, for at least {least:,}{'' if figure >= least else ' MISSED'}"
+        )
+    return all(figure >= least for _, figure, least in verdicts)
+
+
+def _case(text: str) -> Case:
+    if not (match := _CASE.fullmatch(text)) or int(match[3] or 1) > MOST_ROWS:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no case; write KIND:WORKERS[xSTREAMS], with up to {MOST_ROWS} streams"
+        )
+    return Case(match[1], int(match[2]), int(match[3] or 32))
 
 
 def main() -> None:
@@ -270,20 +288,25 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--workers", type=lambda text: sorted(map(int, text.split(","))), default="1,2,4,8,16,32")
-    add("--streams", type=int, default=32, help="for each worker")
+    add("cases", nargs="*", type=_case, default=list(map(_case, CASES.split())), help=CASES)
+    add("--vocabulary", default=DEFAULT_MODEL, help="a model to take it from; empty for a tiny one")
+    add("--release", type=Path, help="a checkout of the release to compare with")
     add("--clients", type=int, default=4, help="processes")
-    add("--seconds", type=float, default=1.5, help="measured for each row")
+    add("--seconds", type=float, default=2, help="measured for each case")
     args = parser.parse_args()
-    if not 0 < args.streams <= MOST_ROWS:
-        parser.error(f"--streams must be from 1 to {MOST_ROWS}")
+    kinds = [case.kind for case in args.cases]
+    if "release" in kinds and not (args.release and (args.release / "coordinator").is_dir()):
+        parser.error("a release case needs a checkout in --release")
+    if "flood" in kinds and "core" not in kinds[: kinds.index("flood")]:
+        parser.error("a flood case needs a core case before it")
     if args.clients < 2 or args.clients % 2:
         parser.error("--clients must be even, for two coordinators to get the same load")
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            run(args, Path(folder))
-        except GgufleetError as error:
-            sys.exit(f"FAILED: {error}")
+    try:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            held = run(args, Path(folder), stack)
+    except GgufleetError as error:
+        sys.exit(f"FAILED: {error}")
+    sys.exit(0 if held else 1)
 
 
 if __name__ == "__main__":

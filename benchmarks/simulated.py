@@ -2,24 +2,32 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from gguf import TokenType
 from numpy.typing import NDArray
 
 from ggufleet.cache_layout import CacheLayout
-from ggufleet.rpc.server import Addresses
+from ggufleet.hub import resolve_model
+from ggufleet.modelfile import read_model
 from ggufleet.sampling import NO_TOKEN, PROPOSAL
 from ggufleet.step import PAGE_TOKENS, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.ops import Forward
 from ggufleet_worker.server import WorkerSettings, run_worker
+from tests.tiny import TOKENS, write_tiny_model
 
 STEP_MS = {1: 2.1, 8: 2.3, 32: 2.8, 64: 3.9, 128: 6.3, 256: 11.1}
 """By rows: decode steps of an 8B model in Q4_K_M, as measured on an H100."""
 
 MOST_ROWS = max(STEP_MS)
+
+_LETTER = (ord("a"),)
+_PROPOSALS = 4096
 
 
 def step_seconds(rows: int) -> float:
@@ -27,20 +35,22 @@ def step_seconds(rows: int) -> float:
 
 
 class SimulatedBackend:
-    """Steps queue up as on a GPU and take as long. Every proposal is one certain letter."""
+    """Steps queue up as on a GPU and take as long. Each proposal is certain, and from `tokens`."""
 
     description = "simulated H100"
     gpu_uuid = None
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: Sequence[int]) -> None:
         self._pending: deque[tuple[float, int]] = deque()  # (when it ends, proposals)
         self._free_at = 0.0
         self._seconds = [step_seconds(rows) for rows in range(MOST_ROWS + 1)]
-        self._proposals = np.zeros(MOST_ROWS, PROPOSAL)
+        self._proposals = np.zeros(_PROPOSALS + MOST_ROWS, PROPOSAL)
         self._proposals["token"] = NO_TOKEN
-        self._proposals["token"][:, :2] = self._proposals["guess"] = ord("a")
+        self._proposals["guess"] = np.random.default_rng().choice(tokens, len(self._proposals))
+        self._proposals["token"][:, :2] = self._proposals["guess"][:, None]
+        self._next = 0
 
-    def compile(self, forward: Forward, capacity: Capacity) -> None:
+    def compile(self, forward: Forward, capacity: Capacity, drafter: object = None) -> None:
         self._pages = capacity.sequences * capacity.context // PAGE_TOKENS
 
     def upload(self) -> None:
@@ -56,7 +66,8 @@ class SimulatedBackend:
     def collect(self) -> NDArray[np.void]:
         end, count = self._pending.popleft()
         time.sleep(max(end - time.perf_counter(), 0))
-        return self._proposals[:count]
+        self._next = (self._next + count) % _PROPOSALS
+        return self._proposals[self._next : self._next + count]
 
     def progress(self) -> object:
         return None
@@ -68,7 +79,27 @@ class SimulatedBackend:
         """It holds nothing."""
 
 
-def run_simulated_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) -> None:
-    """Like `run_worker`. `max_batch_tokens` may be MOST_ROWS at most."""
-    with patch("ggufleet_worker.engine.startup.open_backend", return_value=SimulatedBackend()):
-        run_worker(settings, on_ready)
+def serve_simulated(
+    pipe: Connection, settings: WorkerSettings, tokens: Sequence[int] = _LETTER
+) -> None:
+    """Run a worker, and send its address. `max_batch_tokens` may be MOST_ROWS at most."""
+    with patch(
+        "ggufleet_worker.engine.startup.open_backend", return_value=SimulatedBackend(tokens)
+    ):
+        run_worker(settings, lambda addresses: pipe.send(addresses.grpc))
+
+
+def write_model(path: Path, context: int, vocabulary: str) -> tuple[Path, Sequence[int]]:
+    """Write a tiny model with any named model's vocabulary. Returns tokens to propose with it."""
+    if not vocabulary:
+        return write_tiny_model(path, context=context), _LETTER  # type: ignore[no-untyped-call]
+    metadata = read_model(resolve_model(vocabulary)).metadata
+    keys = {
+        key: value.tolist() if isinstance(value, np.ndarray) else value
+        for key, value in metadata.items()
+        if key.startswith("tokenizer.")
+    }
+    types = np.array(keys["tokenizer.ggml.token_type"])
+    spare = len(types) - len(TOKENS)
+    write_tiny_model(path, context=context, padding_rows=spare, metadata=keys)  # type: ignore[no-untyped-call]
+    return path, np.flatnonzero(types == TokenType.NORMAL).tolist()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.chaos import FAULTS
 from tests.tiny import write_tiny_model
 
 
@@ -27,18 +28,18 @@ def test_a_stream_outlives_its_worker(tmp_path):
 
 
 def test_no_stream_is_lost_or_changed_by_any_kind_of_fault():
-    output = run("chaos", "--streams 40 --faults 6 --seed 0")
+    output = run("chaos", "--streams 40 --faults 8 --processes 2 --seed 0")
     moved = {kind: int(streams) for kind, _, streams, *_ in table(output)}
-    assert list(moved) == ["kill", "freeze", "drain", "cut link", "coordinator kill", "rollout"]
+    assert list(moved) == list(FAULTS)
     assert min(moved.values()) > 0
     assert re.search(r"ends: \d+ end_of_turn, \d+ length, \d+ stop\n", output)
     assert re.search(r"in rollouts: [1-9]\d* streams on the old file", output)
     assert output.endswith("\n0 lost, 0 different\n")
 
 
-def test_simulated_workers_are_labelled_and_serve_every_layout():
-    output = run("scaling", "--workers 2 --streams 8 --clients 2 --seconds 1")
+def test_simulated_workers_are_labelled_and_serve_both_protocols():
+    output = run("scaling", "grpc:2x8 http:2x8 --vocabulary= --clients 2 --seconds 0.5")
     assert output.startswith("SIMULATED")
     rows = table(output)
-    assert [row[0] for row in rows] == ["1", "2, each with all", "2, each with half"]
-    assert all(int(row[2].replace(",", "")) > 0 for row in rows)
+    assert [row[0] for row in rows] == ["grpc:2x8", "http:2x8"]
+    assert all(int(row[1].replace(",", "")) > 0 for row in rows)
