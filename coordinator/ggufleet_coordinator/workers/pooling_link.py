@@ -57,6 +57,19 @@ class PooledBatch(TokenSequence):
             self._on_end(self)
 
 
+class _Room(Occupancy):
+    """The oldest batch takes no room, and a second always fits.
+
+    A worker cannot stop a step, so preempting the oldest would only waste its result. An input
+    that is longer than the room would then be computed over and over while queries keep coming.
+    """
+
+    def has_cache_for(self, sequence: TokenSequence) -> bool:
+        if len(self.starting) < 2:
+            return True
+        return sequence.length <= self._free_tokens() + next(iter(self.starting.values()))
+
+
 class PoolingLink(Link):
     """A crash suspect is sent only when the worker has none of this coordinator's other batches."""
 
@@ -70,7 +83,7 @@ class PoolingLink(Link):
     ) -> None:
         super().__init__(address, hello, status, run_ahead, metrics)
         self._least_room = _STEPS_IN_FLIGHT * hello.pooling.batch_tokens
-        self.occupancy = Occupancy(_MAX_BATCHES, wire.Status(kv_tokens=self._least_room))
+        self.occupancy = _Room(_MAX_BATCHES, wire.Status(kv_tokens=self._least_room))
         self._answers = deque[tuple[float, int]]()
         """When each recent batch was answered, and how many tokens had been before it."""
         self._answered_tokens = 0

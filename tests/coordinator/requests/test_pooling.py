@@ -25,6 +25,7 @@ from tests.coordinator.mock_worker import DIE
 from tests.coordinator.processes import eventually
 
 KEYS = "main main-key\nother other-key\nrated rated-key tokens_per_minute=10\n"
+KEYS += "indexer indexer-key priority=batch\n"
 MANY = [" ".join("abcdefgh"[index % 8] * (1 + index % 29)) for index in range(100)]
 
 
@@ -42,6 +43,7 @@ def fleet(module_launch, tmp_path_factory):
         "second": mock(model="pair"),
         "old": mock(model="rolling"),
         "new": mock(model="rolling", mark=2),
+        "long": mock(model="long", context_length=1000),
         "chat": module_launch.mock(),
     }
     coordinator = module_launch.coordinator(*workers.values(), api_keys_file=keys)
@@ -132,13 +134,13 @@ def test_each_model_says_what_it_can_do_and_refuses_the_rest(fleet):
         (lambda: client.chat("Hi", model="embedder"), "only embed; to generate, use mock"),
         (lambda: client.tokenize_chat("Hi", model="embedder"), "'embedder', which can only embed"),
         (lambda: client.sessions.create(model="reranker"), "'reranker', which can only rerank"),
-        (lambda: client.embed("Hi", model="mock"), "only generate; to embed, use embedder, pair"),
+        (lambda: client.embed("Hi", model="mock"), "only generate; to embed, use embedder, long"),
         (lambda: client.rerank("Hi", ["a"], model="embedder"), "to rerank, use reranker"),
     ]:
         with pytest.raises(RequestError, match=message) as caught:
             call()
         assert (caught.value.code, caught.value.field) == ("wrong_task", "model")
-    with pytest.raises(RequestError, match=r"is empty; it must be one of embedder, pair, rolling$"):
+    with pytest.raises(RequestError, match=r"must be one of embedder, long, pair, rolling$"):
         client.embed("Hi")
     fleet.chat.say(b"Hi")
     assert client.chat("Hi", max_tokens=2).text == "Hi"
@@ -257,6 +259,19 @@ def test_nor_for_its_own_callers(fleet, later):
     worker.answer()
     assert_vectors(small.result().vectors + large.result().vectors, ["a", *MANY * 4])
     assert [batch.request_id for batch in worker.batches].index("small") < len(worker.batches) / 2
+
+
+def test_queries_do_not_make_a_worker_throw_away_a_long_input(fleet, later):
+    worker, text = fleet.long, "a " * 900
+    worker.held = []
+    with Client(fleet.coordinator.address, api_key="indexer-key") as indexer:
+        calls = [later(indexer.embed, text, model="long", timeout=60)]
+        eventually(lambda: worker.held)
+        calls += [later(fleet.client.embed, each, model="long", timeout=60) for each in "bc"]
+        eventually(lambda: len(worker.batches) >= 3)
+        worker.answer()
+        assert_vectors([each.result().vectors[0] for each in calls], [text, "b", "c"])
+    assert worker.released == []
 
 
 def test_a_request_begins_again_when_its_file_is_replaced(fleet, later):
