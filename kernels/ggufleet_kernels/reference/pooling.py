@@ -74,7 +74,7 @@ class ReferencePoolingOps:
     def up(self, x: Normed, weight: Matrix, bias: Floats) -> Floats:
         hidden = _times(weight, x.normed) + bias
         erf: Floats = np.vectorize(math.erf, "f")(hidden * math.sqrt(0.5))
-        return hidden * (1 + erf) / np.float32(2)
+        return (hidden * (1 + erf) / 2).astype(np.float32)
 
     def gate_up(self, x: Normed, gate: Matrix, up: Matrix) -> Floats:
         return silu(_times(gate, x.normed)) * _times(up, x.normed)

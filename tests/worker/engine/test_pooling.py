@@ -1,5 +1,6 @@
 """A worker that embeds, driven over gRPC, and the packing of its steps."""
 
+import re
 from contextlib import closing
 
 import grpc
@@ -47,7 +48,7 @@ def model(path):
 @pytest.fixture(scope="module")
 def embedder(path):
     sizes = {"max_batch_tokens": 64, "max_sequences": 4, "step_stall_seconds": 60}
-    server = Server("worker", model=path, device="cpu", threads=1, **sizes)
+    server = Server("worker", model=path, device="cpu", threads=1, gpu_layers=1, **sizes)
     yield server
     server.stop()
 
@@ -123,6 +124,10 @@ def test_each_kind_of_worker_refuses_the_others_work(coordinator, peer, model):
     assert "cannot generate" in coordinator.failure(coordinator.start([5], 1)).message
     peer.send(batches=[batch_of(1, pooling.random_inputs(model, [3]))])
     assert "cannot embed" in peer.failure(1).message
+
+
+def test_a_setting_for_generating_is_ignored_aloud(embedder, coordinator):
+    assert re.findall(r"ignoring (\S+):", embedder.log()) == ["--gpu-layers"]
 
 
 def test_a_coordinator_that_knows_no_pooling_is_turned_away(embedder):

@@ -22,6 +22,7 @@ from ggufleet_worker.telemetry.sensors import Sensors
 log = logging.getLogger(__name__)
 
 _CPU_BATCH_TOKENS = 512  # A CPU gains nothing by longer steps, and short requests wait behind them.
+_FOR_GENERATING = "chat_template", "draft_model", "gpu_layers", "cpu_experts"
 
 
 def pooling_capacity(model: Encoder, settings: WorkerSettings) -> Capacity:
@@ -42,6 +43,9 @@ def open_pooling_engine(settings: WorkerSettings, file: ModelFile) -> Iterator[P
         model = load_encoder(file, len(vocabulary.tokens), settings.context)
         fingerprint = file.fingerprint  # now: the upload lets go of the pages it reads
     capacity = pooling_capacity(model, settings)
+    for name in _FOR_GENERATING:
+        if getattr(settings, name) != getattr(WorkerSettings, name):
+            log.warning("ignoring --%s: this model embeds or reranks", name.replace("_", "-"))
 
     with closing(open_pooling_backend(settings.device, settings.threads)) as backend:
         if backend.description.startswith("cpu"):
