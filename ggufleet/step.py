@@ -69,7 +69,8 @@ class Drafting:
     The drafter works before the model does. It draws each draft as the model will draw the token at
     that position: with the key, position and temperature of the proposal that the row before makes.
     Any token id is a correct draft, so nothing that a drafter reads can change the model's results.
-    Its keys and values lie in the pages of full attention, beside the model's.
+    Its keys and values lie in the pages of full attention, beside the model's, and any
+    recurrent state in the model's slots.
     """
 
     counts: NDArray[np.int32]
@@ -97,7 +98,10 @@ class Drafting:
     """[sequence] The position of its first token in `backlog`."""
 
     backlog_counts: NDArray[np.int32] = field(default_factory=lambda: _NONE)
-    """[sequence] How many it has there. They end by its run's start: just there, with drafts."""
+    """[sequence] How many it has there. They end by its run's start: just there, with drafts.
+
+    A recurrent draft model can go back only to position 0, or as far as the model's own state can.
+    """
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from ggufleet.step import PAGE_TOKENS, Drafting, Step
 from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.draft_states import DraftStates
 from ggufleet_kernels.drafter import Drafter
 
 Ints = NDArray[np.int32]
+Runs = NDArray[np.intp]  # indexes into a step's sequences
 
 NO_DRAFTS: Ints = np.empty(0, np.int32)
 
@@ -98,11 +100,13 @@ class DraftPasses:
         step: Step,
         drafter: Drafter | None,
         first_draft: int,
+        states: DraftStates,
         lookahead: Lookahead | None = None,
     ) -> None:
         assert step.drafting
         assert drafter, "a step asks for drafts, and no drafter was compiled"
         self._vocabulary = drafter.vocabulary
+        self._states = states if drafter.recurrent else None
         self._step, self._drafting = step, step.drafting
         self._first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
         self._first_draft = first_draft
@@ -136,8 +140,11 @@ class DraftPasses:
                 masks=step.masks,
                 drafting=Drafting(NO_DRAFTS, ~lanes[runs] if depth else lanes[runs]),
             )
+            reading = runs
             if depth == 0 and len(self._drafting.backlog):
-                each = self._after_backlog(each, runs)
+                each, reading = self._after_backlog(each, runs)
+            if self._states:
+                each = replace(each, states=self._states.records(step.states[reading], each))
             yield _clamped(each, self._vocabulary) if self._vocabulary else each, place
             self._tokens[rows + 1] = ~(place + np.arange(len(runs)))
             place += len(runs)
@@ -147,8 +154,8 @@ class DraftPasses:
         places = ~self._tokens
         return replace(self._step, tokens=self._tokens), places[places >= self._first_draft]
 
-    def _after_backlog(self, first: Step, drafting_runs: NDArray[np.intp]) -> Step:
-        """Returns the first pass, with each sequence's backlog before any row that it has there."""
+    def _after_backlog(self, first: Step, drafting_runs: Runs) -> tuple[Step, Runs]:
+        """Puts each sequence's backlog in the first pass. Returns that, and whose runs it has."""
         step, drafting = self._step, self._drafting
         behind = drafting.backlog_counts
         counts = behind + (drafting.counts > 0)
@@ -161,7 +168,7 @@ class DraftPasses:
             page_offsets=step.page_offsets[runs],
             sampled_rows=counts.cumsum(dtype=np.int32)[drafting_runs] - 1,
             drafting=None,
-        )
+        ), runs
 
 
 def _proposals(step: Step) -> Ints:

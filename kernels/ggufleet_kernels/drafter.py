@@ -52,6 +52,9 @@ class Drafter:
     vocabulary: int | None = None
     """How many token ids it knows, if the model's embeddings are padded to more."""
 
+    recurrent: bool = False
+    """Whether it has recurrent layers. The model must then have some too."""
+
     @property
     def follows(self) -> bool:
         """Whether it reads every row of every step, and so needs Drafting.lanes."""

@@ -186,7 +186,7 @@ def test_a_lookahead_spares_the_first_pass_but_for_a_guess_past_the_pages():
         return step_of([([1], start, [0, 1, 2]) for start in starts], [2] * 3, lanes=LANES)
 
     def first_pass(*starts):
-        passes = DraftPasses(step_at(*starts), drafter, capacity.samples, lookahead)
+        passes = DraftPasses(step_at(*starts), drafter, capacity.samples, None, lookahead)
         return next(iter(passes))[0].starts.tolist()
 
     lookahead = Lookahead(step_at(5, 13, 41), capacity)
@@ -240,6 +240,42 @@ def test_a_draft_model_draws_what_it_would_alone_and_changes_no_proposal(
                 text = texts[index] + own[:depth].tolist()
                 (row,) = driver.logits([text], every_row=False)
                 assert draft == draw(row, index, len(text))
+
+
+def test_a_recurrent_model_that_drafts_for_itself_is_right_after_backlogs_and_rewinds(
+    device, tmp_path
+):
+    path = write_variant(tmp_path / "model.gguf", "qwen3.5", type=F16)
+    model, random = read(path), np.random.default_rng(0)
+    with drive(
+        open_backend(device), model, load_draft_model(read_model(path), model), **LIMITS
+    ) as driver:
+        tables = [Settled(**vars(each)) for each in driver.page_tables([330, 70])]
+        for texts in ([TEXT[:281], [7]], [TEXT[9:30], TEXT[50:75]]):  # The slots are used again.
+            for text, table in zip(texts, tables, strict=True):
+                table.settled = 0
+                if len(text) > 1:
+                    driver.run(replace(step_of([(text[:-1], 0, table)], [0]), drafting=None))
+            known = np.zeros(2, int)
+            for turn in range(10):
+                starts, counts = np.array([len(t) - 1 for t in texts]), random.integers(0, 5, 2)
+                # With no drafts it may read nothing, or only a part of what it lacks.
+                ends = np.where(counts * turn, starts, random.integers(known, starts + 1))
+                counts *= ends == starts
+                step = step_of(
+                    [(text[-1:], len(text) - 1, t) for text, t in zip(texts, tables, strict=True)],
+                    counts,
+                    backlog=[*texts[0][known[0] : ends[0]], *texts[1][known[1] : ends[1]]],
+                    backlog_starts=known,
+                    backlog_counts=ends - known,
+                )
+                guesses = driver.run(step)[0]["guess"][step.sampled_rows.argsort()]
+                own = np.split(guesses, step.counts.cumsum()[:-1])
+                assert driver.backend.drafts().tolist() == [*own[0][:-1], *own[1][:-1]]
+                kept = random.integers(0, counts + 1)
+                for text, drawn, count in zip(texts, own, kept, strict=True):
+                    text += [*drawn[:count].tolist(), 11]
+                known = ends + np.minimum(kept + 1, counts)
 
 
 def test_a_model_that_drafts_for_itself_is_right_under_bias_and_cuts(device, tiny_model):

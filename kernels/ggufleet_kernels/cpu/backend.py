@@ -20,6 +20,7 @@ from ggufleet_kernels.cpu.runner import Runner
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, guess_places, needs_passes
+from ggufleet_kernels.draft_states import DraftStates
 from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
@@ -55,13 +56,14 @@ class CpuBackend:
         inventory, drafting = Inventory(), DraftInventory(drafter)
         forward(inventory)
         storage, instructions = self._storage, self._instructions
-        states = state_bytes(inventory.delta_nets)
+        states = state_bytes(inventory.delta_nets + drafting.delta_nets)
         shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
         storage.reserve_weights(
             inventory.tables + inventory.matrices + drafting.tables + drafting.matrices
         )
         self._layout = _size_cache(shape, storage.sizes["weights"])
         self._drafter, self._first_draft = drafter, capacity.samples
+        self._draft_states = DraftStates(self._layout.state_slots)
         self._guesses = np.zeros(guess_places(capacity), np.int32)
         recorder = DraftRecorder(storage, shape, self._layout)
         self._model = Runner(recorder, instructions, forward, drafter.follow if drafter else None)
@@ -85,7 +87,7 @@ class CpuBackend:
         step = self._pending.popleft()
         self._drafts = NO_DRAFTS
         if needs_passes(step):
-            passes = DraftPasses(step, self._drafter, self._first_draft)
+            passes = DraftPasses(step, self._drafter, self._first_draft, self._draft_states)
             for each, first_guess in passes:
                 self._propose(self._draft_pass, each, first_guess)
             step, places = passes.drafted_step()

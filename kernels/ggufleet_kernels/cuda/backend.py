@@ -17,6 +17,7 @@ from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.runner import Runner
 from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, Lookahead, needs_passes
+from ggufleet_kernels.draft_states import DraftStates
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.split.choice import ways_to_split
@@ -51,6 +52,7 @@ class CudaBackend:
         room = GpuRoom(self.device, self._free_at_start, self.gpu.target)
         splits = ways_to_split(forward, capacity, room, cpu_experts)
         self.layout = Budget.of(self.plan).cache(room.free, splits)
+        self._draft_states = DraftStates(self.layout.state_slots)
         with device_errors("loading kernels"):
             self._runner.load(self.plan, self.layout)
 
@@ -71,7 +73,8 @@ class CudaBackend:
         runner, half, places = self._runner, self._submitted % 2, NO_DRAFTS
         with device_errors("starting a step"):
             if needs_passes(step):
-                passes = DraftPasses(step, self._drafter, self._capacity.samples, self._lookahead)
+                first, states = self._capacity.samples, self._draft_states
+                passes = DraftPasses(step, self._drafter, first, states, self._lookahead)
                 for each, first_guess in passes:
                     runner.queue_pass(each, half, first_guess)
                 step, places = passes.drafted_step()

@@ -44,6 +44,7 @@ class Budget:
     graphs: int
     matrices: tuple[Matrix, ...]
     shape: CacheShape
+    drafter: int  # of the weights
 
     @classmethod
     def of(cls, plan: Plan) -> "Budget":
@@ -53,6 +54,7 @@ class Budget:
             **fixed_memory(storage, plan.graphs),
             matrices=tuple(source for source in sources if isinstance(source, Matrix)),
             shape=storage.cache_shape,
+            drafter=sum(map(matrix_bytes, plan.draft_matrices)),
         )
 
     @property
@@ -92,6 +94,8 @@ class Budget:
             yield f"--max-batch-tokens {_SMALL_BATCH}"  # windowed layers also hold a whole step
         if capacity.kv_type == "f16" and caches["kv_cache"] * (1 - 34 / 64) >= excess:
             yield "--kv-type q8_0"
+        if self.drafter >= excess:
+            yield "--speculate lookup"
         if capacity.state_slots and caches.get("recurrent_state", 0) > excess:
             yield "a lower --state-slots"
         if (percent := ceil_div(100 * (self.fixed + sum(caches.values())), max(free, 1))) < 100:

@@ -54,12 +54,14 @@ class Plan:
     ) -> None:
         inventory, drafting = Inventory(), DraftInventory(drafter)
         forward(inventory)
-        states = sum(map(slot_bytes, inventory.delta_nets))
+        states = sum(map(slot_bytes, inventory.delta_nets + drafting.delta_nets))
         shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
         self.storage = Storage(shape, inventory.width)
         if cpu_experts and inventory.mixtures:
             self.storage.mailbox = Mailbox(inventory.mixtures, capacity.batch_tokens)
         self.follows = bool(drafter and drafter.follows)
+        self.draft_matrices = {*drafting.tables, *drafting.matrices}
+        self.draft_matrices -= {*inventory.tables, *inventory.matrices}
         self.receives = inventory.receives
         self.launches: dict[Size, list[Launch]] = {}
         self.draft_launches: dict[Size, list[Launch]] = {}

@@ -1,9 +1,11 @@
 """Which drafters load, what they take of a GPU's memory, and which are refused."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from ggufleet.errors import ModelError
+from ggufleet.errors import DeviceError, ModelError
 from ggufleet.modelfile import read_model
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import Capacity
@@ -61,7 +63,7 @@ def test_a_damaged_block_is_refused_by_its_tensor(name, values, reason, tmp_path
 @pytest.mark.parametrize(
     ("served", "drafting", "reason"),
     [
-        ("qwen3.5-moe", "qwen3.5", "qwen35, has recurrent layers"),
+        ("llama-3.2", "qwen3.5", "qwen35, has recurrent layers"),
         ("mistral-window", "llama-3.2", "full attention"),
     ],
 )
@@ -83,3 +85,14 @@ def test_a_plan_counts_the_block_and_adds_to_the_models_graphs_only_at_their_end
         followed = plans[1].launches[size]
         assert [x.kernel for x in followed[: len(launches)]] == [x.kernel for x in launches]
         assert len(followed) == len(launches) + 4
+
+
+def test_a_model_that_fits_only_without_its_block_says_so(tmp_path):
+    model, mtp = with_mtp(tmp_path)
+    budget = Budget.of(Plan(model.forward, replace(CAPACITY, memory_fraction=1), H100, mtp))
+    needed = budget.fixed + budget.shape.total_bytes(budget.shape.least())
+    with pytest.raises(DeviceError, match="--speculate lookup"):
+        budget.cache(needed - budget.drafter)
+    with pytest.raises(DeviceError) as refusal:
+        budget.cache(needed - budget.weights)
+    assert "--speculate" not in str(refusal.value)

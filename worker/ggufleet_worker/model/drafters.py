@@ -89,10 +89,12 @@ def load_draft_model(file: ModelFile, model: Model) -> Drafter:
         )
     context = min(model.context, source.count("context_length"))
     draft = load_model(file, np.trim_zeros(model.usable, "b"), context)
-    if any(isinstance(layer.mixer, DeltaNetSpec) for layer in draft.spec.layers):
+    recurrent = any(isinstance(layer.mixer, DeltaNetSpec) for layer in draft.spec.layers)
+    if recurrent and not any(isinstance(each, DeltaNetSpec) for each in mixers):
         raise source.error(
-            f"its family, {file.architecture}, has recurrent layers, and a draft model may not; "
-            "leave out --draft-model, and serve a file that has an MTP block"
+            f"its family, {file.architecture}, has recurrent layers, and the served model has none "
+            "to keep their state with; give --draft-model a smaller model of the same series"
         )
     rows = draft.embedding.rows
-    return Drafter(draft.forward, vocabulary=rows if rows < model.embedding.rows else None)
+    vocabulary = rows if rows < model.embedding.rows else None
+    return Drafter(draft.forward, vocabulary=vocabulary, recurrent=recurrent)
