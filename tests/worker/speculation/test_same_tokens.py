@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 
 from ggufleet.step import MAX_DRAFTS, PAGE_TOKENS
+from ggufleet_worker.scheduler import turns
 from ggufleet_worker.scheduler.drafts import Draft, Offer
 from ggufleet_worker.speculation.drafter import DraftSource
 from ggufleet_worker.speculation.lookup import Lookup
@@ -66,9 +67,9 @@ class Fickle(Speculator):
         return Offer(super().offer(decoding).drafts, self.rng.random() < 0.5)
 
 
-def run_world(seed, model, oracle, make_sources, drafter=None):
+def run_world(seed, model, oracle, make_sources, **options):
     speculator = Fickle([])
-    oracle.world = world = World(seed, *MODELS[model], speculator=speculator, drafter=drafter)
+    oracle.world = world = World(seed, *MODELS[model], speculator=speculator, **options)
     speculator.__init__(make_sources(world.toy.limits))
     speculator.rng = oracle.rng
     events = world.run(starts=8)
@@ -87,6 +88,15 @@ def test_drafts_change_no_proposal(accuracy, least, most):
     assert events["drafted"] > 100
     assert least <= events["accepted"] / events["drafted"] <= most
     assert events.keys() >= {"finished", "rewinds", "preemptions", "hits", "redraws", "forced"}
+
+
+def test_nor_do_they_while_sequences_take_turns_at_a_split_model(monkeypatch):
+    monkeypatch.setattr(turns, "_LEAST_COHORT", 2)
+    events = Counter()
+    for seed, model in enumerate([*MODELS] * ROUNDS):
+        oracle = Oracle(seed, 0.7)
+        events += run_world(seed, model, oracle, lambda _, o=oracle: [o], stages=2 + seed % 2)
+    assert events["accepted"] > 20
 
 
 def test_lookup_changes_no_proposal():
@@ -150,6 +160,6 @@ def test_a_back_ends_drafter_gets_all_that_it_needs(follows, tiny_cost):
     events = Counter()
     for seed, model in enumerate(["full", "all kinds"] * ROUNDS):
         oracle = Oracle(seed, 0.8)
-        events += run_world(seed, model, oracle, sources, ToyDrafter(oracle, follows))
+        events += run_world(seed, model, oracle, sources, drafter=ToyDrafter(oracle, follows))
     assert events["drafted"] > events["accepted"] > 50
     assert events.keys() >= {"preemptions", "rewinds"}
