@@ -1,7 +1,7 @@
 """Estimates what drafts cost, in the tokens that plain decoding would yield in the same time.
 
-Only ratios matter, so one GPU and one CPU stand for all. Their figures are fitted to those of
-docs/performance.md. An estimate that is off changes speed, and never a token.
+Only ratios matter, so one GPU and one CPU stand for all. Their figures are fitted to steps of a
+few rows on an H100 and on one Xeon core. An estimate that is off changes speed, and never a token.
 """
 
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from ggufleet_worker.model.weight_reads import WeightReads
 class Device(NamedTuple):
     """Seconds for each of these."""
 
+    step: float  # whatever the model
     byte: float  # of weights that a step reads
     layer: float
     product: float  # of one weight and one row
@@ -23,9 +24,9 @@ class Device(NamedTuple):
     wait: float  # the device's idle time, if a step is read before the next is scheduled
 
 
-GPU = Device(3.3e-13, 15e-6, 4e-15, sample=6e-6, run=15e-6, switch=1e-4, wait=3e-4)
+GPU = Device(0, 3.3e-13, 15e-6, 4e-15, sample=6e-6, run=15e-6, switch=1e-4, wait=3e-4)
 # A CPU computes only while it is waited for, so waiting costs it nothing.
-CPU = Device(6e-11, 20e-6, 4e-12, sample=2e-4, run=15e-6, switch=1e-4, wait=0)
+CPU = Device(4e-4, 6e-11, 20e-6, 1.3e-11, sample=1e-4, run=15e-6, switch=1e-4, wait=0)
 
 
 class StepCost:
@@ -34,7 +35,8 @@ class StepCost:
     def __init__(self, inventory: Inventory, device: Device) -> None:
         self.device = device
         self._reads = WeightReads(inventory)
-        self._fixed = (len(inventory.attentions) + len(inventory.delta_nets)) * device.layer
+        layers = len(inventory.attentions) + len(inventory.delta_nets)
+        self._fixed = device.step + layers * device.layer
         weights = sum(matrix.rows * matrix.columns for matrix in inventory.matrices)
         in_a_row = self._reads.nbytes(1) / sum(matrix.nbytes for matrix in inventory.matrices)
         self.row_seconds = weights * in_a_row * device.product
