@@ -19,6 +19,7 @@ REQUESTS = {
     "sampled": {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "n": 2},
     "penalized": {"repetition_penalty": 1.3, "presence_penalty": 1, "logit_bias": {101: 2}},
     "formatted": {"regex": "[a-z ]{30}"},
+    "drafted": {"temperature": 0, "logit_bias": {97: 50}},
     "scored": {"top_logprobs": 3, "prompt_logprobs": 1},
 }
 
@@ -72,6 +73,8 @@ def upgrade(release, today, tiny_model, tmp_path_factory):
                 session = client.sessions.get(id)
             old = SimpleNamespace(answers=answers(grpc), turn=turn, session=session)
             old.series = series(http)
+            with urlopen(f"http://{workers[1].ready()[1]}/metrics") as response:
+                old.worker_metrics = response.read().decode()
         grpc, http = stack.enter_context(running(*flags, **today.variables)).ready()
         yield SimpleNamespace(old=old, workers=workers, grpc=grpc, http=http, answers=answers(grpc))
 
@@ -83,6 +86,10 @@ def test_every_mix_of_versions_gives_the_releases_tokens(upgrade, name):
     assert upgrade.old.answers["new", name] == released
     assert upgrade.answers["old", name] == released
     assert upgrade.answers["new", name] == released
+
+
+def test_todays_worker_speculates_for_the_releases_coordinator(upgrade):
+    assert re.search(r"accepted_tokens_total\{.*lookup.*\} [1-9]", upgrade.old.worker_metrics)
 
 
 def test_both_versions_take_one_file_for_the_same_so_streams_move_between_them(upgrade):

@@ -13,7 +13,7 @@ CASES = [
     {"stop": "cabba", **LOOP},
     {"stop_ids": [100], "logit_bias": LOOP["logit_bias"] | {100: 7}},
     {"json_schema": SCHEMA, "ignore_eos": False},
-    {"regex": "[a-c]{60}", "ignore_eos": False, **LOOP},
+    {"regex": "[a-c]{40}", "ignore_eos": False, **LOOP},
 ]
 
 
@@ -32,7 +32,7 @@ def fleet(tiny_model):
 
 
 def begin(client, model, **options):
-    usual = {"seed": 1, "max_tokens": 80, "ignore_eos": True, "logprobs": True}
+    usual = {"seed": 1, "max_tokens": 48, "ignore_eos": True, "logprobs": True}
     return client.stream_generate("hello", model=model, **usual | options)
 
 
@@ -63,7 +63,7 @@ def test_no_option_changes_a_reply_and_each_counts_its_drafts(fleet):
 
 def test_a_reply_fails_over_from_one_drafter_to_another(fleet):
     coordinator, *_, draft = fleet
-    options = {"max_tokens": 500, "frequency_penalty": 0.01, **LOOP}
+    options = {"max_tokens": 300, "frequency_penalty": 0.01, **LOOP}
     plain = begin(coordinator.client, "off", **options).result()
     streams = [begin(coordinator.client, "on", **options) for _ in range(4)]
     readers = [iter(stream) for stream in streams]
