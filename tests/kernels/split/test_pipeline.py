@@ -1,11 +1,13 @@
 """A model in stages computes what it does whole. Stages on the CPU run where there is no GPU."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
+from benchmarks.stages import simulated_split
 from ggufleet.errors import DeviceError
 from ggufleet.sampling import SHORTLIST
 from ggufleet_kernels.devices import open_backend
@@ -83,6 +85,17 @@ def test_steps_in_flight_are_fed_guesses_that_the_host_has_not_seen(kinds, tmp_p
         found += [*backend.collect()["guess"], *backend.collect()["guess"]]
     assert len(set(found)) > 2
     np.testing.assert_array_equal(np.reshape(found, (count, 2)).T, expected)
+
+
+def test_a_step_waits_for_the_last_stage_only_if_it_is_fed_a_guess_from_there(tmp_path):
+    with drive(simulated_split(2), variant("qwen3", tmp_path), sequences=8) as driver:
+        pipeline, (table,) = driver.backend, driver.page_tables([16])
+        first, last = pipeline.stages
+        first.start, last.start = Mock(), Mock(side_effect=["A", "B", "C"])
+        for number, tokens in enumerate([[5], [6], [~0]]):
+            pipeline.submit(replace(make_step([(tokens, 0, table)]), first_guess=8 * number))
+        assert [call.args[2] for call in first.start.call_args_list] == [None, None, "A"]
+        assert last.start.call_args.args[2] is first.start.return_value
 
 
 def test_the_last_stage_penalizes_the_tokens_that_the_first_was_fed(kind, tmp_path):
