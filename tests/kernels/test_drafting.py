@@ -245,7 +245,8 @@ def test_a_draft_model_draws_what_it_would_alone_and_changes_no_proposal(
 def test_a_recurrent_model_that_drafts_for_itself_is_right_after_backlogs_and_rewinds(
     device, tmp_path
 ):
-    path = write_variant(tmp_path / "model.gguf", "qwen3.5", type=F16)
+    # With tied embeddings, a random model mostly repeats its input, whatever its state.
+    path = write_variant(tmp_path / "model.gguf", "qwen3.5", type=F16, tie_word_embeddings=False)
     model, random = read(path), np.random.default_rng(0)
     with drive(
         open_backend(device), model, load_draft_model(read_model(path), model), **LIMITS
