@@ -64,7 +64,8 @@ def make_speculator(
     figures = CPU if "cpu" in device else GPU  # A CPU that has any of the work sets the pace.
     sources: list[DraftSource] = [GrammarDrafts(), Lookup()]
     if drafter:
-        cost = StepCost(DraftInventory(drafter), figures)
+        # With --cpu-experts, a drafter is still wholly on the GPU.
+        cost = StepCost(DraftInventory(drafter), GPU if device.startswith("cuda") else CPU)
         if drafter.follows:
             sources.append(MtpDrafts(cost, limits.sequences))
         else:
