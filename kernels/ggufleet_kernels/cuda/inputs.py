@@ -81,6 +81,12 @@ def pack_step(
     return end
 
 
+def outgrow_ring(step: Step) -> NDArray[np.bool_]:
+    """[sequence] Whether a hybrid's run, with the tokens that it replays, does not fit the ring."""
+    spans: Ints = step.starts + step.counts - step.states["position"]
+    return spans + CONV_TAPS - 1 > STATE_RING
+
+
 def _runs(step: Step) -> tuple[Ints, int]:
     """A hybrid's RecurrentRuns, and how many at their front do not fit the ring."""
     if not len(step.states):
@@ -89,9 +95,9 @@ def _runs(step: Step) -> tuple[Ints, int]:
     runs = np.column_stack(
         (first_rows, step.starts, ends, _words(step.states).reshape(len(ends), -1))
     )
-    spans = ends - step.states["position"]
-    long_runs = int(np.count_nonzero(spans + CONV_TAPS - 1 > STATE_RING))
-    return (runs[(-spans).argsort()] if long_runs else runs).ravel(), long_runs
+    if long_runs := int(np.count_nonzero(outgrow_ring(step))):
+        runs = runs[(step.states["position"] - ends).argsort()]
+    return runs.ravel(), long_runs
 
 
 def _words(array: NDArray[Any]) -> Ints:

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from ggufleet.step import Step
+import numpy as np
+
+from ggufleet.step import MAX_DRAFTS, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.attention_tasks import TaskLimits
@@ -10,6 +12,7 @@ from ggufleet_kernels.cuda.attention_tiling import task_limits
 from ggufleet_kernels.cuda.builder import GraphBuilder
 from ggufleet_kernels.cuda.crossing import CrossingRecorder
 from ggufleet_kernels.cuda.delta_net import slot_bytes
+from ggufleet_kernels.cuda.inputs import outgrow_ring
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import repack_kernel
@@ -20,12 +23,15 @@ from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.weights import Matrix
 
+# About where the two kinds of graph take as long on an H100.
+_KEYS_READ_AGAIN, _KEYS_READ_AGAIN_IN_HYBRIDS = 12288, 49152
+
 
 class Size(NamedTuple):
     """The steps that one graph serves: those of up to `rows` rows. Spare blocks exit at once."""
 
     rows: int
-    decoding: bool  # one row to a sequence
+    decoding: bool  # one row to a sequence, or a few that are all sampled
 
     @classmethod
     def holding(cls, rows: int, decoding: bool) -> "Size":
@@ -35,7 +41,8 @@ class Size(NamedTuple):
 
     @classmethod
     def of(cls, step: Step) -> "Size":
-        return cls.holding(len(step.tokens), len(step.tokens) == len(step.counts))
+        rows = len(step.tokens)
+        return cls.holding(rows, rows == len(step.counts) or _decodes_drafts(step))
 
 
 class Plan:
@@ -100,6 +107,20 @@ class Plan:
         sources = [buffer.source for buffer in self.storage.buffers("weights")]
         repacks = {repack_kernel(source) for source in sources if isinstance(source, Matrix)}
         return repacks | {launch.kernel for graph in self.graphs for launch in graph}
+
+
+def _decodes_drafts(step: Step) -> bool:
+    """Whether a step's runs of drafts are quicker on a graph for decoding than on one for prompts.
+
+    Each row then reads its keys by itself. In return attention has less latency, and each recurrent
+    layer is spared two launches that would find no work.
+    """
+    if len(step.sampled_rows) < len(step.tokens) or step.counts.max() > 1 + MAX_DRAFTS:
+        return False
+    keys_read_again = int((step.counts - 1).astype(np.int64) @ step.starts)
+    if not len(step.states):
+        return keys_read_again <= _KEYS_READ_AGAIN
+    return keys_read_again <= _KEYS_READ_AGAIN_IN_HYBRIDS and not outgrow_ring(step).any()
 
 
 def _sizes(capacity: Capacity) -> list[Size]:

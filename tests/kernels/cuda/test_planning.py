@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from ggufleet.errors import DeviceError
-from ggufleet.step import PAGE_TOKENS
+from ggufleet.step import PAGE_TOKENS, STATE
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, TaskLimits, plan_attention
 from ggufleet_kernels.cuda.memory import Budget
-from ggufleet_kernels.cuda.plan import Plan
+from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.program import H100
 from tests.driver import make_step
 from tests.kernels.cuda.layers import SHAPES, Layer, Shape
@@ -98,3 +98,24 @@ def test_each_cure_in_a_refusal_does_fit(layer):
 def test_a_head_size_that_the_kernels_cannot_take_is_refused(size, kv_type):
     with pytest.raises(DeviceError, match=str(size)):
         budget(Layer(Shape(64, 64, 4, 4, size)), kv_type=kv_type)
+
+
+@pytest.mark.parametrize(
+    ("rows", "start", "sampled", "replayed", "decoding"),
+    [
+        (8, 1000, None, None, True),
+        (9, 0, None, None, False),
+        (4, 0, [3], None, False),
+        (8, 4000, None, None, False),
+        (8, 4000, None, 5, True),
+        (8, 4000, None, 6, False),
+        (8, 40000, None, 0, False),
+    ],
+)
+def test_drafts_take_a_decoding_graph_where_that_works_and_pays(
+    rows, start, sampled, replayed, decoding
+):
+    states = np.zeros(int(replayed is not None), STATE)
+    states["position"] = start - (replayed or 0)
+    step = make_step([([1] * rows, start, [0])], sampled, states=states)
+    assert Size.of(step).decoding is decoding

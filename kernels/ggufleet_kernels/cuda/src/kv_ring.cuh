@@ -20,7 +20,9 @@ struct Ring {
   int oldest;  // the first key in the window
   u32 fetched = 0, taken = 0;
 
-  static constexpr int KEYS_AHEAD = SLOTS / 2 * KEYS;  // what `start` reads
+  // For a row this far past `key_begin`, `start` reads only keys from earlier steps, even if the
+  // row is the last of a run of drafts.
+  static constexpr int KEYS_AHEAD = SLOTS / 2 * KEYS + MAX_DRAFTS;
   void start() {
 #pragma unroll
     for (int i = 0; i < SLOTS - 1; ++i) fetch();
