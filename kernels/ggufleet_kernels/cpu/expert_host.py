@@ -1,26 +1,27 @@
 """Runs routed experts on the CPU for GPUs that run the rest of each layer. See ../mailbox.py."""
 
-from collections import deque
+import os
+import select
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.errors import DeviceError
+from ggufleet_kernels.cpu.background import Background
 from ggufleet_kernels.cpu.builder import Builder, Rows
 from ggufleet_kernels.cpu.mixture import Mixture
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
-from ggufleet_kernels.cpu.native.mailbox import answer, await_request
+from ggufleet_kernels.cpu.native.mailbox import announce, answer, await_request
 from ggufleet_kernels.cpu.packing import pack, packed_bytes
-from ggufleet_kernels.cpu.pool import SCHED_YIELD, Call, Job, Pool, Program
+from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program, from_libc
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.weights import Experts
 
-_LOOK_SECONDS = 0.1  # between looks at a GPU whose step is not done
+_LOOK_MILLISECONDS = 100  # between looks at a GPU whose step is not done
 
 
 def expert_bytes(mixtures: Iterable[Experts]) -> int:
@@ -35,7 +36,8 @@ class ExpertHost:
         threads = count_threads(threads)
         self.instructions = choose_instruction_set(None)
         self.description = f"cpu ({self.instructions.name}, {threads} thread{'s' * (threads > 1)})"
-        self.pool = Pool(threads, self.instructions)
+        self.packers = Pool(threads, self.instructions)
+        self.threads = Background(threads, self.instructions)
         self.storage = Storage()
         self._services: list[ExpertService] = []
 
@@ -60,7 +62,10 @@ class ExpertHost:
         """Lets every side that still waits run on, with results that mean nothing."""
         for service in self._services:
             service.abandon()
-        self.pool.close()
+        self.threads.close()
+        self.packers.close()
+        for service in self._services:
+            service.close()
         self._services, self.storage = [], Storage()
 
 
@@ -69,37 +74,46 @@ class ExpertService:
 
     def __init__(self, host: ExpertHost, mailbox: Mailbox, memory: NDArray[np.uint8]) -> None:
         memory[:] = 0
-        self._pool, self._box = host.pool, memory.view(mailbox.dtype)
-        self._running: deque[list[Future[None]]] = deque()
+        self._host, self._box = host, memory.view(mailbox.dtype)
         matrices = [matrix for experts in mailbox.mixtures for matrix in experts.routed]
         host.storage.reserve_weights(matrices)
         self._weights = [(matrix, host.storage.weights[matrix]) for matrix in matrices]
 
+        self._finished, self._announcing = os.pipe()  # a byte for each step
+        self._poll = select.poll()
+        self._poll.register(self._finished, select.POLLIN)
+
         box, builder = self._box, Builder(host.storage, mailbox.rows)
         signals = {name: box[name] for name in ("asked", "answered", "abandoned")}
         for experts in mailbox.mixtures:
-            call = Call(await_request, **signals, give_way=SCHED_YIELD)
+            call = Call(await_request, **signals, give_way=from_libc("sched_yield"))
             builder.phase(Job(call, tile=mailbox.rows))
             mixture = Mixture(builder, experts)
             mixture.record_routed(Rows.plain(box["inputs"]), box["logits"], box["results"])
             builder.phase(Job(Call(answer, answered=box["answered"]), tile=mailbox.rows))
+        call = Call(announce, pipe=self._announcing, write=from_libc("write"))
+        builder.phase(Job(call, tile=mailbox.rows))
         self._program = Program(builder.phases, host.instructions)
 
     def upload(self) -> None:
-        self._pool.map(lambda index: pack(*self._weights[index]), len(self._weights))
+        self._host.packers.map(lambda index: pack(*self._weights[index]), len(self._weights))
 
     def start(self, rows: int) -> None:
         """Has the threads answer each layer of a step, after the steps that were started before."""
-        self._running.append(self._pool.start(self._program, rows))
+        self._host.threads.start(self._program, rows)
 
     def finish(self, check_gpu: Callable[[], object]) -> None:
         """Sleeps until the oldest step is answered. `check_gpu` raises if it will ask no more."""
-        threads = self._running.popleft()
-        while not wait(threads, _LOOK_SECONDS, FIRST_COMPLETED).done:
+        while not self._poll.poll(_LOOK_MILLISECONDS):
             check_gpu()
+        os.read(self._finished, 1)
 
     def progress(self) -> int:
         return int(self._box["answered"][0, 0])
 
     def abandon(self) -> None:
         self._box["abandoned"] = 1
+
+    def close(self) -> None:
+        os.close(self._finished)
+        os.close(self._announcing)

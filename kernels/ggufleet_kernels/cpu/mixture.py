@@ -5,6 +5,7 @@ import numpy as np
 from ggufleet_kernels.cpu.builder import Builder, Matmul, Records, Rows, is_quantized, pad
 from ggufleet_kernels.cpu.native.experts import (
     ASSIGNMENT,
+    SUM_COLUMNS,
     add_experts,
     encode_expert_hidden,
     expert_matmul,
@@ -24,6 +25,7 @@ class Mixture:
         self._builder, self._experts = builder, experts
         storage, self._choices = builder.storage, builder.rows * experts.used
         self._assignments = storage.array("assignments", ASSIGNMENT, self._choices)
+        self._chosen = storage.array("chosen", np.int32, self._choices)
         self._places = storage.array("places", np.int64, self._choices)
         self._weights = storage.array("expert weights", np.float32, self._choices)
 
@@ -52,7 +54,7 @@ class Mixture:
         weights = experts.gate, experts.up, *(each.weight for each in matmuls)
         records = builder.encode(inputs, *weights)
         builder.phase(*(builder.matmul_job(records, each) for each in matmuls))
-        self._route(router.out)
+        builder.phase(self._route(router.out))
         results = self._run_routed(records)
         if shared:
             hidden = Rows.gated(gates, ups, experts.activation)
@@ -63,7 +65,7 @@ class Mixture:
     def record_routed(self, inputs: Rows, logits: Floats, out: Floats) -> None:
         """Replaces `out` with the routed experts' result alone, given the router's logits."""
         records = self._builder.encode(inputs, self._experts.gate, self._experts.up)
-        self._route(logits)
+        self._builder.phases[-1].append(self._route(logits))
         self._add(self._run_routed(records), None, out, 1, accumulate=False)
 
     def _add(
@@ -89,29 +91,35 @@ class Mixture:
             width=self._experts.gate.columns,
             out=out,
         )
-        self._builder.phase(Job(call))
+        self._builder.phase(Job(call, -(-self._experts.gate.columns // SUM_COLUMNS)))
 
-    def _route(self, logits: Floats) -> None:
-        builder, experts = self._builder, self._experts
-        sizes = experts.count, experts.used
-        chosen = builder.storage.array("chosen", np.int32, self._choices)
+    def _route(self, logits: Floats) -> Job:
+        experts = self._experts
         scales = np.ones(experts.count, np.float32) if experts.scales is None else experts.scales
         call = Call(
-            route, *sizes, logits=logits, scales=pad(scales), chosen=chosen, weights=self._weights
+            route,
+            experts.count,
+            experts.used,
+            logits=logits,
+            scales=pad(scales),
+            chosen=self._chosen,
+            weights=self._weights,
         )
-        builder.phase(Job(call))
+        return Job(call)
+
+    def _run_routed(self, records: Records) -> Floats:
+        """Returns the array that will hold each assignment's result."""
+        builder, experts = self._builder, self._experts
         call = Call(
             sort_by_expert,
-            *sizes,
-            chosen=chosen,
+            experts.count,
+            experts.used,
+            chosen=self._chosen,
             assignments=self._assignments,
             places=self._places,
         )
         builder.phase(Job(call, tile=builder.rows))
 
-    def _run_routed(self, records: Records) -> Floats:
-        """Returns the array that will hold each assignment's result."""
-        builder, experts = self._builder, self._experts
         width, hidden_width = experts.gate.columns, experts.down.columns
         gates, ups, results = (
             builder.storage.activations(f"expert {name}", self._choices, size)

@@ -1,9 +1,10 @@
 """The threads that run kernels, and the jobs that they are given."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,6 @@ Argument = NDArray[Any] | ctypes.c_void_p | int | float
 
 # Calls through this type release the GIL.
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p)
 
 
 class Call:
@@ -76,27 +76,27 @@ class Program:
 
 
 class Pool:
-    """Helper threads, which sleep between runs. A caller that waits takes the place of one."""
+    """The calling thread and `threads - 1` helpers, which sleep between runs."""
 
     def __init__(self, threads: int, instructions: InstructionSet) -> None:
         self._threads = threads
         self._runs = 0
-        self._helpers = ThreadPoolExecutor(threads, "ggufleet-cpu")
-        self._dispatch = load(self._dispatching(np.zeros(0, JOB)).kernel, instructions)
+        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "ggufleet-cpu")
+        call, self._counters = dispatching(np.zeros(0, JOB), threads)
+        self._dispatch = load(call.kernel, instructions)
 
     def run(self, program: Program, rows: int) -> None:
-        work = self._work(program, rows)
+        # Each run has counters of its own, and no table changes. So a helper that wakes after the
+        # end finds nothing to do, and need not be waited for.
+        call, self._counters = dispatching(program.table(rows), self._threads)
+        self._runs += 1
+
+        def work() -> None:
+            self._dispatch(call.slots.ctypes.data, 0, rows, 0)
+
         for _ in range(self._threads - 1):
             self._helpers.submit(work)
         work()
-
-    def start(self, program: Program, rows: int) -> list[Future[None]]:
-        """Runs the program in the background. It is done as soon as any of the futures is.
-
-        Runs that are started so never overlap: each takes every helper, and keeps it to its end.
-        """
-        work = self._work(program, rows)
-        return [self._helpers.submit(work) for _ in range(self._threads)]
 
     def progress(self) -> tuple[int, bytes]:
         """Returns a value that changes whenever a task is taken or done. Any thread may ask."""
@@ -119,23 +119,25 @@ class Pool:
     def close(self) -> None:
         self._helpers.shutdown()
 
-    def _work(self, program: Program, rows: int) -> Callable[[], None]:
-        # Each run has counters of its own, and no table changes. So a helper that wakes after the
-        # end finds nothing to do, and need not be waited for.
-        call = self._dispatching(program.table(rows))
-        return lambda: self._dispatch(call.slots.ctypes.data, 0, rows, 0)
 
-    def _dispatching(self, table: NDArray[np.void]) -> Call:
-        self._runs += 1
-        self._counters = np.zeros(COUNTERS_BYTES // 8, np.int64)
-        return Call(
-            dispatch,
-            jobs=table,
-            count=len(table),
-            counters=self._counters,
-            threads=self._threads,
-            give_way=SCHED_YIELD,
-        )
+def dispatching(table: NDArray[np.void], threads: int) -> tuple[Call, NDArray[np.int64]]:
+    """Returns the call that each thread of one run makes, and that run's counters."""
+    counters = np.zeros(COUNTERS_BYTES // 8, np.int64)
+    call = Call(
+        dispatch,
+        jobs=table,
+        count=len(table),
+        counters=counters,
+        threads=threads,
+        give_way=from_libc("sched_yield"),
+    )
+    return call, counters
+
+
+@functools.cache
+def from_libc(name: str) -> ctypes.c_void_p:
+    """Returns a function's address. Kernels link to no library, so they take it as an argument."""
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p)
 
 
 def load(kernel: Kernel, instructions: InstructionSet) -> Callable[[int, int, int, int], None]:

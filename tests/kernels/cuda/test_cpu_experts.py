@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ggufleet.sampling import NO_TOKEN
-from ggufleet_kernels.cpu.expert_host import ExpertHost
 from ggufleet_kernels.devices import open_backend
 from tests.driver import drive, make_step, read
 from tests.kernels.cuda.blocks import MIXTURE_SHAPES, TOKENS, MixtureModel
@@ -15,10 +14,8 @@ from tests.kernels.cuda.test_experts import model_of, random_tokens
 pytestmark = pytest.mark.parametrize("cuda", ["auto", "portable"], indirect=True)
 
 
-def split(cuda, threads=3):
-    from ggufleet_kernels.cuda.backend import CudaBackend
-
-    return CudaBackend(int(cuda.removeprefix("cuda:")), ExpertHost(threads))
+def split(cuda):
+    return open_backend(cuda, threads=3, cpu_experts=True)
 
 
 @pytest.mark.parametrize("name", MIXTURE_SHAPES)
@@ -26,13 +23,13 @@ def test_logits_are_near_the_gpu_s_own_and_the_same_bits_in_any_batch(cuda, name
     model, (tokens,) = model_of(name), random_tokens(200)
     with drive(open_backend(cuda), model) as driver:
         (on_gpu,) = driver.logits([tokens])
-        weights = driver.backend.memory()["weights"]
     with drive(split(cuda), model) as driver:
         (whole,) = driver.logits([tokens])
         for chunks in [1, 7, 16, 31, 64], [65, 129]:
             np.testing.assert_array_equal(driver.logits([tokens], [chunks])[0], whole, str(chunks))
-        moved = sum(matrix.nbytes for matrix in model.experts.routed)
-        assert driver.backend.memory()["weights"] <= weights - moved
+        uploaded = {buffer.name for buffer in driver.backend.plan.storage.buffers("weights")}
+    assert uploaded.isdisjoint(matrix.name for matrix in model.experts.routed)
+    assert model.experts.router.name in uploaded
     assert np.linalg.norm(whole - on_gpu) < 0.02 * np.linalg.norm(on_gpu)
 
 

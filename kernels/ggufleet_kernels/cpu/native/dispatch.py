@@ -5,6 +5,7 @@ done. No thread ever waits for another to arrive, only for work already taken, s
 late or has lost its core is simply left out.
 """
 
+import struct
 from collections.abc import Callable
 
 import numpy as np
@@ -15,6 +16,9 @@ from ggufleet_kernels.cpu.native.kernel import Task
 _FIELDS = "function", "arguments", "tile", "tiles", "first", "end", "needs"
 JOB = np.dtype([(name, np.int64) for name in _FIELDS])
 """Tasks `first` to `end` cover [part, tile of rows], and may start once `needs` tasks are done."""
+
+RUN_FORMAT = "PqP"
+"""For `take_runs`: the arguments of `dispatch`, the rows, and a count of the threads that left."""
 
 COUNTERS_BYTES = 256
 _DONE = 128  # far enough from the count of tasks taken to be in another cache line
@@ -59,6 +63,18 @@ def dispatch(
         work_on(jobs + index * JOB.itemsize)
     total = (jobs + (count - 1) * JOB.itemsize).load(I64, _FIELDS.index("end"))
     wait_while(task, lambda: read(done) < total, give_way)
+
+
+def take_runs(task: Task, *, pipe: Value, read: Value, dispatch: Value) -> None:
+    """Works on each run that comes through the pipe, until that is closed."""
+    code, size = task.code, struct.calcsize(RUN_FORMAT)
+    run, got = code.allocate(I64, size // 8), Variable(code.value(size))
+    with code.repeat_while(lambda: (got.get() < 0) | (got.get() > 0)):  # a signal gives -1
+        got.set(code.call(read, I64, pipe.to(I32), run, code.value(size)))
+        with code.when(got.get() > 0):
+            zero = code.value(0)
+            code.call(dispatch, VOID, run.load(POINTER, 0), zero, run.load(I64, 1), zero)
+            code.emit(I64, f"atomicrmw add {run.load(POINTER, 2)}, i64 1 release")
 
 
 def wait_while(task: Task, condition: Callable[[], Value], give_way: Value) -> None:

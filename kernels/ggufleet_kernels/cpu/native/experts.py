@@ -31,6 +31,8 @@ from ggufleet_kernels.weights import Activation
 ASSIGNMENT = np.dtype([(name, np.int64) for name in ("row", "expert", "first", "count")])
 """One of the sorted assignments. Its expert has `count` of them, from index `first` on."""
 
+SUM_COLUMNS = 512  # in one task of `add_experts`, whose terms are in other cores' caches
+
 _TAKEN = -(2**31)
 
 
@@ -201,8 +203,8 @@ def add_experts(
     if shared:
         weight = times_sigmoid(code.value(1, F32), shared_logits.load(F32, task.row * SPAN))
         terms.append((row_at(shared_results, task.row, width), weight))
-    row = row_at(out, task.row, width)
-    for column in code.range(0, width, SPAN):
+    row, first = row_at(out, task.row, width), task.part * SUM_COLUMNS
+    for column in code.range(first, (first + SUM_COLUMNS).at_most(width), SPAN):
         total = code.value(0, FLOATS)
         for result, weight in terms:
             total = result.load(FLOATS, column).fma(weight, total)

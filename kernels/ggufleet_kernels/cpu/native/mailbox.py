@@ -1,7 +1,7 @@
 """The CPU's side of the signals in ggufleet_kernels/mailbox.py."""
 
 from ggufleet_kernels.cpu.native.dispatch import wait_while
-from ggufleet_kernels.cpu.native.ir import I32, VOID, Value
+from ggufleet_kernels.cpu.native.ir import I32, I64, VOID, Value
 from ggufleet_kernels.cpu.native.kernel import Task
 
 
@@ -15,6 +15,12 @@ def await_request(
 
 def answer(task: Task, *, answered: Value) -> None:
     task.code.emit(VOID, f"store atomic {_read(answered) + 1}, {answered} release, align 4")
+
+
+def announce(task: Task, *, pipe: Value, write: Value) -> None:
+    """Writes a byte to the pipe, to wake the thread that waits for the step."""
+    code = task.code
+    code.call(write, I64, pipe.to(I32), code.table([0]), code.value(1))
 
 
 def _read(signal: Value) -> Value:
