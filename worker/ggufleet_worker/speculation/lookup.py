@@ -19,7 +19,7 @@ _LEAST_MATCH = 2
 _LONG_MATCH = 8  # a search ends at a match of this length
 _SURE_MATCH = 64  # a longer one says no more about the next token
 _EDIT = 8  # the most tokens that an edit is taken to replace
-_VISITS = 2  # sequences that each step looks at in turn, beside those that it watches
+_VISIT_SECONDS = 0.0015  # of steps, for each look at an unwatched sequence, which takes about 10 µs
 _PATIENCE = 8  # steps for which a sequence is watched after an accepted or promising draft
 _PROMISING = 0.5  # tokens of gain. Under load, drafts pay only once many sequences have them.
 
@@ -63,10 +63,11 @@ class Lookup(DraftSource):
         self._matches: dict[Sequence, _Match] = {}
         self._watched: dict[Sequence, int] = {}  # until this step
         self._step = 0
+        self._visits = 0.0  # so far
 
     def offer(self, decoding: list[Sequence], prices: Prices) -> Iterator[Draft]:
         self._step += 1
-        for sequence in decoding if prices is FREE else self._due(decoding):
+        for sequence in decoding if prices is FREE else self._due(decoding, prices):
             tokens, known = sequence.tokens, sequence.known
             if not (match := self._matches.get(sequence)):
                 match = self._matches[sequence] = _Match()
@@ -93,11 +94,11 @@ class Lookup(DraftSource):
             del self._matches[sequence]
             self._watched.pop(sequence, None)
 
-    def _due(self, decoding: list[Sequence]) -> list[Sequence]:
-        if len(decoding) <= _VISITS:
-            return decoding
-        first = self._step * _VISITS % len(decoding)
-        due = decoding[first : first + _VISITS]
+    def _due(self, decoding: list[Sequence], prices: Prices) -> list[Sequence]:
+        """Those that are watched, and the others in turn. A quick step has no time for them all."""
+        count, before = len(decoding), int(self._visits)
+        self._visits += min(count / prices.second / _VISIT_SECONDS, count)
+        due = [decoding[visit % count] for visit in range(before, int(self._visits))]
         if self._watched:
             watched = self._watched = {s: t for s, t in self._watched.items() if t >= self._step}
             due += [each for each in decoding if each in watched and each not in due]

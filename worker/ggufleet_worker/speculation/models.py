@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from array import array
 from collections import defaultdict
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,14 +30,18 @@ class ModelDrafts(DraftSource):
 
     def __init__(self, cost: StepCost) -> None:
         self._cost = cost
+        self._pass_seconds = cache(cost.seconds)
         self._overall = Acceptance()
         self._own = defaultdict[Sequence, Acceptance](Acceptance)
         self._credit = 0.0  # tokens that trials may cost
         self._trial: Draft | None = None
 
     def offer(self, decoding: list[Sequence], prices: Prices) -> list[Draft]:
-        overall, count = self._overall.estimate(3, 1), len(decoding)
-        each_pass = prices.second * self._cost.seconds(count)
+        count = len(decoding)
+        each_pass = prices.second * self._pass_seconds(count)
+        if prices.row + each_pass / count >= 1:  # No acceptance would pay.
+            return []
+        overall = self._overall.estimate(3, 1)
         longest = self.fixed_length if prices is FREE else MAX_DRAFTS
         most, gain = prices.trim(longest, overall, surcharge=each_pass / count)
         overhead = prices.switch + min(prices.wait, count)
@@ -53,9 +58,7 @@ class ModelDrafts(DraftSource):
             unpaid = (max(lengths, default=0) * count - sum(lengths)) * each_pass / count
             if sum(draft.gain for draft in drafts) > unpaid + overhead:
                 return drafts
-        if prices is FREE or prices.row + each_pass / count >= 1:  # No acceptance would pay.
-            return []
-        return self._try(decoding[-1], count, prices)
+        return [] if prices is FREE else self._try(decoding[-1], count, prices)
 
     def review(self, draft: Draft, accepted: int) -> None:
         for acceptance in (self._overall, self._own[draft.sequence]):
@@ -77,7 +80,7 @@ class ModelDrafts(DraftSource):
     def _try(self, sequence: Sequence, count: int, prices: Prices) -> list[Draft]:
         """Only a draft shows whether drafts would now be accepted, so there is one now and then."""
         self._credit += _TRIAL_SHARE * count
-        price = prices.second * self._cost.seconds(1) + self._backlog_price(sequence, prices)
+        price = prices.second * self._pass_seconds(1) + self._backlog_price(sequence, prices)
         overhead = prices.switch + prices.wait
         if self._credit < price + prices.row + overhead or not sequence.draft_room():
             return []
@@ -128,8 +131,10 @@ class DraftModelDrafts(ModelDrafts):
         return drafts
 
     def drafting(self, runs: list[Sequence], drafts: dict[Sequence, Draft]) -> Drafting | None:
+        if not drafts:
+            return None
         backlog, (starts, counts) = array("i"), np.zeros((2, len(runs)), np.int32)
-        for index, sequence in enumerate(runs if drafts else ()):
+        for index, sequence in enumerate(runs):
             if draft := drafts.get(sequence):
                 starts[index] = start = self._read.get(sequence, 0)
                 counts[index] = draft.backlog
