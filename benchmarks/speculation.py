@@ -78,13 +78,17 @@ def rename_prompt(function: Callable[..., object], old: str, new: str) -> str:
 class Run:
     seconds: float
     replies: list[Reply]
+    rounds: int = 1
+    """Of which `seconds` is the median."""
 
     def total(self, count: str) -> int:
         return sum(getattr(reply.finish, f"{count}_tokens") for reply in self.replies)
 
-    def drafts(self) -> dict[str, float]:
+    def counts(self) -> dict[str, float]:
         tokens, drafted, accepted = map(self.total, ("completion", "drafted", "accepted"))
         return {
+            "rounds": self.rounds,
+            "tokens": tokens,
             "drafted": drafted,
             "acceptance": round(accepted / max(drafted, 1), 3),
             "tokens_a_step": round(tokens / (tokens - accepted), 2),
@@ -131,7 +135,7 @@ class Session:
         options = {"temperature": 0.7, "max_tokens": self.args.tokens, "ignore_eos": True}
         modes = [mode for mode in ("off", "auto", "auto+draft") if mode in self.addresses]
         for streams in self.args.streams:
-            prompts = [QUESTIONS[i % len(QUESTIONS)] for i in range(max(streams, 2))]
+            prompts = [QUESTIONS[i % len(QUESTIONS)] for i in range(streams)]
             off, *others = self.compare(modes, prompts, streams, options)
             for mode, run in zip(modes[1:], others, strict=True):
                 loss = round(1 - off.seconds / run.seconds, 3)
@@ -141,17 +145,17 @@ class Session:
                     self.faults.append(f"{mode} loses {loss:.1%} on {streams} streams")
 
     def compare(
-        self, modes: list[str], prompts: list[str], streams: int, options: dict[str, Any]
+        self, modes: Sequence[str], prompts: list[str], streams: int, options: dict[str, Any]
     ) -> list[Run]:
         """The modes take turns, so that a drift of the machine's speed favours none."""
         for mode in modes:  # This caches the prompts, and makes the graphs of this batch size.
             self.run(mode, prompts, streams, options | {"max_tokens": 4})
-        rounds = [
-            [self.run(mode, prompts, streams, options) for mode in modes]
-            for _ in range(self.args.repeats)
-        ]
+        rounds: list[list[Run]] = []
+        end = time.monotonic() + self.args.seconds
+        while not rounds or time.monotonic() < end:
+            rounds.append([self.run(mode, prompts, streams, options) for mode in modes])
         return [
-            replace(runs[-1], seconds=statistics.median(run.seconds for run in runs))
+            Run(statistics.median(run.seconds for run in runs), runs[-1].replies, len(runs))
             for runs in zip(*rounds, strict=True)
         ]
 
@@ -164,7 +168,7 @@ class Session:
 
     def report(self, part: str, task: str, options: dict[str, Any], run: Run, **more: Any) -> None:
         row = {"part": part, "task": task, "temperature": options["temperature"], **more}
-        self.rows.append(row := row | {"tokens": run.total("completion")} | run.drafts())
+        self.rows.append(row := row | run.counts())
         print("  ".join(f"{name} {value}" for name, value in row.items()), flush=True)
 
 
@@ -221,7 +225,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--prompts", type=int, default=len(RENAMES), help="of each task")
     parser.add_argument("--tokens", type=int, default=128, help="in each reply of `loss`")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=5, help="for which a case is repeated")
     parser.add_argument("--kv-tokens", type=int, default=24576)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--json", type=Path)
