@@ -45,28 +45,30 @@ def test_two_models_cannot_have_one_name(tiny_model, embedder):
         plan_models([str(tiny_model), f"tiny={embedder}"], FLAGS)
 
 
+@pytest.mark.parametrize("device", ["cuda:0", "cpu"])
 def test_an_embedder_loads_first_and_the_others_divide_the_rest(
-    tiny_model, embedder, tmp_path, monkeypatch
+    device, tiny_model, embedder, tmp_path, monkeypatch
 ):
     large = shutil.copy(tiny_model, tmp_path / "large.gguf")
-    models, claims = plan_models([str(tiny_model), f"large={large}", str(embedder)], FLAGS)
+    arguments = str(tiny_model), f"large={large}", str(embedder)
+    models, claims = plan_models(arguments, FLAGS | {"device": device})
     assert claims[embedder] == 0 < claims[large] == claims[tiny_model]
     claims[large] *= 3
     taken = {}
 
     class Child:
-        """A process on a GPU of 84 GiB, of which the embedder needs 4."""
+        """It sees what is free of 84 GiB as it starts. The embedder needs 4."""
 
         addresses, pid = None, 0
 
         def __init__(self, name, settings, logs):
-            self.name, self._settings = name, settings
+            self.name, self._settings, self._free = name, settings, 84 - sum(taken.values())
             always_readable = files.enter_context(tiny_model.open())
             self.fileno, self.stop = always_readable.fileno, lambda *_: None
 
         def receive(self):
             if self.name != "coordinator" and not self.addresses:
-                allowed = (84 - sum(taken.values())) * self._settings.memory_fraction
+                allowed = self._free * self._settings.memory_fraction
                 taken[self._settings.name] = 4 if self._settings.model == embedder else allowed
             self.addresses = Addresses("127.0.0.1:1", None)
 

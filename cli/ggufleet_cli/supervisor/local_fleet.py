@@ -161,11 +161,13 @@ class LocalFleet:
     def _may_start(self, slot: _Slot) -> bool:
         """Workers load onto a GPU in turn, so that each knows how much the others hold.
 
-        So do those that keep a part of their weights in the host's memory.
+        So do those that keep a part of their weights in the host's memory. On a CPU, a worker that
+        sizes a KV cache waits only for those that take a fixed amount.
         """
         rivals = self._sharing(slot) + list(filter(_uses_cpu, self._slots)) * _uses_cpu(slot)
-        loading = any(each.child and not _is_ready(each) for each in rivals)
-        return not slot.child and (slot.settings.device == "cpu" or not loading)
+        if slot.settings.device == "cpu":
+            rivals = [each for each in rivals if slot.claim and not each.claim]
+        return not (slot.child or any(each.child and not _is_ready(each) for each in rivals))
 
     def _start_due(self) -> None:
         for slot in self._slots:
