@@ -23,6 +23,7 @@ coordinator:
     maxReplicas: 8
     # Of resources.requests.cpu.
     targetCPUUtilizationPercentage: 70
+  # It runs a process for each whole core that it requests, up to 8. Allow 512Mi for each.
   resources:
     requests: {cpu: 1, memory: 1Gi}
   nodeSelector: {}

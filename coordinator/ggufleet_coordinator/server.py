@@ -1,5 +1,6 @@
 """The coordinator as a program: how many processes it takes, its start and its end."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ from ggufleet.cores import usable_cores
 from ggufleet.rpc.server import Addresses
 from ggufleet_coordinator.api.limits import prepare_process
 from ggufleet_coordinator.settings import CoordinatorSettings
+from ggufleet_coordinator.workers.discovery import resolve
 
 __all__ = ["CoordinatorSettings", "run_coordinator"]
 
@@ -37,10 +39,14 @@ def run_coordinator(settings: CoordinatorSettings, on_ready: Callable[[Addresses
 
 
 def count_processes(settings: CoordinatorSettings) -> int:
-    """Unless the settings say, there is one for each core that the workers could keep busy."""
+    """Unless the settings say, there is one for each core that today's workers could keep busy."""
     if settings.processes:
         return settings.processes
-    workers = sys.maxsize if settings.worker_dns else len(set(settings.workers))
+    addresses = set(settings.workers)
+    for name in settings.worker_dns:
+        with contextlib.suppress(OSError, UnicodeError):  # Discovery reports it.
+            addresses |= resolve(name)
+    workers = len(addresses)
     # Only Linux spreads a port's connections over the processes that share it.
     if workers <= _WORKERS_FOR_ONE_PROCESS or sys.platform != "linux":
         return 1

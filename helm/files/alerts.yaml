@@ -105,12 +105,12 @@ groups:
 
       - alert: GgufleetCoordinatorBusy
         expr: |
-          max by (fleet, instance) (rate(process_cpu_seconds_total{job="ggufleet-coordinator"}[5m])) > 0.85
+          max by (fleet, instance) (rate(ggufleet_event_loop_cpu_seconds_total{job="ggufleet-coordinator"}[5m])) > 0.85
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has nearly filled its core."
-          action: Add a coordinator, and see that clients spread their connections.
+          summary: "A process of {{ $labels.instance }} has nearly filled its core."
+          action: Add processes or a coordinator, and see that clients spread their connections.
 
       - alert: GgufleetSessionStoreFails
         expr: |

@@ -10,6 +10,12 @@
 {{- $flags := dict "grace-seconds" $own.graceSeconds }}
 {{- $_ := set $flags "api-keys-file" "/secrets/api-keys" }}
 {{- $_ = set $flags "worker-token-file" "/secrets/worker-token" }}
+{{- /* A pod sees all of its node's cores, so the coordinator is told how many are its own. */}}
+{{- with (($own.resources).requests).cpu }}
+{{- $cpu := toString . }}
+{{- $cores := divf (trimSuffix "m" $cpu) (hasSuffix "m" $cpu | ternary 1000 1) }}
+{{- $_ = set $flags "processes" (floor $cores | max 1 | min 8) }}
+{{- end }}
 {{- if .Values.tls.publicSecret }}
 {{- $_ = merge $flags (dict "tls-cert" "/tls/public/tls.crt" "tls-key" "/tls/public/tls.key") }}
 {{- end }}

@@ -95,6 +95,7 @@ def test_processes_go_by_the_cores_and_the_workers(monkeypatch, cores, workers, 
     monkeypatch.setattr(server, "usable_cores", lambda: cores)
     addresses = tuple(f"127.0.0.1:{port}" for port in range(1, workers + 1))
     assert server.count_processes(CoordinatorSettings(addresses)) == processes
+    assert server.count_processes(CoordinatorSettings((), worker_dns=addresses)) == processes
     assert server.count_processes(CoordinatorSettings(addresses, processes=3)) == 3
     with pytest.raises(GgufleetError, match="processes is 0; it must be from 1 to 64"):
         CoordinatorSettings(addresses, processes=0)

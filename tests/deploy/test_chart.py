@@ -74,6 +74,12 @@ def test_a_worker_is_told_to_use_all_the_gpus_that_it_takes():
     assert worker["variables"]["GGUFLEET_DEVICE"] == "cuda:0,1,2"
 
 
+@pytest.mark.parametrize(("cpu", "processes"), [("500m", "1"), ("4500m", "4"), (32, "8")])
+def test_a_coordinator_has_a_process_for_each_core_that_it_requests(cpu, processes):
+    objects = render("--set", f"coordinator.resources.requests.cpu={cpu}")
+    assert container(objects, "coordinator")["variables"]["GGUFLEET_PROCESSES"] == processes
+
+
 def test_a_pool_changes_only_what_it_names(full):
     qwen, small = container(full, "worker-qwen"), container(full, "worker-small")
     assert (qwen["args"], small["args"]) == (

@@ -34,11 +34,13 @@ class Saturation:
         self._patient_until = math.inf
         """The processor time by which some probe must have come in time."""
         self._calls = Counter[str]()
-        """By caller, the calls since the probe before the present one was sent, roughly."""
+        """By caller, the recent calls. Each probe halves them."""
         self._total = 0
 
     def admit(self, caller: str) -> None:
         """Raises OverloadedError for a late call, unless its caller sends fewer than the mean."""
+        if self._late_at == math.inf:
+            return
         self._calls[caller] += 1
         self._total += 1
         late = time.monotonic() > self._late_at and time.process_time() > self._patient_until

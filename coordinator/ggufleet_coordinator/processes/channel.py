@@ -22,13 +22,13 @@ from ggufleet.rpc.status import INTERNAL_ERROR, ServerError, UnavailableError
 log = logging.getLogger(__name__)
 
 _LENGTH = struct.Struct("<I")
-_TELL, _ASK, _CANCEL, _RESULT, _ERROR = range(5)
+_TELL, _ASK, _CANCEL, _RESULT, _ERROR, _BEAT = range(6)
 
 _LINGER_SECONDS = 0.006
 """How long an unhurried call waits for others to share its write."""
 
-SILENCE_SECONDS = 20
-"""A peer that has spoken, and then says nothing for so long, is taken for dead."""
+_SILENCE_SECONDS = 20
+"""Each side sends a beat every second. One that falls silent for so long is taken for dead."""
 
 
 class PeerLostError(UnavailableError):
@@ -115,7 +115,7 @@ class Channel(asyncio.Protocol):
         elif kind == _CANCEL:
             if task := self._answering.get(number):
                 self._loop.call_soon(task.cancel)  # The task begins first, as its caller assumes.
-        elif (answer := self._asked.get(number)) and not answer.done():
+        elif kind != _BEAT and (answer := self._asked.get(number)) and not answer.done():
             (answer.set_result if kind == _RESULT else answer.set_exception)(value)
 
     async def _answer(self, number: int, method: Any, arguments: tuple[object, ...]) -> None:
@@ -172,8 +172,9 @@ class Channel(asyncio.Protocol):
             return
         if self._silent_seconds is not None:
             self._silent_seconds += 1
-            if self._silent_seconds > SILENCE_SECONDS:
+            if self._silent_seconds > _SILENCE_SECONDS:
                 self._transport.abort()
+        self._send(_BEAT, 0, "", None)
         self._loop.call_later(1, self._watch)
 
 

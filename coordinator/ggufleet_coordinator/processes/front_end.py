@@ -41,6 +41,7 @@ class FrontEnd(RemoteSequences):
         self._catalog = RemoteCatalog(setup.settings, self._metrics, self._dispatch)
         self._api_keys = Keys({})
         self._ports: Ports | None = None
+        self._frozen = False
         self._stack = contextlib.AsyncExitStack()
         self._reports: set[asyncio.Task[None]] = set()
         self._stopping, self._hurried = asyncio.Event(), asyncio.Event()
@@ -54,7 +55,8 @@ class FrontEnd(RemoteSequences):
 
     async def load(self, hello: bytes) -> None:
         await self._catalog.load(Hello.FromString(hello))
-        if len(self._catalog.files()) == 1:
+        if not self._frozen:
+            self._frozen = True
             gc.freeze()  # Each full collection would otherwise walk every module and vocabulary.
 
     def set_files(self, files: dict[FileKey, FileState]) -> None:

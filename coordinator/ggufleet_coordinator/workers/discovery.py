@@ -103,7 +103,7 @@ class Discovery:
         failing = False
         while True:
             try:
-                self._answers[name], failing = await _resolve(name), False
+                self._answers[name], failing = await asyncio.to_thread(resolve, name), False
             except (OSError, UnicodeError) as error:
                 if not failing:
                     log.warning(
@@ -133,9 +133,10 @@ class Discovery:
         self._leaving.remove(connection)
 
 
-async def _resolve(name: str) -> set[str]:
+def resolve(name: str) -> set[str]:
+    """Returns the workers' addresses that NAME:PORT stands for. It may block for seconds."""
     host, _, port = name.rpartition(":")
-    answers = await asyncio.to_thread(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
+    answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     hosts = {str(answer[4][0]) for answer in answers}
     # A worker with an address in each family would otherwise count twice.
     return {f"{each}:{port}" for each in hosts if ":" not in each} or {
