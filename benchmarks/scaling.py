@@ -40,15 +40,15 @@ from ggufleet.errors import GgufleetError
 from ggufleet.hub import DEFAULT_MODEL
 from ggufleet_worker.settings import WorkerSettings
 
-CASES = "grpc:4 grpc:16 http:16 grpc:32 core:1 core:8 core:16 flood:16 two:16x64 pair:16x64"
+CASES = "grpc:4 grpc:16 http:16 grpc:32 core:1 core:8 core:16 flood:16 two:24x64 pair:24x64"
 OVERLOAD = 2
 
 _CORES_OF_EACH = {"core": [1], "release": [1], "flood": [1], "two": [2], "pair": [2, 2]}
 _KINDS = "grpc", "http", *_CORES_OF_EACH
 _CASE = re.compile(rf"({'|'.join(_KINDS)}):([1-9]\d*)(?:x([1-9]\d*))?")
 _READY = re.compile(r"ready: listens on (\S+), with metrics at http://(\S+)/metrics")
-_SETTLE_SECONDS = 0.5
-_FLOOD_SETTLE_SECONDS = 4.0
+_SETTLE, _CRAMPED_SETTLE = 0.5, 1.5
+"""The waits before a measurement, in multiples of it. A saturated coordinator admits slowly."""
 _CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -131,8 +131,10 @@ class Bench:
         """`offered` is the tokens a second that a flood asks for."""
         self._start(case)
         workers = [psutil.Process(each.pid) for each in self._workers[: case.workers]]
-        self._open_streams(case, workers, offered)
-        time.sleep(_FLOOD_SETTLE_SECONDS if offered else _SETTLE_SECONDS)
+        self._send_loads(case, offered)
+        self._await(lambda: all(each.tokens for each in self._count()), "no token came")
+        cramped = case.kind in _CORES_OF_EACH and case.workers > 1
+        time.sleep(self._args.seconds * (_CRAMPED_SETTLE if cramped else _SETTLE))
         groups = {
             "dispatchers": [each.process for each in self._coordinators],
             "front ends": [one for each in self._coordinators for one in each.process.children()],
@@ -175,21 +177,13 @@ class Bench:
         ]
         self.start_seconds = max(each.await_ready() for each in self._coordinators)
 
-    def _open_streams(self, case: Case, workers: Sequence[psutil.Process], offered: float) -> None:
-        """Open the streams with the workers stopped, so that all are there from the start."""
+    def _send_loads(self, case: Case, offered: float) -> None:
         streams, count = case.workers * case.streams, len(self._clients)
         http, per_second = case.kind == "http", offered / REPLY_TOKENS / count
-        for worker in workers:
-            worker.suspend()
-        try:
-            for index, client in enumerate(self._clients):
-                coordinator = self._coordinators[index % len(self._coordinators)]
-                address = coordinator.http if http else coordinator.grpc
-                client.send(Load(address, http, len(range(index, streams, count)), per_second))
-            self._await(lambda: self._in_flight() >= streams, f"{streams} streams did not open")
-        finally:
-            for worker in workers:
-                worker.resume()
+        for index, client in enumerate(self._clients):
+            coordinator = self._coordinators[index % len(self._coordinators)]
+            address = coordinator.http if http else coordinator.grpc
+            client.send(Load(address, http, len(range(index, streams, count)), per_second))
 
     def _in_flight(self) -> float:
         names = "num_requests_waiting", "num_requests_running"

@@ -37,7 +37,8 @@ _MOST_GATHER_SECONDS = 0.04
 fleet near 500 a second. A worker that is busy alone sends every step at once."""
 
 _RELEASE_SECONDS = 0.001
-"""A release waits this long, so that the reply's last piece leaves first."""
+"""A release waits this long, so that the reply's last piece leaves first. Where steps are
+gathered it waits for the next commits instead."""
 
 _NO_SAMPLING = bytes(SAMPLING.itemsize)
 
@@ -315,7 +316,8 @@ class Link:
         if not self._unstarted.pop(seat.id, None):
             self._vacated += 1
             self._unsettled[seat.id] = seat
-            asyncio.get_running_loop().call_later(_RELEASE_SECONDS, self._commands_due.set)
+            seconds = max(_RELEASE_SECONDS, self._gather_seconds)
+            asyncio.get_running_loop().call_later(seconds, self._commands_due.set)
             if not seat.withdrawn:
                 self.on_leave(self, seat.sequence, cleared)
 
