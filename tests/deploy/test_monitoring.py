@@ -15,9 +15,11 @@ import yaml
 from ggufleet import RequestError
 from tests.coordinator.processes import Server, eventually, free_port
 from tests.deploy.tools import ROOT, http_status, program, run, started
+from tests.encoders import write_encoder
 
 DASHBOARD = json.loads((ROOT / "helm/files/dashboard.json").read_text())
 RULES = ROOT / "helm/files/alerts.yaml"
+POOLED_TOKENS = 23
 
 # Only the driver's library is replaced, so the GPU's series are made by the code that ships.
 _AS_IF_ON_A_GPU = """
@@ -40,6 +42,8 @@ def fleet(tiny_model):
 
         sizes = {"model": tiny_model, "device": "cpu", "threads": 1, "max_sequences": 4}
         workers = [start("worker", prelude, **sizes) for prelude in (_AS_IF_ON_A_GPU, "")]
+        embedder = write_encoder(tiny_model.with_name("embedder.gguf"), context=20)
+        workers.append(start("worker", **sizes | {"model": embedder}))
         addresses = tuple(worker.address for worker in workers)
         sessions = str(tiny_model.with_name("monitored.db"))
         coordinator = start("coordinator", workers=addresses, sessions=sessions)
@@ -68,7 +72,7 @@ def prometheus(fleet, tmp_path_factory):
     command = program("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=data"
     with started([*command, f"--web.listen-address={address}"], folder / "log", cwd=folder):
         eventually(lambda: http_status(f"http://{address}/-/ready") == 200, 60)
-        eventually(lambda: values("sum(up)") == [3], 60)  # so that rates see the load from zero
+        eventually(lambda: values("sum(up)") == [4], 60)  # so that rates see the load from zero
         yield SimpleNamespace(get=get, values=values)
 
 
@@ -84,6 +88,7 @@ def replies(fleet, prometheus):
     with ThreadPoolExecutor(16) as pool:
         received = list(pool.map(ask, range(48)))
     received.append(client.sessions.chat(client.sessions.create().id, "Hello", max_tokens=8))
+    assert client.embed(["a", "a " * 30], truncate=True).prompt_tokens == POOLED_TOKENS
     with pytest.raises(RequestError):
         client.chat("Too long. " * 1000)
     [end] = prometheus.values("vector(time())")
@@ -99,7 +104,8 @@ def test_counters_equal_what_clients_received(prometheus, replies):
     prompts = sum(reply.finish.prompt_tokens for reply in replies)
     tokens = sum(reply.finish.completion_tokens for reply in replies)
     for role in ("coordinator", "worker"):
-        assert total("prompt_tokens_total", role) == prompts
+        assert total("prompt_tokens_total", role) == prompts + POOLED_TOKENS
+        assert total("pooled_inputs_total", role) == 2
         assert total("generation_tokens_total", role) == tokens
         assert total("time_to_first_token_seconds_count", role) == len(replies)
         assert total("num_requests_running", role) == total("num_requests_waiting", role) == 0
@@ -111,12 +117,15 @@ def test_counters_equal_what_clients_received(prometheus, replies):
     assert total("request_prompt_tokens_sum") == prompts
     assert total("request_generation_tokens_sum") == tokens
     assert total("inter_token_latency_seconds_count") == tokens - len(replies)
-    assert total("request_queue_time_seconds_count") == len(replies)
-    assert total("e2e_request_latency_seconds_count") == len(replies)
+    assert total("truncated_inputs_total") == 1
+    assert total("request_queue_time_seconds_count") == len(replies) + 1  # the call to embed
+    assert total("e2e_request_latency_seconds_count") == len(replies) + 1
     for reason in ("end_of_turn", "length"):
         ended = sum(reply.finish.reason == reason for reply in replies)
         assert total("request_success_total", more=f', finished_reason="{reason}"') == ended
-    assert total("requests_total", more=', status="OK"') == len(replies) + 1  # the session's making
+    assert (
+        total("requests_total", more=', status="OK"') == len(replies) + 2
+    )  # and a session's making
     assert total("requests_total", more=', status!="OK"') == total("refusals_total") == 1
 
 
@@ -136,7 +145,8 @@ def test_every_dashboard_query_returns_data(prometheus):
         for target in panel["targets"]:
             query = Template(target["expr"]).substitute(variables)
             assert prometheus.values(query), f"{panel['title']}: {query}"
-            for label in re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]):
+            # Only a split model's series have a device.
+            for label in set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"])) - {"device"}:
                 results = prometheus.get("query", query=query)["result"]
                 assert all(label in each["metric"] for each in results), query
 
@@ -187,7 +197,7 @@ def test_the_documented_metrics_are_those_exported(fleet, role):
         full = f"ggufleet_{name}_count" if kind == "histogram" else f"ggufleet_{name}"
         own = [sample.labels for sample in samples if sample.name == full]
         assert set(re.findall(r"`(\w+)`", labels)) == own[0].keys(), name
-        for label in own[0].keys() - {"caller", "model_name", "device", "version"}:
+        for label in own[0].keys() - {"caller", "model_name", "device", "version", "process"}:
             expected = meanings[name]
             if name == "caller_requests_total":  # It has only the statuses that have happened.
                 calls = [each for each in samples if each.name == "ggufleet_requests_total"]
