@@ -28,8 +28,13 @@ CUTS = {
     "gpt-oss": [1],
 }
 SEQUENCES = [np.random.default_rng(n).integers(0, 250, n).tolist() for n in (300, 40, 7)]
-CHUNKS = [[270, 1, 5], [1, 8], [1]]
-LIMITS = {"batch_tokens": 280, "sequences": 280, "kv_tokens": 1024, "state_slots": 3}
+# The CPU takes its longest step in two passes. A GPU compiles each size, so its large steps are
+# left to test_accuracy.py.
+CHUNKS = {"cpu": [[270, 1, 5], [1, 8], [1]], "cuda": [[5, 1], [1, 2], [1]]}
+LIMITS = {
+    kind: {"batch_tokens": rows, "sequences": rows, "kv_tokens": 1024, "state_slots": 3}
+    for kind, rows in {"cpu": 280, "cuda": 8}.items()
+}
 
 
 @pytest.fixture(params=["cpu", "cuda", "cuda through pinned memory"])
@@ -48,11 +53,11 @@ def variant(name, folder):
 @pytest.mark.parametrize("name", CUTS)
 def test_a_split_changes_no_bit(kind, name, tmp_path):
     model, cuts = variant(name, tmp_path), CUTS[name]
-    with drive(open_backend(kind, 1), model, **LIMITS) as driver:
-        whole, layout = driver.logits(SEQUENCES, CHUNKS), driver.layout
-    with drive(split([kind] * (len(cuts) + 1), cuts), model, **LIMITS) as driver:
+    with drive(open_backend(kind, 1), model, **LIMITS[kind]) as driver:
+        whole, layout = driver.logits(SEQUENCES, CHUNKS[kind]), driver.layout
+    with drive(split([kind] * (len(cuts) + 1), cuts), model, **LIMITS[kind]) as driver:
         assert driver.layout == layout
-        for found, expected in zip(driver.logits(SEQUENCES, CHUNKS), whole, strict=True):
+        for found, expected in zip(driver.logits(SEQUENCES, CHUNKS[kind]), whole, strict=True):
             np.testing.assert_array_equal(found, expected)
 
 
@@ -60,8 +65,9 @@ def test_a_split_changes_no_bit(kind, name, tmp_path):
 def test_the_cpu_before_a_gpu_is_accurate_and_has_the_same_bits_under_any_load(name, tmp_path):
     backend = split(["cpu"] + ["cuda"] * len(CUTS[name]), CUTS[name])
     model = variant(name, tmp_path)
-    with drive(backend, model, **LIMITS) as driver:
-        crowded, (alone,) = driver.logits(SEQUENCES, CHUNKS), driver.logits(SEQUENCES[:1], [[9, 1]])
+    with drive(backend, model, **LIMITS["cuda"]) as driver:
+        crowded = driver.logits(SEQUENCES, CHUNKS["cuda"])
+        (alone,) = driver.logits(SEQUENCES[:1], [[8, 1]])
     np.testing.assert_array_equal(crowded[0], alone)
     exact, found = log_softmax(exact_logits(model, np.array(SEQUENCES[0]))), log_softmax(alone)
     assert (np.exp(exact) * (exact - found)).sum(axis=1).mean() < 0.002
@@ -102,9 +108,10 @@ def test_the_last_stage_penalizes_the_tokens_that_the_first_was_fed(kind, tmp_pa
     model, tokens = variant("qwen3", tmp_path), [*SEQUENCES[0][:PROMPT], *[3] * ROWS]
     proposals = []
     for opened in (lambda: open_backend(kind, 1), lambda: split([kind] * 2, [1])):
-        with drive(opened(), model, batch_tokens=PROMPT, sequences=ROWS) as driver:
+        with drive(opened(), model, batch_tokens=8, sequences=8) as driver:
             (table,) = driver.page_tables([PROMPT + ROWS])
-            driver.run(make_step([(tokens[:PROMPT], 0, table)], []))
+            for start in range(0, PROMPT, 8):
+                driver.run(make_step([(tokens[start : start + 8], start, table)], []))
             step = step_sampling(tokens, PROMPT, PROMPT + ROWS, table)
             step.sampling["frequency_penalty"] = -2  # so that the token fed is among the candidates
             proposals.append(driver.run(step)[0])
@@ -132,6 +139,8 @@ def test_a_drafter_is_refused_by_name(tmp_path):
 def test_a_cache_that_does_not_fit_is_refused_with_its_device(kind, tmp_path):
     with (
         pytest.raises(DeviceError, match=f"the layers on {kind}.* lower --context or --kv-tokens"),
-        drive(split([kind] * 2, [1]), variant("qwen3", tmp_path), kv_tokens=1 << 40),
+        drive(
+            split([kind] * 2, [1]), variant("qwen3", tmp_path), batch_tokens=8, kv_tokens=1 << 40
+        ),
     ):
         pass
