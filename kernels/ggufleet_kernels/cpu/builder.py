@@ -13,6 +13,7 @@ from ggufleet_kernels.cpu.native.matmul import matmul
 from ggufleet_kernels.cpu.native.rows import (
     SPAN,
     TILE,
+    Form,
     encode,
     encode_gated,
     encode_normed,
@@ -23,13 +24,13 @@ from ggufleet_kernels.cpu.pool import Call, Job
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.weights import Activation, Floats, Matrix, Norm
 
-Records = dict[bool, NDArray[np.uint8]]
-"""A matmul's inputs as native/rows.py lays them out, by whether they are quantized."""
+Records = dict[Form, NDArray[np.uint8]]
+"""A matmul's inputs as native/rows.py lays them out, in each form that is read."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The kernel that makes records of some activations: `encode(quantized, width, out)`."""
+    """The kernel that makes records of some activations: `encode(form, width, out)`."""
 
     encode: Callable[..., Call]
 
@@ -74,12 +75,16 @@ class Builder:
     def zeros(self, width: int) -> Floats:
         return self.storage.array("zeros", np.float32, padded(width))
 
+    def form(self, weight: Matrix) -> Form:
+        """Returns that of the records that the weight multiplies."""
+        return self.storage.rounding if isinstance(FORMATS[weight.type], Quantized) else Form.FLOATS
+
     def records(self, name: str, rows: int, weights: Iterable[Matrix]) -> Records:
         """Returns room for the records of `rows` rows, in each form that the weights read."""
-        spans = {is_quantized(weight): padded(weight.columns) // SPAN for weight in weights}
+        spans = {self.form(weight): padded(weight.columns) // SPAN for weight in weights}
         return {
-            quantized: self.storage.array(name, np.uint8, rows, count, record_bytes(quantized))
-            for quantized, count in spans.items()
+            form: self.storage.array(name, np.uint8, rows, count, record_bytes(form))
+            for form, count in spans.items()
         }
 
     def encode(self, inputs: Rows, *weights: Matrix) -> Records:
@@ -97,9 +102,10 @@ class Builder:
         call = Call(
             matmul,
             weight.type,
+            self.form(weight),
             weights=weights,
             blocks=weights.shape[1],
-            inputs=records[is_quantized(weight)],
+            inputs=records[self.form(weight)],
             scale=float(each.scale),
             base=base,
             base_stride=base.strides[0] // 4 if base.ndim == 2 else 0,
@@ -112,10 +118,6 @@ class Builder:
         """Adds two phases: one to encode the inputs, and one for all the matmuls."""
         records = self.encode(inputs, *(each.weight for each in matmuls))
         self.phase(*(self.matmul_job(records, each) for each in matmuls))
-
-
-def is_quantized(weight: Matrix) -> bool:
-    return isinstance(FORMATS[weight.type], Quantized)
 
 
 def pad(vectors: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ggufleet_kernels.cpu.builder import Builder, Matmul, Records, Rows, is_quantized, pad
+from ggufleet_kernels.cpu.builder import Builder, Matmul, Records, Rows, pad
 from ggufleet_kernels.cpu.native.experts import (
     ASSIGNMENT,
     SUM_COLUMNS,
@@ -135,7 +135,7 @@ class Mixture:
         builder.phase(self._matmul_job(0, inputs, gates), self._matmul_job(1, inputs, ups))
 
         hidden = builder.records("expert records", self._choices, [experts.down])
-        form = is_quantized(experts.down)
+        form = builder.form(experts.down)
         call = Call(
             encode_expert_hidden,
             experts.activation,
@@ -163,11 +163,12 @@ class Mixture:
         call = Call(
             expert_matmul,
             weight.type,
+            self._builder.form(weight),
             assignments=self._assignments,
             weights=weights,
             panels=panels,
             blocks=weights.shape[1],
-            inputs=records[is_quantized(weight)],
+            inputs=records[self._builder.form(weight)],
             biases=biases,
             out=out,
         )

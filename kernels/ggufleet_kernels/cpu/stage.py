@@ -9,6 +9,7 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cpu.crossing import CrossingRecorder
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
+from ggufleet_kernels.cpu.native.rows import Form
 from ggufleet_kernels.cpu.packing import pack, packed_bytes
 from ggufleet_kernels.cpu.pool import Pool, Program
 from ggufleet_kernels.cpu.proposals import Proposer
@@ -30,7 +31,10 @@ def cpu_needs(part: Part, capacity: Capacity) -> Needs:
 
 
 class CpuStage:
-    """A Stage, with the arguments of CpuBackend. Only another like it may come before it."""
+    """A Stage, with the arguments of CpuBackend. Only another like it may come before it.
+
+    Unlike that, it rounds activations to 15 bits and not 8, to be as accurate as the GPUs are.
+    """
 
     device = "cpu"
     gpu_uuid = None
@@ -41,7 +45,7 @@ class CpuStage:
         self._instructions = choose_instruction_set(instructions)
         self.description = f"cpu ({self._instructions.name}, {threads} thread{'s' * (threads > 1)})"
         self._pool = Pool(threads, self._instructions)
-        self._storage = Storage()
+        self._storage = Storage(Form.TWO_BYTES)
         self._proposals: dict[int, NDArray[np.void]] = {}  # by flight
         self._samples = 0
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ggufleet.errors import DeviceError
-from ggufleet_kernels.cpu.native.rows import padded
+from ggufleet_kernels.cpu.native.rows import Form, padded
 from ggufleet_kernels.cpu.packing import packed_shape
 from ggufleet_kernels.weights import Floats, Matrix
 
@@ -24,9 +24,13 @@ _PURPOSES = {
 
 
 class Storage:
-    """Allocates and counts memory. Workspace of one name and shape is shared by all layers."""
+    """Allocates and counts memory. Workspace of one name and shape is shared by all layers.
 
-    def __init__(self) -> None:
+    `rounding` is the form in which quantized weights get their inputs.
+    """
+
+    def __init__(self, rounding: Form = Form.BYTES) -> None:
+        self.rounding = rounding
         self.sizes = {"weights": 0, "kv_cache": 0, "workspace": 0}
         self.weights: dict[Matrix, NDArray[np.uint8]] = {}
         self._workspace: dict[Hashable, NDArray[Any]] = {}

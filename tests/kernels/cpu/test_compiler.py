@@ -69,7 +69,7 @@ def test_a_layer_compiles_to_vector_code_that_calls_no_library(target):
         assert not re.search(r"^\s+(callq?|blr?)\s", text, re.MULTILINE), name
         if name in ("matmul", "expert_matmul", "attend", "delta_net"):
             assert re.search(float_multiply, text), kernel
-        if name == "matmul" and kernel.constants != (Type.F16,):
+        if name == "matmul" and kernel.constants[0] != Type.F16:
             assert re.search(int8_dot, text), kernel
 
 

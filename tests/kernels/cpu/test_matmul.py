@@ -13,6 +13,8 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cpu.builder import Matmul, Rows
 from ggufleet_kernels.cpu.native.formats import FORMATS
+from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
+from ggufleet_kernels.cpu.native.rows import Form
 from ggufleet_kernels.cpu.packing import pack
 from ggufleet_kernels.cpu.pool import Pool, Program
 from ggufleet_kernels.cpu.recorder import Recorder
@@ -28,8 +30,8 @@ NORM = Norm(np.ones(COLUMNS, np.float32), 1e-5)
 each_type = pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
 
 
-def record(matrix):
-    storage = Storage()
+def record(matrix, rounding=Form.BYTES):
+    storage = Storage(rounding)
     storage.reserve_weights([matrix])
     pack(matrix, storage.weights[matrix])
     shape = CacheShape([], 0, Capacity(1, 1, 1))
@@ -41,8 +43,8 @@ def run(recorder, instructions, rows):
         pool.run(Program(recorder.layers.phases, instructions), rows)
 
 
-def times(matrix, vectors, instructions):
-    recorder, out = record(matrix), np.zeros((len(vectors), 96), np.float32)
+def times(matrix, vectors, instructions, rounding=Form.BYTES):
+    recorder, out = record(matrix, rounding), np.zeros((len(vectors), 96), np.float32)
     recorder.layers.matmul(Rows.plain(vectors), Matmul(matrix, out))
     run(recorder, instructions, len(vectors))
     return out[:, :ROWS]
@@ -98,6 +100,18 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(kind, instr
     finite = np.isfinite(times(matrix, vectors, instructions))
     assert finite[[0, 4]].all()
     assert not finite[1:4].any()
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.Q4_K, Type.Q6_K], ids=lambda kind: kind.name)
+def test_two_bytes_keep_fifteen_bits_of_each_input(kind):
+    random, instructions = np.random.default_rng(0), choose_instruction_set(None)
+    matrix = random_matrix(kind, ROWS, COLUMNS, random)
+    vectors = random.standard_t(3, (34, COLUMNS)).astype(np.float32)
+    exact = vectors @ gguf.dequantize(matrix.data, kind).astype(np.float64).T
+    found = times(matrix, vectors, instructions, Form.TWO_BYTES)
+    in_bytes = rounded(vectors) @ gguf.dequantize(matrix.data, kind).astype(np.float64).T
+    assert (found - exact).std() < (in_bytes - exact).std() / 100  # and 128 in theory
+    assert times(matrix, vectors[:1], instructions, Form.TWO_BYTES).tobytes() == found[:1].tobytes()
 
 
 @each_type

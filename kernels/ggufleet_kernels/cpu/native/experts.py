@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from ggufleet_kernels.cpu.native.formats import FORMATS, PANEL_ROWS, Quantized
+from ggufleet_kernels.cpu.native.formats import FORMATS, PANEL_ROWS
 from ggufleet_kernels.cpu.native.ir import F32, I8, I32, I64, Value, Variable
 from ggufleet_kernels.cpu.native.kernel import Task
 from ggufleet_kernels.cpu.native.maths import exp, times_sigmoid
@@ -19,6 +19,7 @@ from ggufleet_kernels.cpu.native.rows import (
     FLOATS,
     SPAN,
     TILE,
+    Form,
     count_spans,
     encode_gated,
     padded,
@@ -106,22 +107,22 @@ def sort_by_expert(
 
 
 def gather_records(
-    task: Task, quantized: bool, *, assignments: Value, inputs: Value, width: Value, out: Value
+    task: Task, form: Form, *, assignments: Value, inputs: Value, width: Value, out: Value
 ) -> None:
     """Copies the records of one assignment's row into the tiles of its expert."""
     row, _, first, count = _read(assignments, task.index)
-    size = record_bytes(quantized)
+    size = record_bytes(form)
     source, target = replace(task, row=row), replace(task, row=task.index - first, rows=count)
     out += first * count_spans(width) * size
     for span in task.code.range(0, count_spans(width)):
-        record = record_at(source, quantized, inputs, width, span).load(I8 * size)
-        record_at(target, quantized, out, width, span).store(record)
+        record = record_at(source, form, inputs, width, span).load(I8 * size)
+        record_at(target, form, out, width, span).store(record)
 
 
 def encode_expert_hidden(
     task: Task,
     activation: Activation,
-    quantized: bool,
+    form: Form,
     *,
     assignments: Value,
     gate: Value,
@@ -134,17 +135,18 @@ def encode_expert_hidden(
     encode_gated(
         replace(task, row=task.index - first, rows=count),
         activation,
-        quantized,
+        form,
         gate=row_at(gate, first, width),
         up=row_at(up, first, width),
         width=width,
-        out=out + first * count_spans(width) * record_bytes(quantized),
+        out=out + first * count_spans(width) * record_bytes(form),
     )
 
 
 def expert_matmul(
     task: Task,
     kind: Kind,
+    form: Form,
     *,
     assignments: Value,
     weights: Value,
@@ -162,12 +164,13 @@ def expert_matmul(
     code, format = task.code, FORMATS[kind]
     _, expert, first, count = _read(assignments, task.index // panels)
     index, width = task.index - first * panels, panels * PANEL_ROWS
-    block_inputs = format.columns // SPAN * record_bytes(isinstance(format, Quantized))
+    block_inputs = format.columns // SPAN * record_bytes(form)
     with code.when((index % count).equals(0)):
         for row in code.range(0, count, TILE):
             matmul(
                 replace(task, row=row, rows=count, part=index // count),
                 kind,
+                form,
                 weights=weights + expert * width * blocks * format.size,
                 blocks=blocks,
                 inputs=inputs + first * blocks * block_inputs,

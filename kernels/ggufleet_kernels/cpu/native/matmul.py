@@ -1,13 +1,23 @@
 """The kernels that read weights: the matmul, for every type, and the look-up of a row."""
 
 import math
+from collections.abc import Iterable
 
 from gguf import GGMLQuantizationType as Kind
 
 from ggufleet_kernels.cpu.native.formats import FORMATS, PANEL_ROWS, Block, Floating, Quantized
 from ggufleet_kernels.cpu.native.ir import F32, I8, I32, I64, Operand, Value
 from ggufleet_kernels.cpu.native.kernel import Task
-from ggufleet_kernels.cpu.native.rows import SCALE, SPAN, SUM, TILE, record_bytes
+from ggufleet_kernels.cpu.native.rows import (
+    BYTES_RECORD,
+    REMAINDER_UNITS,
+    SCALE,
+    SPAN,
+    SUM,
+    TILE,
+    Form,
+    record_bytes,
+)
 
 _LINE = 64
 _AHEAD = 8192  # bytes. Processors' own prefetchers stop at the end of each page.
@@ -17,6 +27,7 @@ _FLOAT_GROUP = 4  # columns of floats that are held in registers at a time
 def matmul(
     task: Task,
     kind: Kind,
+    form: Form,
     *,
     weights: Value,
     blocks: Value,
@@ -33,7 +44,7 @@ def matmul(
     every row sees the same operations in the same order, whatever the size of the tile.
     """
     code, format = task.code, FORMATS[kind]
-    record = record_bytes(isinstance(format, Quantized))
+    record = record_bytes(form)
     spans = format.columns // SPAN
     count = (task.rows - task.row).at_most(TILE)
     panel = weights + task.part * blocks * (format.size * PANEL_ROWS)
@@ -59,7 +70,7 @@ def matmul(
                         Block(task.instructions, address, first + offset, lanes)
                         for offset in range(0, height, lanes)
                     ]
-                    _add_groups(format, parts, ahead, records, count, own_sums)
+                    _add_groups(format, form, parts, ahead, records, count, own_sums)
                 else:
                     block = Block(task.instructions, address, first, height)
                     _add_floats(format, block, ahead, records, count, own_sums)
@@ -79,6 +90,7 @@ def matmul(
 
 def _add_groups(
     format: Quantized,
+    form: Form,
     parts: list[Block],
     ahead: Value,
     records: Value,
@@ -87,7 +99,7 @@ def _add_groups(
 ) -> None:
     """Adds one block's share to the sums. `parts` are consecutive vectors of the panel's rows."""
     code, instructions = sums.code, parts[0].instructions
-    record_size = record_bytes(quantized=True)
+    record_size = record_bytes(form)
     column = 0
     for groups in zip(*map(format.groups, parts), strict=True):
         width = 4 * len(groups[0].codes)
@@ -95,9 +107,14 @@ def _add_groups(
         _prefetch(format, len(parts) * instructions.lanes, ahead, column, width)
         for row in code.range(0, count):
             record = records + (row + count * span) * record_size
-            input_sum, scale = record.load(F32, SUM[first, width]), record.load(F32, SCALE)
+            terms = [record + at for at in range(0, record_size, BYTES_RECORD)]
+            term_sums = [term.load(F32, SUM[first, width]) for term in terms]
+            input_sum, scale = _joined(term_sums), record.load(F32, SCALE)
             for part, group in enumerate(groups):
-                dot = instructions.dot(group.codes, format.bits, record + first, input_sum)
+                dot = _joined(
+                    instructions.dot(group.codes, format.bits, term + first, term_sum)
+                    for term, term_sum in zip(terms, term_sums, strict=True)
+                )
                 own_sums = sums + part * instructions.lanes * 4
                 total = own_sums.load(dot.type, row * PANEL_ROWS)
                 if group.offset is None:
@@ -108,6 +125,12 @@ def _add_groups(
         column += width
 
 
+def _joined(terms: Iterable[Value]) -> Value:
+    """Adds what a record's remainders gave, if it has any, to what its first bytes gave."""
+    first, *remainders = terms
+    return remainders[0].fma(1 / REMAINDER_UNITS, first) if remainders else first
+
+
 def _add_floats(
     format: Floating, block: Block, ahead: Value, records: Value, count: Operand, sums: Value
 ) -> None:
@@ -115,7 +138,7 @@ def _add_floats(
         _prefetch(format, block.rows, ahead, first, _FLOAT_GROUP)
         weights = [format.column(block, first + i) for i in range(_FLOAT_GROUP)]
         for row in sums.code.range(0, count):
-            record = records + row * record_bytes(quantized=False)
+            record = records + row * record_bytes(Form.FLOATS)
             total = sums.load(F32 * block.rows, row * PANEL_ROWS)
             for column, weight in enumerate(weights, first):
                 total = weight.fma(record.load(F32, column), total)

@@ -7,7 +7,7 @@ from ggufleet_kernels.cpu.native.attention import rotate
 from ggufleet_kernels.cpu.native.ir import F32, I32, I64, Value, Variable
 from ggufleet_kernels.cpu.native.kernel import Task
 from ggufleet_kernels.cpu.native.maths import exact_gelu, exp, inverse_rms
-from ggufleet_kernels.cpu.native.rows import FLOATS, SPAN, padded, row_at, write_records
+from ggufleet_kernels.cpu.native.rows import FLOATS, SPAN, Form, padded, row_at, write_records
 
 _QUERIES = 32  # in a task of `attend_packed`
 _KEYS = 64  # whose scores are held at a time
@@ -54,10 +54,10 @@ def add_and_norm(
         normed.store(value.fma(gain.load(FLOATS, column), bias.load(FLOATS, column)), column)
 
 
-def encode_gelu(task: Task, quantized: bool, *, x: Value, width: Value, out: Value) -> None:
+def encode_gelu(task: Task, form: Form, *, x: Value, width: Value, out: Value) -> None:
     """Writes the records of `gelu(x)`, in its exact form."""
     row = row_at(x, task.row, width)
-    write_records(task, quantized, width, out, lambda at: exact_gelu(row.load(FLOATS, at)))
+    write_records(task, form, width, out, lambda at: exact_gelu(row.load(FLOATS, at)))
 
 
 def rotate_heads(

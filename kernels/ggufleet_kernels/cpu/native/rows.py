@@ -1,12 +1,11 @@
 """The kernels that work on one row of activations at a time.
 
-A matmul reads its inputs as records, laid out [tile of rows, span of columns, row]. For weights
-that are floats, a record is the span's floats. For quantized weights it is the span rounded to
-signed bytes, then as floats their scale and the sums that the weights' offsets multiply.
+A matmul reads its inputs as records of one Form, laid out [tile of rows, span of columns, row].
 """
 
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import Literal
 
 from ggufleet_kernels.cpu.native.ir import F32, I8, Value
@@ -28,16 +27,28 @@ CAP_COLUMNS = 4096  # logits in one task of `soft_cap`
 # Where a quantized record's floats are. A sum is known by its first column and its length.
 SCALE = 8
 SUM = {(0, 32): 9, (0, 16): 10, (16, 16): 11}
+BYTES_RECORD = 48
+REMAINDER_UNITS = 128  # in one unit of the bytes before them
 
 _SWIGLU_LIMIT, _SWIGLU_SLOPE = 7, 1.702
+
+
+class Form(Enum):
+    """What a record holds of its span. Weights that are floats take FLOATS, and others the rest."""
+
+    FLOATS = 4 * SPAN
+    BYTES = BYTES_RECORD
+    """It rounded to signed bytes, then as floats their scale and the sums that offsets multiply."""
+    TWO_BYTES = 2 * BYTES_RECORD
+    """That, and the same for the remainders, with no scale: 15 bits, for twice the products."""
 
 
 def padded(width: int) -> int:
     return width + -width % SPAN
 
 
-def record_bytes(quantized: bool) -> int:
-    return 48 if quantized else 4 * SPAN
+def record_bytes(form: Form) -> int:
+    return form.value
 
 
 def count_spans(width: Value) -> Value:
@@ -48,41 +59,39 @@ def row_at(rows: Value, index: Value, width: Value) -> Value:
     return rows + index * count_spans(width) * (4 * SPAN)
 
 
-def record_at(task: Task, quantized: bool, records: Value, width: Value, span: Value) -> Value:
+def record_at(task: Task, form: Form, records: Value, width: Value, span: Value) -> Value:
     """Returns the address of one record of the task's row."""
     within = task.row % TILE
     first = task.row - within
     count = (task.rows - first).at_most(TILE)
-    return records + (first * count_spans(width) + span * count + within) * record_bytes(quantized)
+    return records + (first * count_spans(width) + span * count + within) * record_bytes(form)
 
 
-def encode(task: Task, quantized: bool, *, x: Value, width: Value, out: Value) -> None:
+def encode(task: Task, form: Form, *, x: Value, width: Value, out: Value) -> None:
     """Writes the records of `x`."""
     row = row_at(x, task.row, width)
-    write_records(task, quantized, width, out, lambda column: row.load(FLOATS, column))
+    write_records(task, form, width, out, lambda column: row.load(FLOATS, column))
 
 
 def encode_scaled(
-    task: Task, quantized: bool, *, x: Value, gain: Value, width: Value, out: Value
+    task: Task, form: Form, *, x: Value, gain: Value, width: Value, out: Value
 ) -> None:
     """Writes the records of `x * gain`."""
     row = row_at(x, task.row, width)
-    write_records(
-        task, quantized, width, out, lambda at: row.load(FLOATS, at) * gain.load(FLOATS, at)
-    )
+    write_records(task, form, width, out, lambda at: row.load(FLOATS, at) * gain.load(FLOATS, at))
 
 
 def encode_normed(
-    task: Task, quantized: bool, *, x: Value, gain: Value, epsilon: Value, width: Value, out: Value
+    task: Task, form: Form, *, x: Value, gain: Value, epsilon: Value, width: Value, out: Value
 ) -> None:
     """Writes the records of `norm(x)`."""
-    write_records(task, quantized, width, out, _normed(task, x, gain, epsilon, width))
+    write_records(task, form, width, out, _normed(task, x, gain, epsilon, width))
 
 
 def encode_gated(
     task: Task,
     activation: Activation | Literal["sigmoid"],
-    quantized: bool,
+    form: Form,
     *,
     gate: Value,
     up: Value,
@@ -105,7 +114,7 @@ def encode_gated(
                 a, b = a.at_most(_SWIGLU_LIMIT), b.at_least(-_SWIGLU_LIMIT).at_most(_SWIGLU_LIMIT)
                 return times_sigmoid(a, a * _SWIGLU_SLOPE) * (b + 1)
 
-    write_records(task, quantized, width, out, gated)
+    write_records(task, form, width, out, gated)
 
 
 def add_update(
@@ -192,18 +201,25 @@ def _normed(
 
 
 def write_records(
-    task: Task, quantized: bool, width: Value, out: Value, values: Callable[[Value], Value]
+    task: Task, form: Form, width: Value, out: Value, values: Callable[[Value], Value]
 ) -> None:
     for span in task.code.range(0, count_spans(width)):
-        record, x = record_at(task, quantized, out, width, span), values(span * SPAN)
-        if not quantized:
+        record, x = record_at(task, form, out, width, span), values(span * SPAN)
+        if form is Form.FLOATS:
             record.store(x)
             continue
         # NaN or infinity makes junk of the codes, but it reaches the result through the scale.
         largest = max_abs(x).at_least(1e-30)
-        codes = nearest(x * (task.code.value(127, F32) / largest))
-        record.store(codes.to(I8))
+        scaled = x * (task.code.value(127, F32) / largest)
         record.store(largest / 127, SCALE)
-        low, high = (codes.pick(range(first, first + 16)).sum() for first in (0, 16))
-        for columns, total in {(0, 32): low + high, (0, 16): low, (16, 16): high}.items():
-            record.store(total.to(F32), SUM[columns])
+        _store_codes(record, codes := nearest(scaled))
+        if form is Form.TWO_BYTES:
+            remainders = (scaled - codes.to(F32)) * REMAINDER_UNITS
+            _store_codes(record + BYTES_RECORD, nearest(remainders))
+
+
+def _store_codes(record: Value, codes: Value) -> None:
+    record.store(codes.to(I8))
+    low, high = (codes.pick(range(first, first + 16)).sum() for first in (0, 16))
+    for columns, total in {(0, 32): low + high, (0, 16): low, (16, 16): high}.items():
+        record.store(total.to(F32), SUM[columns])
