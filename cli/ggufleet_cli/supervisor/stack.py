@@ -32,7 +32,8 @@ def plan_models(
         name, model = None if models else flags["name"], argument
         if (named := _NAMED.fullmatch(argument)) and not os.path.exists(os.path.expanduser(model)):
             name, model = named.groups()
-        models.append(WorkerSettings(find_model(model), port=0, **flags | {"name": name}))
+        flags = flags | {"name": name}
+        models.append(WorkerSettings(find_model(model), port=0, **flags))
         if flags.get("speculate") in ("draft", "mtp"):
             flags = flags | {"speculate": "auto"}
         flags = flags | {"draft_model": None}

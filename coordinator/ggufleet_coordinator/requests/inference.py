@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -72,7 +72,7 @@ _Streamed = api.StreamGenerateRequest | api.StreamChatRequest
 _Request = api.GenerateRequest | api.ChatRequest | _Streamed
 _Begin = Callable[[ModelFile], Awaitable[Replies]]
 """Starts a request on one file. Its time limit counts from its arrival, however often it does."""
-_Task = api.Task.ValueType | None
+_Task: TypeAlias = api.Task.ValueType | None
 """What a model must be able to do. With None, any will do."""
 _Result = TypeVar("_Result")
 _Tokenized = TypeVar("_Tokenized", api.TokenizeResponse, api.TokenizeChatResponse)
