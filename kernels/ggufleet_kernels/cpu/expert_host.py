@@ -13,6 +13,7 @@ from ggufleet_kernels.cpu.builder import Builder, Rows
 from ggufleet_kernels.cpu.mixture import Mixture
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.mailbox import announce, answer, await_request
+from ggufleet_kernels.cpu.native.rows import Form
 from ggufleet_kernels.cpu.packing import pack, packed_bytes
 from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program, from_libc
 from ggufleet_kernels.cpu.storage import Storage
@@ -38,7 +39,8 @@ class ExpertHost:
         self.description = f"cpu ({self.instructions.name}, {threads} thread{'s' * (threads > 1)})"
         self.packers = Pool(threads, self.instructions)
         self.threads = Background(threads, self.instructions)
-        self.storage = Storage()
+        # One byte would send many more tokens to other experts than float32 does.
+        self.storage = Storage(Form.TWO_BYTES)
         self._services: list[ExpertService] = []
 
     def serve(

@@ -61,7 +61,7 @@ def test_steps_in_flight_get_the_reference_results_in_the_same_bits():
     whole = np.array(found[0][1])
     for experts, results in zip(MIXTURES, whole, strict=True):
         expected = mix(INPUTS, INPUTS, experts, times)
-        assert np.linalg.norm(results - expected) < 0.02 * np.linalg.norm(expected)
+        assert np.linalg.norm(results - expected) < 3e-4 * np.linalg.norm(expected)
     for rows, results in found:
         np.testing.assert_array_equal(results, whole[:, rows])
 

@@ -30,7 +30,7 @@ def test_logits_are_near_the_gpu_s_own_and_the_same_bits_in_any_batch(cuda, name
         uploaded = {buffer.name for buffer in driver.backend.plan.storage.buffers("weights")}
     assert uploaded.isdisjoint(matrix.name for matrix in model.experts.routed)
     assert model.experts.router.name in uploaded
-    assert np.linalg.norm(whole - on_gpu) < 0.02 * np.linalg.norm(on_gpu)
+    assert np.linalg.norm(whole - on_gpu) < 0.003 * np.linalg.norm(on_gpu)
 
 
 def test_a_row_that_is_not_finite_harms_no_other(cuda):
