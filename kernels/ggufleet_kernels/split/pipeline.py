@@ -22,6 +22,7 @@ from ggufleet_kernels.backend import Capacity, warm_up_step
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.draft_passes import NO_DRAFTS
 from ggufleet_kernels.drafter import Drafter
+from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.split.parts import Outline, Part
 from ggufleet_kernels.split.placement import Needs, Placement, common_layout
@@ -128,6 +129,8 @@ class Pipeline:
         totals: dict[str, Needs] = {}
         for stage, own in zip(self.stages, needs, strict=True):
             totals[stage.device] = totals.get(stage.device, Needs(0, 0, 0)) + own
+        if "cpu" in totals:  # Neither its layers nor the GPUs' experts have taken their memory yet.
+            totals["cpu"] += Needs(self._expert_bytes(), 0, 0)
         allowed = {s.device: s.allowance(totals[s.device], whole) for s in self.stages}
         least = whole.least()
         for device, total in totals.items():
@@ -138,6 +141,13 @@ class Pipeline:
                     "or --kv-tokens, or raise --memory-fraction"
                 )
         return common_layout(whole, zip(totals.values(), allowed.values(), strict=True))
+
+    def _expert_bytes(self) -> int:
+        inventory = Inventory()
+        for share, part in zip(self.placement, self.parts, strict=True):
+            if share.cpu_experts:
+                part(inventory)
+        return sum(matrix.nbytes for experts in inventory.mixtures for matrix in experts.routed)
 
     def _start(self, step: Step, flight: int) -> None:
         *earlier, last = self.stages

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from ggufleet.sampling import NO_TOKEN
 from ggufleet_kernels.devices import open_backend
 from tests.driver import drive, make_step, read
-from tests.kernels.cuda.blocks import MIXTURE_SHAPES, TOKENS, MixtureModel
+from tests.kernels.cuda.blocks import MIXTURE_SHAPES
 from tests.kernels.cuda.oracle import exact_logits
 from tests.kernels.cuda.test_accuracy import TEXT, check_divergence, four_layers, tokenizer_of
 from tests.kernels.cuda.test_experts import model_of, random_tokens
@@ -31,19 +30,6 @@ def test_logits_are_near_the_gpu_s_own_and_the_same_bits_in_any_batch(cuda, name
     assert uploaded.isdisjoint(matrix.name for matrix in model.experts.routed)
     assert model.experts.router.name in uploaded
     assert np.linalg.norm(whole - on_gpu) < 0.003 * np.linalg.norm(on_gpu)
-
-
-def test_a_row_that_is_not_finite_harms_no_other(cuda):
-    model = MixtureModel(MIXTURE_SHAPES["odd"])
-    model.table.data[TOKENS - 1] = 0xFF  # NaNs
-    model.usable[TOKENS - 1] = False
-    with drive(split(cuda), model, batch_tokens=16) as driver:
-        (alone,) = driver.logits([range(10)])
-        runs = zip([[TOKENS - 1], range(10)], [0, 0], driver.page_tables([1, 10]), strict=True)
-        proposals, logits = driver.run(make_step(list(runs)))
-        assert proposals["guess"][0] == NO_TOKEN
-        np.testing.assert_array_equal(logits[1:], alone)
-        np.testing.assert_array_equal(driver.logits([range(10)])[0], alone)
 
 
 def test_two_steps_may_be_in_flight_even_at_the_close(cuda):

@@ -83,11 +83,12 @@ def test_logits_are_the_same_bits_in_any_batch(cuda, name):
             np.testing.assert_array_equal(driver.logits([tokens], [chunks])[0], alone, str(chunks))
 
 
-def test_a_row_that_is_not_finite_harms_no_other(cuda):
+@pytest.mark.parametrize("cpu_experts", [False, True])
+def test_a_row_that_is_not_finite_harms_no_other(cuda, cpu_experts):
     model = MixtureModel(MIXTURE_SHAPES["odd"])
     model.table.data[TOKENS - 1] = 0xFF  # NaNs
     model.usable[TOKENS - 1] = False
-    with drive(open_backend(cuda), model, batch_tokens=16) as driver:
+    with drive(open_backend(cuda, 3, cpu_experts=cpu_experts), model, batch_tokens=16) as driver:
         (alone,) = driver.logits([range(10)])
         runs = zip([[TOKENS - 1], range(10)], [0, 0], driver.page_tables([1, 10]), strict=True)
         proposals, logits = driver.run(make_step(list(runs)))

@@ -1,5 +1,6 @@
 """A model in stages computes what it does whole. Stages on the CPU run where there is no GPU."""
 
+from contextlib import closing
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -7,12 +8,16 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from benchmarks.stages import simulated_split
+from benchmarks.stages import SimulatedStage, simulated_split
 from ggufleet.errors import DeviceError
 from ggufleet.sampling import SHORTLIST
+from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cpu.stage import CpuStage, cpu_needs
 from ggufleet_kernels.devices import open_backend
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.split.parts import Outline
+from ggufleet_kernels.split.pipeline import Pipeline
+from ggufleet_kernels.split.placement import Share
 from tests.driver import drive, log_softmax, make_step, read
 from tests.families import write_variant
 from tests.kernels.cuda.oracle import exact_logits
@@ -144,3 +149,20 @@ def test_a_cache_that_does_not_fit_is_refused_with_its_device(kind, tmp_path):
         ),
     ):
         pass
+
+
+def test_the_cpus_layers_and_the_gpus_experts_must_fit_the_host_together(tmp_path, monkeypatch):
+    model = read(write_variant(tmp_path / "model.gguf", "mixtral"))
+    outline, capacity = Outline(model.forward), Capacity(16, 8, 8, memory_fraction=1)
+    layers = cpu_needs(outline.part(range(1)), outline.stage_capacity(capacity, 2))
+    room = layers.total(outline.shape(capacity).least())
+    monkeypatch.setattr(CpuStage, "free_memory", lambda _: room)
+
+    def compile(cpu_experts):
+        shares = [Share("cpu", range(1)), Share("cuda:0", range(1, outline.layers), cpu_experts)]
+        with closing(Pipeline([CpuStage(1), SimulatedStage(0, 2)], lambda *_: shares)) as backend:
+            backend.compile(model.forward, capacity)
+
+    compile(cpu_experts=False)
+    with pytest.raises(DeviceError, match="on cpu need"):
+        compile(cpu_experts=True)
