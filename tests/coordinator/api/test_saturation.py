@@ -6,8 +6,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from ggufleet import OverloadedError
+from ggufleet import AsyncClient, OverloadedError
 from ggufleet_coordinator.api import saturation
+
+SLOW_TOKENIZER = """
+import time
+from ggufleet_coordinator.api import saturation
+from ggufleet_coordinator.text.tokenizer import Tokenizer
+saturation._LATE_SECONDS, saturation._PATIENCE_SECONDS, saturation._BUSY_SHARE = 0.05, 0.1, 0
+def encode(*_, **__):
+    until = time.thread_time() + 0.003
+    while time.thread_time() < until:
+        pass
+    return [1]
+Tokenizer.encode = encode
+"""
 
 
 class Process:
@@ -82,3 +95,25 @@ def test_time_in_which_the_process_did_not_run_refuses_nothing(monkeypatch, seco
             assert not process.refuses()
 
     asyncio.run(main())
+
+
+def test_a_queue_that_grpc_hides_is_noticed(launch):
+    coordinator = launch.coordinator(launch.mock(), prelude=SLOW_TOKENIZER, processes=1)
+    served, refusals = [], []
+
+    async def flood(client):
+        while not refusals:
+            try:
+                served.append(await client.tokenize("x"))
+            except OverloadedError as error:
+                refusals.append(error)
+
+    async def main():
+        async with AsyncClient(coordinator.address) as client, asyncio.timeout(60):
+            await asyncio.gather(*(flood(client) for _ in range(100)))
+
+    asyncio.run(main())
+    assert served
+    assert "short of processor time" in str(refusals[0])
+    assert 1 <= refusals[0].retry_seconds <= 2
+    assert coordinator.metric("refusals_total", reason="overloaded") == len(refusals)
