@@ -119,7 +119,8 @@ def test_forced_tokens_take_no_step_unless_their_logprobs_are_asked_for(thinker_
         before = worker.metric("step_seconds_count")
         options |= {"regex": "[0-9]Z{40}[0-9]", "seed": 1, "max_tokens": 42}
         reply = coordinator.client.generate("x", **options)
-        return reply.token_ids, worker.metric("step_seconds_count") - before
+        steps = worker.metric("step_seconds_count") - before
+        return reply.token_ids, steps + reply.finish.accepted_tokens  # Drafts share a step.
 
     worker, coordinator = thinker_pair
     (quick, few), (scored, many) = ask(), ask(logprobs=True)
