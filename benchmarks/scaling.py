@@ -135,7 +135,7 @@ class Bench:
         self._await(lambda: all(each.tokens for each in self._count()), "no token came")
         cramped = case.kind in _CORES_OF_EACH and case.workers > 1
         time.sleep(self._args.seconds * (_CRAMPED_SETTLE if cramped else _SETTLE))
-        groups = {
+        groups: dict[str, list[psutil.Process]] = {
             "dispatchers": [each.process for each in self._coordinators],
             "front ends": [one for each in self._coordinators for one in each.process.children()],
             "workers": workers,

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Awaitable
+from typing import Any
 
 
 def stop_signals() -> asyncio.Queue[None]:
@@ -25,6 +26,6 @@ async def first(*work: Awaitable[object]) -> None:
         task.result()
 
 
-async def cancel(task: asyncio.Future[object]) -> None:
+async def cancel(task: asyncio.Future[Any]) -> None:
     task.cancel()
     await asyncio.wait([task])
