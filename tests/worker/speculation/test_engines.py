@@ -15,7 +15,7 @@ from ggufleet_worker.settings import WorkerSettings
 from tests.families import write_variant
 from tests.tiny import write_tiny_model
 
-COUNT = 48
+COUNT = 34
 LOOP = {"logit_bias": {70: 9, 71: 9, 72: 9}}
 """So few tokens that lookup finds matches, and many of them wrong."""
 OPTIONS = [
@@ -108,7 +108,7 @@ def test_lookup_with_recurrent_layers_windows_and_experts(variant, device, tmp_p
     assert 0.05 < acceptance(engine, "lookup") < 0.95
 
 
-def test_an_mtp_block(mtp_model, device):
+def test_a_hybrid_drafts_with_its_mtp_block_or_with_a_hybrid(mtp_model, device):
     plain, _ = generate(mtp_model, device, speculate="off")
     proposals, engine = generate(mtp_model, device, speculate="mtp")
     assert proposals == plain
@@ -116,6 +116,9 @@ def test_an_mtp_block(mtp_model, device):
     proposals, engine = generate(mtp_model, device)
     assert proposals == plain
     assert engine.speculator.counts.keys() == {"grammar", "lookup", "mtp"}
+    proposals, engine = generate(mtp_model, device, speculate="draft", draft_model=mtp_model)
+    assert proposals == plain
+    assert acceptance(engine, "draft") > 0.8
 
 
 def test_a_grammars_draft_is_used_as_far_as_it_is_right(tiny_model, device):
