@@ -14,6 +14,7 @@ from ggufleet.sampling import (
     NONE_LEFT,
     choose,
     make_sampling,
+    noise,
     noise_key,
     propose,
     survives_masks,
@@ -164,6 +165,27 @@ def test_a_guess_that_survives_masks_is_drawn_under_one(cuda):
     assert sum(proved) > 32
     np.testing.assert_array_equal(masked["guess"][proved], free["guess"][proved])
     np.testing.assert_array_equal(masked["logprob"][proved, :2], free["logprob"][proved, :2])
+
+
+def test_a_near_tie_falls_the_same_way_with_a_mask_as_with_a_cut(cuda):
+    """Top-k cuts the winner in one draw and a mask bans it in the other. Two others nearly tie."""
+    tokens, rows = 128256, np.arange(64)
+    sampling = make_sampling(64, key=rows, temperature=1, top_k=3)
+    noises = noise(sampling, np.tile(np.arange(4096, dtype=np.int32), (64, 1)))
+    second, first, winner = np.argsort(noises)[:, -3:].T
+    logits = np.full((64, tokens), -np.inf, np.float32)
+    logits[:, -1], logits[rows, first], logits[rows, winner] = 4.7, 1.1, 1.09
+    logits[rows, second] = 1.1 + noises[rows, first] - noises[rows, second]
+    allowed = np.ones(logits.shape, bool)
+    allowed[rows, winner] = False
+    masks = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
+    with selecting(cuda, tokens) as driver:
+        cut = select(driver, logits, sampling)["guess"]
+        sampling["mask"] = 1 + rows
+        masked = select(driver, logits, sampling, masks=masks)["guess"]
+    assert (cut == first).any()
+    assert (cut == second).any()
+    np.testing.assert_array_equal(masked, cut)
 
 
 def test_a_row_that_is_not_finite_fails_alone(cuda):

@@ -58,18 +58,39 @@ struct Draw {
         greedy(s.temperature < GREEDY_BELOW) {}
 
   float weight(float logit, float top) const { return __expf((logit - top) * inverse_temperature); }
+};
 
-  // Lets `token` challenge the best score so far.
-  void contend(Ranked& best, int token, float logit, float top) const {
-    const float scaled = (logit - top) * inverse_temperature;
-    const u32 bits = mix32(mix32(token ^ u32(key)) + u32(key >> 32));
+// Finds the token with the highest `logit / temperature + noise`.
+//
+// Tokens meet in groups that depend on masks and cuts, so which of two wins must depend on those
+// two alone. Their scores are therefore doubles, with no top logit subtracted to change the
+// rounding.
+class Contest {
+  static constexpr u32 TOKEN_MASK = (1 << 21) - 1;
+  static_assert(TOKENS <= TOKEN_MASK);
+  const Draw& draw;
+  const float top;
+  float to_beat = -3;  // relative to `top`, whose token scores more whatever its noise
+  u64 best;            // a score's leading bits, then the token as in Ranked
+
+ public:
+  // `leader` has the highest logit of all that will enter, and wins if none of those is finite.
+  Contest(const Draw& draw, Ranked leader)
+      : draw(draw), top(value_of(leader)), best(leader & TOKEN_MASK) {}
+
+  void enter(int token, float logit) {
+    const float scaled = (logit - top) * draw.inverse_temperature;
+    const u32 bits = mix32(mix32(token ^ u32(draw.key)) + u32(draw.key >> 32));
     // Noise is below -log(uniform), which rules out nearly every token without a logarithm.
-    if (scaled + (__clz(bits) + 1) * 0.7f < value_of(best)) return;
-    const float uniform = min((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-    best = max(best, ranked(scaled - logf(-log1pf(-uniform)), token));
+    if (!(scaled + (__clz(bits) + 1) * 0.7f >= to_beat)) return;
+    const float noise = -logf(-log1pf(-min((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f)));
+    to_beat = max(to_beat, scaled + noise);
+    const u64 score = __double_as_longlong(double(logit) * draw.inverse_temperature + noise);
+    const u64 order = score >> 63 ? ~score : score | 1ull << 63;
+    best = max(best, (order | TOKEN_MASK) - token);
   }
-  // The top token scores more than this whatever its noise, so no less can win.
-  static Ranked floor() { return ranked(-3, 0); }
+  // Every thread of the block must call this.
+  int winner() const { return ~block_reduce(best, Max()) & TOKEN_MASK; }
 };
 
 // The weight of the k top-ranked tokens. Finds the k-th logit a byte at a time, by counting.

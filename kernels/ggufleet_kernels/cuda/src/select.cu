@@ -21,6 +21,12 @@ struct Shortlist {
   void set(int slot, int t, float l, float p, int r, float m) {
     token[slot] = t, logit[slot] = l, logprob[slot] = p, rank[slot] = r, mass_above[slot] = m;
   }
+  // Makes a contender the guess, and moves those before it down.
+  void push(int t, float l, float p, int r, float m) {
+    for (int i = CANDIDATES - 2; i > 0; --i)
+      set(i + 1, token[i], logit[i], logprob[i], rank[i], mass_above[i]);
+    set(1, guess = t, l, p, r, m);
+  }
 };
 struct Proposal {
   Shortlist shortlist;
@@ -92,20 +98,20 @@ inline void summarize(Slice& slice, const float* raw, const float* logits, const
   auto base_of = [](Ranked r) { return value_of(r) == -INFINITY ? 0 : value_of(r); };
   const float raw_base = base_of(raw_top), base = base_of(top);
   float raw_sum = 0, weight = 0;  // NaN if any logit is NaN or +inf
-  // Scores are relative to the model's own top logit, so that no mask changes how they round.
-  Ranked best = ranked((base - raw_base) * draw.inverse_temperature - 3, token_of(top));
+  Contest contest(draw, top);
   each_logit(raw, slice_begin(), slice_end(),
              [&](int, float logit) { raw_sum += __expf(logit - raw_base); });
   if (!draw.greedy)
     each_logit(logits, slice_begin(), slice_end(), [&](int token, float logit) {
       weight += draw.weight(logit, base);
-      draw.contend(best, token, logit, raw_base);
+      contest.enter(token, logit);
     });
-  raw_sum = block_reduce(raw_sum, Add()), weight = block_reduce(weight, Add()),
-  best = block_reduce(best, Max());
+  raw_sum = block_reduce(raw_sum, Add());
+  int contender = token_of(top);
+  if (!draw.greedy) weight = block_reduce(weight, Add()), contender = contest.winner();
   if (threadIdx.x == 0)
     slice.raw_top = value_of(raw_top), slice.raw_sum = raw_sum, slice.top = top,
-    slice.weight = weight, slice.contender = token_of(best);
+    slice.weight = weight, slice.contender = contender;
 
   Ranked alternative = raw_top;
   for (int i = 0; i < sampling.alternatives; ++i) {
@@ -135,7 +141,7 @@ inline void merge_alternatives(Proposal& out, const Slice* slices, int count, fl
   }
 }
 
-// Returns the proposal's `total`.
+// Thread 0 fills in `out`. Returns the proposal's `total`.
 inline float follow_chain(Shortlist& out, const float* raw, const float* logits,
                           const Slice* slices, const Sampling& sampling, const Draw& draw,
                           float log_sum) {
@@ -143,40 +149,41 @@ inline float follow_chain(Shortlist& out, const float* raw, const float* logits,
   const Ranked own_top = threadIdx.x < SLICES ? load_fresh<u64>(&mine->top) : 0,
                first = block_reduce(own_top, Max());
   const float top = value_of(first);
-  out.guess = NONE_LEFT;
+  if (threadIdx.x == 0) out.guess = NONE_LEFT;
   if (!isfinite(top)) return 0;
   auto logprob = [&](int token) { return load_fresh<float>(raw + token) - log_sum; };
-  out.set(0, token_of(first), top, logprob(token_of(first)), 0, 0);
+  if (threadIdx.x == 0) out.set(0, token_of(first), top, logprob(token_of(first)), 0, 0);
 
-  Ranked best = Draw::floor();
-  float total = 0;
-  if (threadIdx.x < SLICES) {
-    const int contender = load_fresh<int>(&mine->contender);
-    total = load_fresh<float>(&mine->weight) * draw.weight(value_of(own_top), top);
-    draw.contend(best, contender, load_fresh<float>(logits + contender), top);
-  }
   const bool limit_k = sampling.top_k > 0 && sampling.top_k < TOKENS, limit_p = sampling.top_p < 1;
-  total = !draw.greedy && limit_k && limit_p ? top_k_weight(logits, draw, top, sampling.top_k)
-                                             : block_reduce(total, Add());
+  int next = token_of(first);
+  float total = 0;
+  if (!draw.greedy) {
+    Contest contest(draw, first);
+    if (threadIdx.x < SLICES) {
+      const int contender = load_fresh<int>(&mine->contender);
+      total = load_fresh<float>(&mine->weight) * draw.weight(value_of(own_top), top);
+      contest.enter(contender, load_fresh<float>(logits + contender));
+    }
+    next = contest.winner();
+    total = limit_k && limit_p ? top_k_weight(logits, draw, top, sampling.top_k)
+                               : block_reduce(total, Add());
+  }
   for (;;) {
-    const int token = out.guess = token_of(draw.greedy ? first : block_reduce(best, Max()));
+    const int token = next;
     const float logit = load_fresh<float>(logits + token);
     int rank = 0;
     float mass = 0;
     if ((limit_k || limit_p || sampling.max_gap) && token != token_of(first)) {
-      best = Draw::floor();
+      Contest contest(draw, first);
       each_logit(logits, 0, TOKENS, [&](int other, float value) {
         if (value < logit || value == logit && other >= token) return;
         ++rank, mass += draw.weight(value, top);
-        draw.contend(best, other, value, top);
+        contest.enter(other, value);
       });
       rank = block_reduce(rank, Add()), mass = block_reduce(mass, Add()) / total;
+      next = contest.winner();
     }
-#pragma unroll
-    for (int i = CANDIDATES - 1; i > 1; --i)
-      out.set(i, out.token[i - 1], out.logit[i - 1], out.logprob[i - 1], out.rank[i - 1],
-              out.mass_above[i - 1]);
-    out.set(1, token, logit, logprob(token), rank, limit_p ? mass : 0);
+    if (threadIdx.x == 0) out.push(token, logit, logprob(token), rank, limit_p ? mass : 0);
     const bool allowed =
         (!limit_k || rank < sampling.top_k) && (!limit_p || mass < sampling.top_p) &&
         (!sampling.max_gap || (top - logit) * draw.inverse_temperature <= sampling.max_gap);
@@ -205,15 +212,18 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (!last_to_arrive<THREADS>(counters + sample, SLICES)) return;
 
   Proposal& proposal = proposals[step->first_proposal + sample];
-  Shortlist shortlist = {NO_TOKEN};
+  __shared__ Shortlist shortlist;  // Only thread 0 uses it, but the chain needs the registers.
+  if (threadIdx.x == 0) {
+    shortlist = {NO_TOKEN};
+    for (int& token : shortlist.token) token = NO_TOKEN;
+  }
   float total = 0;
-#pragma unroll
-  for (int i = 0; i < CANDIDATES; ++i) shortlist.token[i] = NO_TOKEN;
   if (const float log_sum = log_sum_exp(slices); isfinite(log_sum)) {
     merge_alternatives(proposal, slices, sampling.alternatives, log_sum);
-    if (const int token = sampling.forced - 1; token >= 0)
+    if (const int token = sampling.forced - 1; token < 0)
+      total = follow_chain(shortlist, raw, logits, slices, sampling, draw, log_sum);
+    else if (threadIdx.x == 0)
       shortlist.set(0, shortlist.guess = token, 0, load_fresh<float>(raw + token) - log_sum, 0, 0);
-    else total = follow_chain(shortlist, raw, logits, slices, sampling, draw, log_sum);
   }
   if (threadIdx.x == 0) {
     guesses[step->first_guess + sample] = shortlist.guess;
