@@ -5,7 +5,7 @@
 
 A step costs the same whether its drafts are right or wrong, so random weights can time it. They say
 nothing of acceptance, and so nothing of speed-ups. Their drafts fail, so `--loss` also gives what
-`--speculate auto` loses by having the block. All the workers share the device.
+`--speculate auto` loses by having the block.
 
 The exit status is 1 if a token or log-probability differs from that of `off`, or a bar is missed.
 """
@@ -14,8 +14,6 @@ import argparse
 import statistics
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import workload
@@ -88,6 +86,24 @@ def compare_rates(off: str, auto: str, case: Case, repeats: int) -> Iterator[str
         yield f"auto loses more than {MOST_LOSS:.0%} on {case.name}"
 
 
+def fleet(args: argparse.Namespace, mode: Speculate, cases: list[Case]) -> LocalFleet:
+    """Two workers share the device, so each takes no more memory than its cases need."""
+    streams = max(case.streams for case in cases)
+    context = 4 * max(case.least_context for case in cases)  # The first stream gets a head start.
+    worker = WorkerSettings(
+        args.model,
+        args.device,
+        port=0,
+        speculate=mode,
+        context=context,
+        max_sequences=2 * streams,  # This bounds the sampled rows too, those of drafts included.
+        max_batch_tokens=512,
+        kv_tokens=streams * context,
+        state_slots=streams + 1,
+    )
+    return LocalFleet([worker], LogStyle(), port=0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -98,29 +114,15 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
 
-    # Several workers fit only if each takes no more than its streams need.
-    streams = max(case.streams for case in [_ONE_STREAM, *args.loss])
-    context = 2 * max(case.least_context for case in [_ONE_STREAM, *args.loss])
-    common = WorkerSettings(
-        args.model,
-        args.device,
-        port=0,
-        context=context,
-        max_sequences=2 * streams,  # This bounds the sampled rows too, those of drafts included.
-        max_batch_tokens=512,
-        kv_tokens=streams * context,
-        state_slots=streams + 1,
-    )
-    modes: list[Speculate] = ["off", "mtp", "auto"] if args.loss else ["off", "mtp"]
-    with ExitStack() as stack:
-        fleets = [
-            stack.enter_context(LocalFleet([replace(common, speculate=mode)], LogStyle(), port=0))
-            for mode in modes
-        ]
-        off, mtp, *auto = (fleet.wait_ready().grpc for fleet in fleets)
-        faults = [*compare_steps(off, mtp, args.repeats)]
-        for case in args.loss:
-            faults += compare_rates(off, auto[0], case, args.repeats)
+    cases = [_ONE_STREAM, *args.loss]
+    with fleet(args, "off", cases) as plain:
+        with fleet(args, "mtp", [_ONE_STREAM]) as drafting:
+            off = plain.wait_ready().grpc
+            faults = [*compare_steps(off, drafting.wait_ready().grpc, args.repeats)]
+        if args.loss:
+            with fleet(args, "auto", cases) as auto:
+                for case in args.loss:
+                    faults += compare_rates(off, auto.wait_ready().grpc, case, args.repeats)
     sys.exit("\n".join(faults) or None)
 
 

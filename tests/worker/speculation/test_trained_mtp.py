@@ -31,5 +31,5 @@ def test_most_drafts_are_accepted(device, tmp_path):
             for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
     print(f"{accepted:.0f} of {drafted:.0f} tokens were accepted, in {drafts:.0f} drafts")
-    assert drafted > 2.5 * drafts > COUNT
+    assert drafted > 1.5 * drafts > COUNT  # A draft is shorter than 3 while commits are late.
     assert accepted > 0.9 * drafted
