@@ -89,7 +89,7 @@ def compare_rates(off: str, auto: str, case: Case, repeats: int) -> Iterator[str
 def fleet(args: argparse.Namespace, mode: Speculate, cases: list[Case]) -> LocalFleet:
     """Two workers share the device, so each takes no more memory than its cases need."""
     streams = max(case.streams for case in cases)
-    context = 4 * max(case.least_context for case in cases)  # The first stream gets a head start.
+    context = 3 * max(case.least_context for case in cases)  # The first stream gets a head start.
     worker = WorkerSettings(
         args.model,
         args.device,
