@@ -95,6 +95,11 @@ def play(speculator, sequence, acceptance, steps):
     return np.array(lengths)
 
 
+def test_trials_stay_rare_for_a_model_that_is_often_right_but_too_slow(cost, tiny_cost):
+    speculator = Speculator([MtpDrafts(Cost(tiny_cost, 1.7e-3, 4e-6), lanes=1)], cost)
+    assert 0 < np.count_nonzero(play(speculator, decoding(TEXT), 0.7, 10_000)) < 60
+
+
 def test_a_model_stops_drafting_while_it_fails_and_is_tried_again(cost, tiny_cost):
     speculator = Speculator([MtpDrafts(Cost(tiny_cost, 2e-4, 4e-6), lanes=1)], cost)
     sequence = decoding(TEXT)

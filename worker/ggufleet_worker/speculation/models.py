@@ -16,8 +16,12 @@ from ggufleet_worker.speculation.drafter import Acceptance, DraftSource
 
 _TRIAL_SHARE = 0.005
 """The share of the worker's time that goes into trying a drafter that has not been paying."""
+_BEST_ACCEPTANCE = 0.9
+"""A drafter that would not pay at this acceptance is not even tried."""
 _PAYBACK_STEPS = 128
 """A backlog is read if the drafts of so many steps would pay for it."""
+_PRIOR = 3, 1
+"""The hits and misses that a worker starts with."""
 _PRIOR_TOKENS = 4
 """A sequence's acceptance starts as the worker's, with the weight of so many of its own tokens."""
 
@@ -35,13 +39,14 @@ class ModelDrafts(DraftSource):
         self._own = defaultdict[Sequence, Acceptance](Acceptance)
         self._credit = 0.0  # tokens that trials may cost
         self._trial: Draft | None = None
+        self._encouraged = False  # whether the last trial was accepted, with more to learn
 
     def offer(self, decoding: list[Sequence], prices: Prices) -> list[Draft]:
         count = len(decoding)
         each_pass = prices.second * self._pass_seconds(count)
-        if prices.row + each_pass / count >= 1:  # No acceptance would pay.
+        if prices.row + each_pass / count >= _BEST_ACCEPTANCE:
             return []
-        overall = self._overall.estimate(3, 1)
+        overall = self._overall.estimate(*_PRIOR)
         longest = self.fixed_length if prices is FREE else MAX_DRAFTS
         most, gain = prices.trim(longest, overall, surcharge=each_pass / count)
         overhead = prices.switch + min(prices.wait, count)
@@ -63,8 +68,8 @@ class ModelDrafts(DraftSource):
     def review(self, draft: Draft, accepted: int) -> None:
         for acceptance in (self._overall, self._own[draft.sequence]):
             acceptance.record(accepted, missed=accepted < draft.length)
-        if draft is self._trial and accepted:
-            self._credit = float("inf")  # so that the next trial follows at once
+        if draft is self._trial:
+            self._encouraged = accepted > 0 and self._overall.estimate(*_PRIOR) < _BEST_ACCEPTANCE
 
     def forget(self, sequence: Sequence, length: int) -> None:
         if not length:
@@ -78,13 +83,17 @@ class ModelDrafts(DraftSource):
         return 0
 
     def _try(self, sequence: Sequence, count: int, prices: Prices) -> list[Draft]:
-        """Only a draft shows whether drafts would now be accepted, so there is one now and then."""
+        """Only a draft shows whether drafts would now be accepted, so there is one now and then.
+
+        After one that is accepted the next follows at once, and later ones wait the longer for it.
+        """
         self._credit += _TRIAL_SHARE * count
         price = prices.second * self._pass_seconds(1) + self._backlog_price(sequence, prices)
         overhead = prices.switch + prices.wait
-        if self._credit < price + prices.row + overhead or not sequence.draft_room():
+        price += prices.row + overhead
+        if not ((self._encouraged or self._credit >= price) and sequence.draft_room()):
             return []
-        self._credit = 0
+        self._credit, self._encouraged = min(self._credit - price, 0), False
         self._trial = Draft(sequence, self.name, 1, gain=overhead + 1)
         return [self._trial]
 
