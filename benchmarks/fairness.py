@@ -99,7 +99,9 @@ def first_token_ms(client: Client, requests: int) -> tuple[float, float]:
 def run(args: argparse.Namespace, folder: Path, stack: ExitStack) -> bool:
     model = write_tiny_model(folder / "tiny.gguf", context=CONTEXT)  # type: ignore[no-untyped-call]
     (keys := folder / "keys").write_text("flood flood\nmodest modest\n")
-    worker = WorkerSettings(model, port=0, max_sequences=SLOTS, max_batch_tokens=MOST_ROWS)
+    worker = WorkerSettings(
+        model, port=0, speculate="off", max_sequences=SLOTS, max_batch_tokens=MOST_ROWS
+    )
     workers = (Helper(stack, serve_simulated, worker).receive(),)
     settings = CoordinatorSettings(workers, port=0, http_port=0, api_keys_file=keys)
     coordinator = Child("coordinator", settings, LogStyle("error", stamped=True))

@@ -15,6 +15,7 @@ import argparse
 import asyncio
 import inspect
 import json
+import re
 import statistics
 import sys
 import textwrap
@@ -119,7 +120,7 @@ class Session:
             figures = {"off": _rate(off), "auto": _rate(auto), "ratio": ratio}
             if task == "rename":  # A reply that only copies the function is easier to draft.
                 pairs = zip(auto.replies, RENAMES, strict=False)
-                figures["renamed"] = sum(new in reply.text for reply, (*_, new) in pairs)
+                figures["renamed"] = sum(new in re.split(r"\W", r.text) for r, (*_, new) in pairs)
             self.report("speed", task, options, auto, **figures)
             if task == "rename" and not options["temperature"] and ratio < LEAST_SPEED_UP:
                 self.faults.append(f"renaming is only {ratio} times as fast")
