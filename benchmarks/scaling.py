@@ -47,7 +47,8 @@ _CORES_OF_EACH = {"core": [1], "release": [1], "flood": [1], "two": [2], "pair":
 _KINDS = "grpc", "http", *_CORES_OF_EACH
 _CASE = re.compile(rf"({'|'.join(_KINDS)}):([1-9]\d*)(?:x([1-9]\d*))?")
 _READY = re.compile(r"ready: listens on (\S+), with metrics at http://(\S+)/metrics")
-_SETTLE, _CRAMPED_SETTLE = 0.5, 1.5
+_LEAST_SETTLE = 0.5
+_SETTLE = dict.fromkeys(_CORES_OF_EACH, 1.5) | {"flood": 3.5}
 """The waits before a measurement, in multiples of it. A saturated coordinator admits slowly."""
 _CORES = sorted(os.sched_getaffinity(0))
 
@@ -81,11 +82,8 @@ class Coordinator:
     def __init__(
         self, stack: ExitStack, workers: Sequence[str], cores: Sequence[int], source: Path | None
     ) -> None:
-        folders = (
-            [source / each for each in ("", "cli", "coordinator", "kernels", "worker")]
-            if source
-            else sys.path
-        )
+        packages = "", "cli", "coordinator", "kernels", "worker"
+        folders = [*(source / each for each in packages if source), *sys.path]
         command = [sys.executable, "-P", "-m", "ggufleet_cli", "coordinator"]
         command += ["--worker", ",".join(workers), "--port", "0", "--http-port", "0"]
         command += [f"--{name}-seconds={PATIENCE_SECONDS}" for name in ("startup", "silence")]
@@ -94,17 +92,18 @@ class Coordinator:
         os.sched_setaffinity(0, cores)
         with self._log.open("w") as log:
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
-            self.process = psutil.Popen(
+            self._child = subprocess.Popen(
                 command, stderr=log, stdin=subprocess.DEVNULL, env=environment
             )
         os.sched_setaffinity(0, _CORES)
-        stack.callback(self.process.wait)
-        stack.callback(self.process.kill)
+        stack.callback(self._child.wait)
+        stack.callback(self._child.kill)
+        self.process = psutil.Process(self._child.pid)
 
     def await_ready(self) -> float:
         """Returns the seconds that it took to start."""
         while not (ready := _READY.search(self._log.read_text())):
-            if self.process.poll() is not None:
+            if self._child.poll() is not None:
                 raise GgufleetError(f"a coordinator did not start: {self._log.read_text()}")
             time.sleep(0.01)
         self.grpc, self.http = ready.groups()
@@ -133,8 +132,8 @@ class Bench:
         workers = [psutil.Process(each.pid) for each in self._workers[: case.workers]]
         self._send_loads(case, offered)
         self._await(lambda: all(each.tokens for each in self._count()), "no token came")
-        cramped = case.kind in _CORES_OF_EACH and case.workers > 1
-        time.sleep(self._args.seconds * (_CRAMPED_SETTLE if cramped else _SETTLE))
+        settle = _SETTLE.get(case.kind, _LEAST_SETTLE) if case.workers > 1 else _LEAST_SETTLE
+        time.sleep(self._args.seconds * settle)
         groups: dict[str, list[psutil.Process]] = {
             "dispatchers": [each.process for each in self._coordinators],
             "front ends": [one for each in self._coordinators for one in each.process.children()],

@@ -131,12 +131,14 @@ class Ports:
         if not own_address:
             return
         async with grpc.aio.insecure_channel(own_address) as channel:
-            check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
+            call: Callable[[bytes], Awaitable[bytes]] = channel.unary_unary(self._rpc.probe_method)
 
             async def probe() -> None:
                 with contextlib.suppress(grpc.RpcError):  # The server may be stopping.
-                    await check(health_pb2.HealthCheckRequest())
+                    await call(b"")
                 if self._fleet.ping:
                     await self._fleet.ping()
+                # Streams whose pieces come this far apart are as sure a sign as a queue.
+                await asyncio.sleep(self._fleet.inference.pacer.delay())
 
             await self._gate.saturation.watch(probe)

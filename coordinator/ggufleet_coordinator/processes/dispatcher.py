@@ -207,6 +207,7 @@ class Dispatcher:
             process.kill()  # It has closed its channel, has fallen silent or is not wanted.
             self._bury(index, front_end)
             status = await asyncio.to_thread(process.wait)
+            self._free_holdings(index)
         ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
         return GgufleetError(f"a front end (pid {process.pid}) {ending}")
 
@@ -245,6 +246,9 @@ class Dispatcher:
         self._front_ends.pop(index, None)
         front_end.drop_requests()
         self._of_the_dead = MergedMetrics([self._of_the_dead, lasting(front_end.metrics)]).collect()
+
+    def _free_holdings(self, index: int) -> None:
+        """Call this only once the process is gone, since a later write of its own would last."""
         calls, waiting_bytes = shared_holdings.attach(self._holdings, self._count, index)
         self._metrics.requests.labels("UNAVAILABLE").inc(calls.clear())
         waiting_bytes.clear()

@@ -96,7 +96,7 @@ class Inference:
         self._texts = texts
         self._settings = settings
         self._dispatch = dispatch
-        self._pacer = Pacer()
+        self.pacer = Pacer()
         self._long_threads = ThreadPoolExecutor(_LONG_AT_ONCE, "encode")
         self._long_turns = CallerSemaphores(_LONG_AT_ONCE)
         self._turns = CallerSemaphores(_SHORT_AT_ONCE)
@@ -312,7 +312,7 @@ class Inference:
             outputs = [(ReplyOutput(prepared, choice), ()) for choice in range(options.n or 1)]
         stall_seconds = self._settings.stall_seconds
         choices = [
-            Generation(prepared, output, received, stall_seconds, self._pacer, pool.metrics)
+            Generation(prepared, output, received, stall_seconds, self.pacer, pool.metrics)
             for output, received in outputs
         ]
         ticket.submit(choices)

@@ -4,11 +4,12 @@ import asyncio
 import time
 
 _REST_PER_ROUND = 3.0
-_LONGEST_REST_SECONDS = 0.1
+_LONGEST_REST_SECONDS = 1.0
+"""Were rests cut shorter, messages would crowd out tokens just when the loop is fullest."""
 
 
 class Pacer:
-    """Wakes readers in rounds, and rests after each for a multiple of the time that it took.
+    """Wakes readers in rounds, and rests after each for a multiple of its processor time.
 
     A message costs far more than a token. Were every reader woken at every step, a busy loop would
     fall behind its workers and never catch up. During a rest it takes in their steps instead, and
@@ -20,6 +21,11 @@ class Pacer:
         self._loop = asyncio.get_running_loop()
         self._due: list[asyncio.Future[None]] = []
         self._rested_at = 0.0
+        self._rest = 0.0
+
+    def delay(self) -> float:
+        """Returns the length of the rest that is under way or just over, or else 0."""
+        return self._rest if time.monotonic() < self._rested_at + self._rest else 0.0
 
     def wake(self, reader: asyncio.Future[None]) -> None:
         """Resolve `reader` in the next round, unless it is done by then."""
@@ -34,7 +40,7 @@ class Pacer:
             self._wake_all()
 
     def _wake_all(self) -> None:
-        began = time.monotonic()
+        began = time.thread_time()
         readers, self._due = self._due, []
         for reader in readers:
             if not reader.done():
@@ -43,5 +49,5 @@ class Pacer:
         self._loop.call_soon(self._end_round, began)
 
     def _end_round(self, began: float) -> None:
-        now = time.monotonic()
-        self._rested_at = now + min(_REST_PER_ROUND * (now - began), _LONGEST_REST_SECONDS)
+        self._rest = min(_REST_PER_ROUND * (time.thread_time() - began), _LONGEST_REST_SECONDS)
+        self._rested_at = time.monotonic() + self._rest

@@ -13,9 +13,9 @@ SLOW_TOKENIZER = """
 import time
 from ggufleet_coordinator.api import saturation
 from ggufleet_coordinator.text.tokenizer import Tokenizer
-saturation._LATE_SECONDS, saturation._PATIENCE_SECONDS, saturation._BUSY_SHARE = 0.05, 0.1, 0
+saturation._LATE_SECONDS, saturation._PATIENCE_SECONDS, saturation._BUSY_SHARE = 0.2, 0.1, 0
 def encode(*_, **__):
-    until = time.thread_time() + 0.003
+    until = time.thread_time() + 0.001
     while time.thread_time() < until:
         pass
     return [1]
@@ -110,7 +110,7 @@ def test_a_queue_that_grpc_hides_is_noticed(launch):
 
     async def main():
         async with AsyncClient(coordinator.address) as client, asyncio.timeout(60):
-            await asyncio.gather(*(flood(client) for _ in range(100)))
+            await asyncio.gather(*(flood(client) for _ in range(400)))
 
     asyncio.run(main())
     assert served

@@ -98,7 +98,7 @@ def test_the_file_with_most_workers_serves_and_the_other_finishes_its_streams(fl
     assert [each.client.generate("x").text for each in fleet.coordinators] == ["new", "new"]
 
     lines = ggufleet("status", fleet.here.address)[0].splitlines()
-    files = [line.split() for line in lines if line.startswith("mock ")]
+    files = [line.split()[:5] for line in lines if line.startswith("mock ")]
     assert files == [["mock", "a", "standby", "1", "0"], ["mock", "b", "serving", "2", "0"]]
     old.go_on(old.sequences[0], *b"ld", IM_END)
     assert stream.result().text == "old"
