@@ -1,44 +1,41 @@
 // Hopper's clusters: neighbouring blocks that fill their rings together, with one read of L2.
 //
-// Defines: CLUSTER (its blocks)
+// Defines: CLUSTER (its blocks: 1 or 2)
 #pragma once
 #include "pipeline.cuh"
 
+static_assert(CLUSTER <= 2);
+
 inline int cluster_rank() { return blockIdx.x % CLUSTER; }
 
+// A barrier among the cluster's threads. It orders no loads or stores.
 inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  __syncwarp();
+  if constexpr (CLUSTER > 1)
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 // Every thread calls this between making its block's barriers and using any block's.
 inline void enter_cluster() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  if constexpr (CLUSTER > 1) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  __syncthreads();
   sync_cluster();
 }
-// And this last, so that a block outlasts its neighbour's copies to it and arrivals at it.
-inline void leave_cluster() {
-  __syncwarp();
-  if constexpr (CLUSTER > 1) sync_cluster();
-}
+// And this last, so that a block outlasts its neighbour's copies to it.
+inline void leave_cluster() { sync_cluster(); }
 
-// Arrives once for this warp at every block's copy of one of some barriers.
-struct ClusterArrival {
-  u32 barriers;
-  int arrives = lane() < CLUSTER;
-
-  explicit ClusterArrival(Barrier* first) {
-    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
-                 : "=r"(barriers)
-                 : "r"(shared_address(first)), "r"(lane() % CLUSTER));
-  }
-  void arrive(int index, bool really = true) const {
-    __syncwarp();
+// A warp calls this once it is done with a stage. Every lane arrives in its own block, which
+// racecheck can follow. One arrives in the neighbour, whose copies to here only wgmma reads.
+inline void release_stage(Barrier& empty) {
+  empty.arrive();
+  if constexpr (CLUSTER > 1)
     asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::
-            "r"(barriers + index * 8),
-        "r"(int(arrives && really))
+        "{.reg .pred first; .reg .b32 there; setp.eq.u32 first, %2, 0;"
+        "mapa.shared::cluster.u32 there, %0, %1;"
+        "@first mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(shared_address(&empty)),
+        "r"(cluster_rank() ^ 1), "r"(lane())
         : "memory");
-  }
-};
+}
+constexpr int RELEASES_OF_A_WARP = 32 + CLUSTER - 1;
 
 // Copies this block's share of `bytes` to every block. Each one's `full` counts all the shares.
 inline void multicast(void* to, const void* from, int bytes, Barrier& full) {

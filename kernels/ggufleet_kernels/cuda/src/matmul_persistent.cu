@@ -50,6 +50,10 @@ inline void produce(Shared& shared, int rows, const half* input, Matrices matric
                 shared.full[at.stage]);
     }
   });
+  // The neighbour's arrivals must land before this block ends.
+#pragma unroll 1
+  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, at.advance())
+    shared.empty[at.stage].wait(at.parity ^ 1);
 }
 
 // What a warp multiplies by: a strip of its warpgroup's panel.
@@ -96,7 +100,6 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
     shared.full[at.stage].wait(at.parity);
     weights.load(shared.stages.weights[at.stage][0]);
   };
-  const ClusterArrival empty(shared.empty);
   auto before = [](int stage) { return (stage ? stage : STAGES) - 1; };
 
   load();
@@ -128,11 +131,11 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
         wgmma<TOKENS>(sums, a[j - step], descriptor + j / 4 * 64 + j % 4 * 2, j || !new_split);
       wgmma_commit();
       wgmma_wait<1>();
-      if (step == 0) empty.arrive(before(stage), chunk > begin);
+      if (step == 0 && chunk > begin) release_stage(shared.empty[before(stage)]);
     }
   } while (++chunk < end);
   add_split();
-  empty.arrive(before(at.stage));
+  release_stage(shared.empty[before(at.stage)]);
 }
 
 #ifdef EPILOGUE_GATED
@@ -238,7 +241,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < STAGES) {
     shared.full[threadIdx.x].init(COPIERS);
-    shared.empty[threadIdx.x].init(WARPS * CLUSTER);
+    shared.empty[threadIdx.x].init(WARPS * RELEASES_OF_A_WARP);
     if (threadIdx.x == 0) shared.described.init(32 * FINISHERS), shared.summed.init(CONSUMERS);
     publish_shared();
   }
