@@ -11,6 +11,8 @@ from ggufleet_kernels.cuda.layout import CHUNK, TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.program import Target
 
 _MOST_SPLITS = 8
+_MOST_IDLE = 4  # multiprocessors, for the sake of fewer splits
+_SHARED_STEP = 128  # bytes, in which shared memory is given out
 FEW_ROWS = 16  # up to here latency matters most
 _SOME_ROWS = 64  # and up to here memory is the bound, so the finest cut is the best
 
@@ -62,10 +64,7 @@ class PersistentTiling:
 @functools.cache
 def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling | PersistentTiling:
     """The fastest way to take `rows` rows of a step."""
-    # Blocks that fill both places on every multiprocessor cannot be placed unevenly. A matmul
-    # that nearly has one for each is left whole, with no split-K.
-    places = target.multiprocessors * (2 if shape.tiles < 0.75 * target.multiprocessors else 1)
-    splits = max(1, min(places // shape.tiles, shape.chunks // 2, _MOST_SPLITS))
+    splits, one_each = _splits(shape, target)
     persistent = _persistent(shape, rows, splits, target)
     if rows <= _SOME_ROWS:
         # Two blocks to a multiprocessor do best, unless a few are left over for a second wave.
@@ -99,10 +98,16 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling |
         resident = 3
 
     room = target.shared_each(resident)
+    if target.hopper and resident == 2:
+        # With a little over half, a block shares its multiprocessor with one of the kernel before
+        # or after, which claim a little under, but never with one of its own.
+        room += _SHARED_STEP if one_each and each == 1 else -_SHARED_STEP
     # With few rows, a deeper ring's early loads hold up the end of the kernel before it.
-    deepest = 16 if rows > FEW_ROWS else 3 if resident == 3 else 4
+    deepest = 16 if rows > FEW_ROWS else 3 if resident == 3 else 8 if one_each else 4
     stages = max(2, min((room - fixed) // stage, deepest, ceil_div(shape.chunks, blocks)))
     needed = max(stages * stage, tokens * (TILE + 4) * 4) + fixed
+    # Claiming its whole share keeps more than `resident` from crowding a multiprocessor.
+    claimed = 0 if FEW_ROWS < rows <= _SOME_ROWS and not one_each else room
     return MatmulTiling(
         splits=splits,
         blocks=blocks,
@@ -111,10 +116,24 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling |
         stages=stages,
         threads=320 if target.hopper and tokens < 128 else 384,
         resident=resident,
-        # Claiming its whole share keeps more than `resident` from crowding a multiprocessor.
-        shared_bytes=needed if FEW_ROWS < rows <= _SOME_ROWS else max(needed, room),
+        shared_bytes=max(needed, claimed),
         prefetches=6 * target.multiprocessors if target.hopper and rows <= _SOME_ROWS else 0,
     )
+
+
+def _splits(shape: MatmulShape, target: Target) -> tuple[int, bool]:
+    """How many there are, and whether they were halved to give each multiprocessor one block."""
+    # Blocks that fill both places on every multiprocessor cannot be placed unevenly. A matmul
+    # that nearly has one for each is left whole, with no split-K.
+    places = target.multiprocessors * (2 if shape.tiles < 0.75 * target.multiprocessors else 1)
+    splits = max(1, min(places // shape.tiles, shape.chunks // 2, _MOST_SPLITS))
+    # Halving the most splits costs a step of one row 1%, and saves one of 128 rows 5%. Weights of
+    # a byte or more need the rings of both places to keep memory busy.
+    idle = target.multiprocessors - shape.tiles * splits // 2
+    narrow = shape.chunk_bytes < CHUNK
+    if target.hopper and narrow and splits == _MOST_SPLITS and 0 <= idle <= _MOST_IDLE:
+        return splits // 2, True
+    return splits, False
 
 
 def _narrowest(rows: int) -> int:

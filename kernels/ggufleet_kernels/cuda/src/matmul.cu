@@ -17,9 +17,8 @@
 // additions are the same. (A cluster could keep the sums in shared memory, but is placed so
 // unevenly on the multiprocessors that it takes longer.)
 //
-// Defines: BLOCKS, PREFETCHES, THREADS, RESIDENT, SHARED_BYTES, and those of panel.cuh
-#include "handover.cuh"
-#include "panel.cuh"
+// Defines: BLOCKS, PREFETCHES, THREADS, RESIDENT, SHARED_BYTES, and those of split_sums.cuh
+#include "split_sums.cuh"
 
 struct Shared {
   union {
@@ -40,27 +39,13 @@ inline int end_split() {
                           : SPLITS;
 }
 
-// Where sums are handed over: [row][split][output].
-inline float* place_of(float* handed, int row, int split, int output) {
-  return handed + (u64(row) * SPLITS + split) * TILES * 128 + blockIdx.z * 128 + output;
-}
-
-// Four outputs of a row, from every split.
-struct SplitSums : Expected<SPLITS, TILES * 128> {
-  operator float4() {
-    float4 total;
-    take([&](int split, float4 sums) { total = split ? total + sums : sums; });
-    return total;
-  }
-};
-
 // One thread runs this loop once a chunk, so it is kept to a few instructions.
 inline void produce(Shared& shared, const half* input, Matrices matrices) {
   const int begin = first_chunk(first_split()), chunks = first_chunk(end_split()) - begin;
   WeightStream weights(matrices, blockIdx.z, begin);
   input += tiled(first_row(), begin * CHUNK);
   auto copy_weights = [&](int stage) {
-    weights.copy_next<(TOKENS < 128)>(shared.stages, stage, shared.full[stage]);
+    weights.copy_next<(TOKENS < 128 || BLOCKS > 1)>(shared.stages, stage, shared.full[stage]);
   };
   auto copy_input = [&](int stage) {
     copy<false>(shared.stages.inputs[stage], input, INPUT_BYTES, shared.full[stage]);
@@ -117,14 +102,10 @@ void consume(Shared& shared, float* handed, int tokens) {
   for (int split = first_split(); split < end_split(); ++split) {
     float sums[SUMS] = {};
     multiply<Format>(shared, at, first_chunk(split + 1) - first_chunk(split), sums);
-    float* corner = place_of(handed, first_row() + token_of(0), split, output_of(0));
+    if constexpr (BLOCKS > 1) post_split(handed, first_row(), tokens, split, sums);
+    else
 #pragma unroll
-    for (int i = 0; i < SUMS; ++i) {
-      const int apart =
-          (token_of(i) - token_of(0)) * SPLITS * TILES * 128 + output_of(i) - output_of(0);
-      if constexpr (BLOCKS == 1) total[i] = SPLITS == 1 ? sums[i] : total[i] + sums[i];
-      else if (token_of(i) < tokens) post_sums(corner + apart, sums[i]);
-    }
+      for (int i = 0; i < SUMS; ++i) total[i] = SPLITS == 1 ? sums[i] : total[i] + sums[i];
   }
   if constexpr (BLOCKS == 1) {
     sync_threads<CONSUMERS>();  // the totals overwrite the ring
@@ -175,21 +156,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     with_format(Panel(blockIdx.z, uniform_warp() / 4).matrix,
                 [&]<class Format>(Format) { consume<Format>(shared, handed, tokens); });
 
-    if (BLOCKS > 1 && uniform_warp() >= count) return;
+    if (BLOCKS > 1 && (IN_FRAGMENTS ? 0 : uniform_warp()) >= count) return;
     shared.described.wait(0);
-    auto ready = [] {
-      if (BLOCKS == 1) sync_threads<CONSUMERS>();
+    constexpr bool TOTALS_SHARED = BLOCKS == 1 || IN_FRAGMENTS;
+    auto ready = [&] {
+      if constexpr (IN_FRAGMENTS) add_fragments<ROUNDS>(shared.totals, handed, first, count);
+      if constexpr (TOTALS_SHARED) sync_threads<CONSUMERS>();
     };
     auto total = [&](int i) {
-      if constexpr (BLOCKS == 1) {
-        return load<float4>(&shared.totals[i][4 * lane()]);
-      } else {
-        SplitSums sums{{place_of(handed, first + i, 0, 4 * lane())}};
-        sums.look();
-        return sums;
-      }
+      if constexpr (TOTALS_SHARED) return load<float4>(&shared.totals[i][4 * lane()]);
+      else return look_at_row(handed, first + i);
     };
-    constexpr int BATCH = BLOCKS == 1 || (HOPPER && TOKENS >= 64) ? 2 : 1;
+    constexpr int BATCH = TOTALS_SHARED ? 2 : 1;
     finish<ROUNDS, BATCH>(
         epilogue, blockIdx.z, first, count, uniform_warp(), [&](int i) { return shared.rows[i]; },
         ready, total);
