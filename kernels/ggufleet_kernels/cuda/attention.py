@@ -52,6 +52,7 @@ def attend(graph: GraphBuilder, q: Value, attention: Attention) -> Value:
         **tiling.defines,
         SHARED_BYTES=tiling.shared_bytes,
         SEGMENT=SEGMENT,
+        ONLY_SAMPLED=graph.tail is not None and attention is graph.tail.mixer,
         SCALE=attention.scale,
         SINKS=attention.sinks is not None,
         WINDOW=attention.window or 0,

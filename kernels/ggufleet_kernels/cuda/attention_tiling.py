@@ -50,12 +50,15 @@ def tile_attention(
     narrow = decoding or size > width
     queries = 0 if decoding and size == width else 2 * _block_rows(size) * size
     widened = (kv_type != "f16") * _TILE_PAGES * head_page_bytes(width, "f16")
-    fixed, exchange = queries + widened, 4096 * narrow  # the second is static
+    fixed = queries + widened
+    in_bulk = target.hopper and decoding and rows > FEW_ROWS  # Fewer rows would feel its latency.
+    static = 4096 * narrow + 128 * in_bulk  # scores to exchange, and barriers
     slot = _TILE_PAGES * head_page_bytes(width, kv_type)
-    slots = max(2, min(6, (target.shared_each(resident) - fixed - exchange) // slot))
+    slots = max(2, min(6, (target.shared_each(resident) - fixed - static) // slot))
     defines: dict[str, Define] = {
         "DECODING": decoding,
         "USE_WGMMA": target.hopper and not narrow and size.bit_count() == 1,
+        "HOPPER": in_bulk,
         "SLOTS": slots,
         "RESIDENT": resident,
     }

@@ -1,5 +1,6 @@
 """Collects one graph's launches, with what every kind of layer needs to describe its own."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ import numpy as np
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div
 from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target, Within
+from ggufleet_kernels.cuda.sampled_tail import Tail
 from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.cuda.tiling import MatmulShape, MatmulTiling, PersistentTiling, tile_matmul
 from ggufleet_kernels.weights import Floats, Matrix, Norm
@@ -30,15 +32,28 @@ class Value:
 
 
 class GraphBuilder:
-    """For a step of up to `rows` rows, each of its own sequence if `decoding`."""
+    """For a step of up to `rows` rows, each of its own sequence if `decoding`.
 
-    def __init__(self, storage: Storage, target: Target, rows: int, decoding: bool) -> None:
+    From `tail` on, only the sampled rows are needed: see sampled_tail.py.
+    """
+
+    def __init__(
+        self,
+        storage: Storage,
+        target: Target,
+        rows: int,
+        decoding: bool,
+        tail: Tail | None = None,
+    ) -> None:
         self.launches: list[Launch] = []
         self.storage = storage
         self.target = target
         self.rows = rows
         self.decoding = decoding
         self.sequences = min(rows, storage.capacity.samples)  # and sampled rows
+        self.tail = tail if rows >= 2 * self.sequences and rows > TILE else None
+        self.only_sampled = False  # see `gather`
+        self._stream = storage.residual
         self.activations: dict[str, Define] = {
             "CAPACITY": storage.rows,
             "WIDTH": storage.width,
@@ -79,7 +94,7 @@ class GraphBuilder:
             chunk_bytes=max(map(layout.chunk_bytes, matrices)),
             gated=epilogue == "GATED",
         )
-        rows = self.sequences if epilogue == "LOGITS" else self.rows
+        rows = self.rows
         tiling = tile_matmul(shape, rows, target)
         padded = [*matrices, *[matrices[0]] * (_MATRICES - len(matrices))]
         weights = [storage.matrix(matrix) for matrix in padded]
@@ -171,6 +186,7 @@ class GraphBuilder:
         return {
             **self.activations,
             **({} if inputs.epsilon is None else {"EPSILON": inputs.epsilon}),
+            **({"ONLY_SAMPLED": 1} if self.only_sampled else {}),
             f"EPILOGUE_{epilogue}": 1,
             "SCALE": inputs.scale,
             "SPLITS": splits,
@@ -188,7 +204,23 @@ class GraphBuilder:
         stats = odd if old and old.stats is even else even
         gained = storage.activations("gained", storage.width, 2)
         new = Value(gained, storage.width, 1.0, stats, norm.epsilon)
-        return new, (storage.residual, gained, stats, self.gain(norm))
+        return new, (self._stream, gained, stats, self.gain(norm))
+
+    def gather(
+        self, x: Value, inputs: Value, *, with_stream: bool
+    ) -> tuple["GraphBuilder", Value, Value]:
+        """This graph as it goes on for the sampled rows alone, and those rows of each value."""
+        storage, stats, narrow = self.storage, self.stats("sampled"), copy.copy(self)
+        narrow.rows, narrow.only_sampled = self.sequences, True
+        if with_stream:
+            row_bytes = storage.residual.nbytes // storage.rows
+            narrow._stream = storage.scratch("sampled residual", self.sequences * row_bytes)
+        buffer = storage.activations("sampled", inputs.columns, 2)
+        every_row = inputs.buffer, x.stats, self._stream
+        sampled = buffer, stats, narrow._stream if with_stream else None
+        kernel = Kernel.of("gather", COLUMNS=inputs.columns, **self.activations)
+        self.launch("gather", kernel, (self.sequences, 1, 1), 512, (*every_row, *sampled))
+        return narrow, replace(x, stats=stats), replace(inputs, buffer=buffer)
 
     def stats(self, name: str) -> Buffer:
         """Each width gets its own, so that its padding stays zero."""

@@ -16,6 +16,7 @@ from ggufleet_kernels.cuda.inputs import outgrow_ring
 from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.program import Kernel, Launch, Target
 from ggufleet_kernels.cuda.recorder import repack_kernel
+from ggufleet_kernels.cuda.sampled_tail import tail_of
 from ggufleet_kernels.cuda.storage import Storage
 from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.inventory import Inventory
@@ -79,8 +80,9 @@ class Plan:
             windows = storage.cache_shape.windows
             return task_limits(windows, of.attentions, capacity.kv_type, *size, target)
 
+        tail = None if self.follows else tail_of(forward)  # An MTP block reads every row's result.
         for size in _sizes(capacity):
-            recorder = CrossingRecorder(GraphBuilder(self.storage, target, *size))
+            recorder = CrossingRecorder(GraphBuilder(self.storage, target, *size, tail))
             if logits := forward(recorder):  # Only the last stage of a split model has any.
                 self.logits = logits
                 recorder.select(logits)

@@ -71,6 +71,8 @@ class Recorder:
         bias: Floats | None = None,
         output_scale: float = 1.0,
     ) -> Value:
+        if self.graph.tail and weight is self.graph.tail.projection:
+            self.graph, x, inputs = self.graph.gather(x, inputs, with_stream=True)
         graph, label = self.graph, f"project {weight.columns}"
         new, residual = graph.residual(next_norm, x)
         biases = None
@@ -153,16 +155,13 @@ class Recorder:
         softcap: float | None = None,
     ) -> Value:
         graph, storage = self.graph, self._storage
-        rows = storage.activations("sampled", x.columns, 2)
-        sampled = replace(x, buffer=rows, scale=scale, stats=graph.stats("sampled"))
-        arguments = x.buffer, x.stats, sampled.buffer, sampled.stats
-        kernel = Kernel.of("gather", **graph.activations)
-        graph.launch("gather", kernel, (graph.sequences, 1, 1), 512, arguments)
-
+        if not graph.only_sampled:
+            graph, stream, inputs = graph.gather(x, x, with_stream=False)
+            x = replace(stream, buffer=inputs.buffer)
         mask = storage.constant("usable tokens", weight, lambda: usable.astype(np.float32))
         out = storage.scratch("logits", storage.capacity.samples * mask.nbytes)
         defines = {"SOFTCAP": softcap} if softcap else {}
-        graph.matmul("logits", sampled, (weight,), "LOGITS", (mask, out), defines)
+        graph.matmul("logits", replace(x, scale=scale), (weight,), "LOGITS", (mask, out), defines)
         return Value(out, weight.rows)
 
     def select(self, logits: Value) -> None:

@@ -66,6 +66,13 @@ def test_logits_are_the_same_bits_in_any_batch_and_chunking(cuda, name):
         crowd = driver.logits([*others[1:], tokens], [[1]] * 40 + [[1, 1, 50]])
         np.testing.assert_array_equal(crowd[-1], alone)
 
+    # With few sequences, the model's tail runs on the sampled rows alone.
+    limits = {"batch_tokens": 384, "sequences": 8, "kv_type": layer.shape.kv_type}
+    with drive(open_backend(cuda), layer, **limits) as driver:
+        batch, chunks = [others[0], tokens[:507], tokens], [[150], [169], [60]]
+        _, *ends = driver.logits(batch, chunks, every_row=False)
+    np.testing.assert_array_equal(ends, alone[[506, 599]])
+
 
 @pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 def test_weights_decode_as_the_gguf_package_decodes_them(cuda, kind):

@@ -55,6 +55,15 @@ def test_only_a_run_that_would_outlast_the_others_gets_split_kv():
     assert np.bincount(tasks[:, 0]).tolist() == [8192 // SEGMENT] + [1] * 40
 
 
+@pytest.mark.parametrize(("rows", "gathered_before"), [(128, "logits"), (512, "project 256")])
+def test_a_long_step_keeps_only_sampled_rows_after_the_last_attention(rows, gathered_before):
+    model = Layer(Shape(128, 384, 2, 1, 128))
+    launches = Plan(model.forward, Capacity(512, 512, 16), H100).launches[Size(rows, False)]
+    labels = [launch.label for launch in launches]
+    assert labels.count("gather") == 1
+    assert labels[labels.index("gather") + 1] == gathered_before
+
+
 @pytest.fixture(scope="module")
 def layer():
     return Layer(SHAPES["8b-Q8_0"])

@@ -159,7 +159,7 @@ inline Result attend(const Work& work, const Attended& attended, Ring& ring) {
       segment.weigh(scores, weights);
       accumulate(segment.values, weights, ring);
     }
-    total.fold(segment);
+    total.fold(segment.softmax, segment.values);
   }
   return total;
 }
@@ -170,13 +170,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   // A step with prompts may take seconds, so the host is shown which layer it has reached.
   if (!DECODING && blockIdx.x == 0 && threadIdx.x == 0) *progress = cache;
 
+  Arrivals arrivals = Arrivals::start();
   for (int round = 0;; ++round) {
     Work work = Work::of_round(step, round);
     if (!work.rows) return;
     if (DECODING) work.rows = 1;  // which the compiler cannot know
-    Ring ring = {
-        memory,       cache,        step->pages() + work.pages, work.kv_head, work.first_tile(),
-        work.key_end, work.oldest()};
+    const int* pages = step->pages() + work.pages;
+    Ring ring = {arrivals,          memory,       cache,        pages, work.kv_head,
+                 work.first_tile(), work.key_end, work.oldest()};
 
     __syncthreads();  // the last task's tiles have been read
     // Keys from earlier steps can be on their way before this step's have been written.

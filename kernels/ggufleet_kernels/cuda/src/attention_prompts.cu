@@ -1,14 +1,16 @@
 // Causal flash attention on Hopper, for steps with prompts. It gives the bits of attention.cu.
 //
-// The latency of each warp's softmax bounds it, and leaves the tensor cores 60% busy. Producer
-// warps stream queries, keys and values through a ring each, and run ahead from one task into the
-// next. Each consumer warpgroup has 64 rows. It starts a tile's scores together with the values of
-// the tile before, and works out the softmax while another warpgroup has the tensor cores.
+// The softmax's instructions and the power limit bound it, with the tensor cores 70% busy.
+// Producer warps stream queries, keys and values through a ring each, and run ahead from one task
+// into the next. Each consumer warpgroup has 64 rows. It starts a tile's scores together with the
+// values of the tile before, and works out the softmax while another warpgroup has the tensor
+// cores.
 //
 // A thread has registers for 128 columns of a result, as it keeps both a segment's and the total.
 // So with wider heads two warpgroups share their rows, and divide a slice of the values.
 //
-// Defines: WARPGROUPS, QUERY_STAGES, STAGES, SHARED_BYTES, and those of attention_rows.cuh
+// Defines: WARPGROUPS, QUERY_STAGES, STAGES, SHARED_BYTES, ONLY_SAMPLED (if no other row's result
+// is read), and those of attention_rows.cuh
 #include "attention_rows.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
@@ -61,19 +63,33 @@ static_assert(sizeof(Shared) <= SHARED_BYTES,
 // Shows the compiler that all lanes agree, so that loops and descriptors use uniform registers.
 inline int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
 
+// A warp asks whether any of a task's rows is sampled.
+inline bool has_sample(const Step* step, const Work& work) {
+  bool found = false;
+#pragma unroll 1
+  for (int i = lane(); i < step->samples; i += 32)
+    found |= u32(step->sampled_row(i) - work.row) < work.rows;
+  return __any_sync(ALL_LANES, found);
+}
+
 // Calls f(work, slice) for each of the block's tasks and each slice of its values.
+//
+// Memory bounds the tasks of decoding streams and the tensor cores those of prompts, and sorting by
+// length puts each kind together. So half of the blocks go backwards, to keep both busy at once.
 inline void each_pass(const Step* step, auto f) {
+  const bool backwards = step->sequences > 1 && blockIdx.x / KV_HEADS % 2;
 #pragma unroll 1
   for (u32 pass = 0;; ++pass) {
     __syncwarp();
-    Work work = Work::of_round(step, pass / SLICES);
+    const int round = pass / SLICES, left = Work::rounds(step) - 1 - round;
+    Work work = Work::of_round(step, backwards && left >= 0 ? left : round);
     work.rows = uniform(work.rows), work.position = uniform(work.position),
     work.parts = uniform(work.parts);
     work.key_begin = uniform(work.key_begin), work.key_end = uniform(work.key_end);
     if (!work.rows) return;
     wait_for_previous_kernel();
     let_next_kernel_start();
-    f(work, pass % SLICES);
+    if (!ONLY_SAMPLED || has_sample(step, work)) f(work, pass % SLICES);
   }
 }
 
@@ -105,8 +121,26 @@ inline void copy_part(u8* to, const Page* page, int real) {
                   int(at / EIGHT_KEYS_BYTES * 8 + lane() % 8) < real);
 }
 
-// One warp, whose first lanes each see to a page of every tile. Keys that no row sees may be
-// anything, as their scores are masked. Their values must be zeros: a weight of 0 keeps a NaN.
+// The usual tile takes few instructions, which a producer takes away from the consumers.
+inline void copy_whole_tile(TileRing& ring, TileRing::Place at, const Work& work, const Page* cache,
+                            const int* pages) {
+  int numbers[TILE_PAGES];
+#pragma unroll
+  for (int i = 0; i < TILE_PAGES; ++i) numbers[i] = __ldg(pages + i);
+  Page* stage = reinterpret_cast<Page*>(ring.claim(at));
+  if (!is_copier()) return;
+  begin_copies(ring.full[at.stage], TILE_BYTES);
+#pragma unroll
+  for (int i = 0; i < TILE_PAGES; ++i) {
+    const Page* page = find_page(cache, numbers[i], work.kv_head);
+    // No other task reads a decoding stream's keys.
+    if (work.rows <= 1 + MAX_DRAFTS) copy<true>(stage + i, page, sizeof(Page), ring.full[at.stage]);
+    else copy<false>(stage + i, page, sizeof(Page), ring.full[at.stage]);
+  }
+}
+
+// One warp. In a tile at either end, its first lanes each see to a page. Keys that no row sees may
+// be anything, as their scores are masked. Their values must be zeros: a weight of 0 keeps a NaN.
 template <bool VALUES>
 void produce_tiles(TileRing& ring, const Step* step, const Page* cache) {
   TileRing::Place at;
@@ -131,15 +165,22 @@ void produce_tiles(TileRing& ring, const Step* step, const Page* cache) {
   };
   each_pass(step, [&](const Work& work, int slice) {
     const int* pages = step->pages() + work.pages;
+    const Page* first = cache + (VALUES ? SLICES + slice : 0);
+    constexpr int STAGES_OF_A_TILE = VALUES ? 1 : SLICES;
 #pragma unroll 1
     for (int tile = work.first_tile(); tile < work.key_end; tile += KEYS) {
+      if (tile >= work.key_begin && tile + KEYS <= work.key_end) {
+#pragma unroll 1
+        for (int i = 0; i < STAGES_OF_A_TILE; ++i, at.advance())
+          copy_whole_tile(ring, at, work, first + i, pages + u32(tile) / PAGE_TOKENS);
+        continue;
+      }
       const u32 key = tile + lane() % TILE_PAGES * PAGE_TOKENS;
       const int real = WINDOW && key + PAGE_TOKENS <= work.key_begin ? 0 : work.key_end - key;
       const Page* page =
-          real > 0 ? find_page(cache, __ldg(pages + key / PAGE_TOKENS), work.kv_head) : cache;
+          real > 0 ? find_page(first, __ldg(pages + key / PAGE_TOKENS), work.kv_head) : cache;
 #pragma unroll 1
-      for (int i = 0; i < (VALUES ? 1 : SLICES); ++i)
-        fill(page + (VALUES ? SLICES + slice : i), real);
+      for (int i = 0; i < STAGES_OF_A_TILE; ++i) fill(page + i, real);
     }
   });
 }
@@ -154,8 +195,9 @@ struct Consumer {
   int lane_index(int r) const { return first_index() + warp() % 4 * 16 + lane() / 4 + 8 * r; }
   int first_column() const { return SHARE_ROWS ? warpgroup * COLUMNS : 0; }  // in a slice
 
-  // The warpgroups start their wgmmas in turn, so that one's softmax falls under another's wgmmas.
-  // Those that share rows are faster without.
+  // Three warpgroups start their wgmmas in turn, so that one's softmax falls under another's
+  // wgmmas. Two are faster without.
+  static constexpr bool TAKE_TURNS = WARPGROUPS > 2;
   void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(2 + warpgroup) : "memory"); }
   void pass_turn() const {
     asm volatile("bar.arrive %0, 256;" ::"r"(2 + (warpgroup + 1) % WARPGROUPS) : "memory");
@@ -205,26 +247,44 @@ struct Consumer {
   }
 
   Result attend(const Work& work, const Attended& attended) {
-    const bool in_turns = !SHARE_ROWS && work.rows * GROUP > ROWS - 64;
+    const bool in_turns = TAKE_TURNS && work.rows * GROUP > ROWS - 64;
     auto position = [&](int r) { return work.position + Row(work, lane_index(r)).token; };
     const int positions[] = {position(0), position(1)};
     Result total, segment;
 #pragma unroll
     for (int r = 0; r < 2; ++r) total.softmax[r] = attended.opening(work, lane_index(r));
 
-    bool opens_segment = true;  // the tile whose weights are ready
+    // Of the latest tile of scores: whether it opens a segment, and whether it moved any of the
+    // warp's peaks, which were as `before` until then.
+    bool opens_segment = true, raised;
+    Softmax before[2];
     Scores scores;
     Weights weights;
-    float peaks[2];
-    auto end_scores = [&](int key) {
+    auto weigh_scores = [&](int key) {
       pin(scores), release_keys();
       if (work.needs_mask(key)) mask(scores, key, positions);
-      peaks[0] = row_peak(scores, 0), peaks[1] = row_peak(scores, 1);
-    };
-    auto open_segment = [&] {
+      auto& softmax = segment.softmax;
+      const float peaks[] = {lane_peak(scores, 0), lane_peak(scores, 1)};
+      raised = __any_sync(ALL_LANES, opens_segment | softmax[0].is_passed_by(peaks[0]) |
+                                         softmax[1].is_passed_by(peaks[1]));
+      if (raised)
 #pragma unroll
-      for (int r = 0; r < 2; ++r) (segment.softmax[r] = {}).weigh(scores, r, peaks[r]);
+        for (int r = 0; r < 2; ++r) {
+          before[r] = softmax[r];
+          if (opens_segment) softmax[r] = {};
+          softmax[r].raise(warp_reduce<4>(peaks[r], Max()));
+        }
+      softmax[0].weigh(scores, 0), softmax[1].weigh(scores, 1);
+      pin(scores);
+    };
+    // Once the values of the tile before are in, brings them into line with the peaks.
+    auto prepare_values = [&] {
       to_weights<2>(scores, weights);
+      if (opens_segment) total.fold(before, segment.values);
+      else if (raised)
+#pragma unroll
+        for (int r = 0; r < 2; ++r) segment.scale(r, segment.softmax[r].rescaling(before[r].peak));
+      pin(segment.values);
     };
     auto start_values = [&] {
       const u32 tile = shared.values.address(value_at) + in_tile(0, first_column());
@@ -242,40 +302,28 @@ struct Consumer {
 
     const Queries q(shared.queries.take(query_at) + in_tile(first_index(), 0));
     await_keys(), start_scores(scores, q);
-    wgmma_wait<0>(), end_scores(work.first_tile());
+    wgmma_wait<0>(), weigh_scores(work.first_tile());
     if (!SHARE_ROWS) shared.queries.release(query_at);
-    open_segment();
+    int key = work.first_tile() + KEYS;
+    if (key < work.key_end) await_keys();
+    prepare_values();
 #pragma unroll 1
-    for (int key = work.first_tile() + KEYS; key < work.key_end; key += KEYS) {
-      await_keys();
-      pin(segment.values);
+    while (key < work.key_end) {
       if (in_turns) await_turn();
       start_scores(scores, q);
       shared.values.take(value_at);
       start_values();
       if (in_turns) pass_turn();
-      wgmma_wait<1>(), end_scores(key);
-      pin(peaks);
-      // Each branch waits for the values itself, so that ptxas cannot move the wait ahead of the
-      // peaks. The two asm comments keep the compiler from merging what the branches have in
-      // common.
-      if ((opens_segment = key % SEGMENT == 0)) {
-        end_values();
-        total.fold(segment);
-        open_segment();
-        asm volatile("// opened" ::"r"(weights[0].x), "r"(weights[3].w));
-      } else {
-        asm volatile("// continues");
-        end_values();
-#pragma unroll
-        for (int r = 0; r < 2; ++r) segment.scale(r, segment.softmax[r].weigh(scores, r, peaks[r]));
-        to_weights<2>(scores, weights);
-      }
+      opens_segment = key % SEGMENT == 0;
+      wgmma_wait<1>(), weigh_scores(key);
+      // The branch also keeps ptxas from moving the wait for the values ahead of the weighing.
+      if ((key += KEYS) < work.key_end) await_keys();
+      end_values(), prepare_values();
     }
     if (SHARE_ROWS) shared.queries.release(query_at);
     shared.values.take(value_at);
     start_values(), end_values();
-    total.fold(segment);
+    total.fold(segment.softmax, segment.values);
     return total;
   }
 
@@ -290,7 +338,7 @@ struct Consumer {
   }
 
   void run(const Step* step, const Attended& attended) {
-    if (!SHARE_ROWS && warpgroup == WARPGROUPS - 1) pass_turn();
+    if (TAKE_TURNS && warpgroup == WARPGROUPS - 1) pass_turn();
     each_pass(step, [&](const Work& work, int slice) {
       if (SHARE_ROWS || first_index() < work.rows * GROUP) {
         const Result result = attend(work, attended);

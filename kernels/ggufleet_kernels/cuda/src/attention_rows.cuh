@@ -18,9 +18,15 @@ struct Work : AttentionTask {
   // A block's work in one round, with no rows when there is none left. Tasks come longest first,
   // and dealing them back and forth evens out the blocks' loads.
   static Work of_round(const Step* step, int round) {
-    const int unit = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    const int unit = round * gridDim.x + seat(round);
     if (unit >= step->tasks(CACHE_GROUP) * KV_HEADS) return {};
     return {step->task(CACHE_GROUP, unit / KV_HEADS), unit % KV_HEADS};
+  }
+  static u32 seat(int round) { return round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x; }
+  // How many this block has work in.
+  static int rounds(const Step* step) {
+    const u32 units = step->tasks(CACHE_GROUP) * KV_HEADS, whole = units / gridDim.x;
+    return whole + (seat(whole) < units % gridDim.x);
   }
 
   // The first key in the first row's window. Pages before its own may belong to others by now.

@@ -8,7 +8,8 @@
 //   finish(...)                arithmetic and stores
 //
 // Defines: EPSILON (if the input is a residual stream to be normalized) or UNNORMED (if it is one
-// that is read as it is), SCALE, and one EPILOGUE_*
+// that is read as it is), ONLY_SAMPLED (if gather.cu has dropped the other rows), SCALE, and
+// one EPILOGUE_*
 #pragma once
 #include "activations.cuh"
 #include "gating.cuh"
@@ -24,7 +25,11 @@ struct Plain {
   const RowStats* input_stats;
 
   static constexpr bool GATED = false;
+#ifdef ONLY_SAMPLED
+  static int rows(const Step* step) { return step->samples; }
+#else
   static int rows(const Step* step) { return step->rows; }
+#endif
   RowInfo describe(const Step*, int row) const {
 #ifdef EPSILON
     return {input_stats[row].norm_factor(EPSILON) * SCALE};
@@ -152,7 +157,6 @@ struct Epilogue : Plain {
   const float* usable;
   float* out;
 
-  static int rows(const Step* step) { return step->samples; }
   float4 per_column(int column) const { return load_constant<float4>(usable + column); }
   void finish(RowInfo info, int row, int column, float4 sums, float4 usable, float4) const {
     auto logit = [&](float value, float keep) {

@@ -1,9 +1,13 @@
 // Streams one KV head's pages through shared memory: a tile of keys, that tile's values, and so on.
 // Each tile takes a slot for each slice, and each of the four warps copies one page of a slot.
 //
-// Defines: SLOTS, and those of heads.cuh
+// For many decoding rows on Hopper, the copy engine brings whole pages, and marks them to leave L2
+// first. (cp.async takes such a policy too, but some versions of ptxas miscompile it.)
+//
+// Defines: SLOTS, HOPPER (to use the copy engine), and those of heads.cuh
 #pragma once
 #include "heads.cuh"
+#include "pipeline.cuh"
 #include "softmax.cuh"
 
 static_assert(KEYS == 4 * PAGE_TOKENS);
@@ -12,7 +16,27 @@ constexpr int TILE_BYTES = KEYS / 8 * EIGHT_KEYS_BYTES;
 // Quantized pages are copied as they are, and then widened into one tile at the front.
 constexpr int SLOT_BYTES = 4 * sizeof(Page), RING_BYTES = KV_Q8 * TILE_BYTES + SLOTS * SLOT_BYTES;
 
+// Tells when the copy engine has filled a slot. It outlives each task's Ring.
+struct Arrivals {
+  Barrier* full;
+  u32 parities = 0;
+
+  static Arrivals start() {
+#if HOPPER
+    __shared__ Barrier full[SLOTS];
+    if (threadIdx.x < SLOTS) full[threadIdx.x].init(4), publish_shared();
+    return {full};
+#else
+    return {};
+#endif
+  }
+  void wait(int slot) {
+    if (HOPPER) full[slot].wait(parities >> slot & 1), parities ^= 1 << slot;
+  }
+};
+
 struct Ring {
+  Arrivals& arrivals;
   u8* memory;
   const Page* cache;
   const int* pages;
@@ -31,6 +55,7 @@ struct Ring {
   // The next tile's address. It holds until the next call.
   u32 take() {
     asm volatile("cp.async.wait_group %0;" ::"n"(SLOTS - 2) : "memory");
+    arrivals.wait(taken % SLOTS);
 #if KV_Q8
     __syncthreads();
     widen();
@@ -57,12 +82,20 @@ struct Ring {
       const int real = real_keys(fetched), key = key_end - max(real, 1);
       const Page* page =
           find_page(cache, __ldg(pages + key / PAGE_TOKENS), kv_head) + fetched % (2 * SLICES);
-      const u32 to = shared_address(slot(fetched)) + warp() * sizeof(Page);
+      u8* to = slot(fetched) + warp() * sizeof(Page);
+      const bool in_bulk = HOPPER && real >= (KV_Q8 ? 1 : PAGE_TOKENS);
+#if HOPPER
+      if (Barrier& full = arrivals.full[fetched % SLOTS]; is_copier()) {
+        begin_copies(full, in_bulk * sizeof(Page));
+        if (in_bulk) copy<true>(to, page, sizeof(Page), full);
+      }
+#endif
+      if (!in_bulk)
 #pragma unroll
-      for (u32 i = 0; i < sizeof(Page); i += 32 * 16)
-        if (const u32 at = i + lane() * 16; sizeof(Page) % 512 == 0 || at < sizeof(Page))
-          copy_16_async(to + at, reinterpret_cast<const u8*>(page) + at,
-                        KV_Q8 || int(at / EIGHT_KEYS_BYTES * 8 + lane() % 8) < real);
+        for (u32 i = 0; i < sizeof(Page); i += 32 * 16)
+          if (const u32 at = i + lane() * 16; sizeof(Page) % 512 == 0 || at < sizeof(Page))
+            copy_16_async(shared_address(to) + at, reinterpret_cast<const u8*>(page) + at,
+                          KV_Q8 || int(at / EIGHT_KEYS_BYTES * 8 + lane() % 8) < real);
     }
     asm volatile("cp.async.commit_group;");
     ++fetched;

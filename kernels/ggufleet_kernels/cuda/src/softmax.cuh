@@ -18,43 +18,46 @@ using Weights = uint4[KEYS / 16];  // the same as fp16, as a left operand
 constexpr int row_of(int i) { return i / 2 % 2; }
 inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
-// The highest score in row r, scaled as an exponent of 2.
-inline float row_peak(const Scores& scores, int r) {
+// The highest of a lane's scores in row r, scaled as an exponent of 2.
+inline float lane_peak(const Scores& scores, int r) {
   float highest = max(scores[2 * r], scores[2 * r + 1]);
 #pragma unroll
   for (int i = 2 * r + 4; i < KEYS / 2; i += 4)
     highest = max(highest, max(scores[i], scores[i + 1]));
-  return warp_reduce<4>(highest, Max()) * (SCALE * LOG2_E);
+  return highest * (SCALE * LOG2_E);
 }
 
-// The denominator of a softmax over some keys: `sum` of 2^(score - peak).
+// The denominator of a softmax over some keys: `sum` of 2^(score - peak). The peak stays put until
+// a score passes it by SLACK, so that most tiles need no rescaling. Weights still fit in fp16.
 struct Softmax {
+  static constexpr float SLACK = 8;
   float peak = -INFINITY, sum = 0;
 
   // With every key masked, 0 stands in for the peak, as inf - inf is NaN.
   float base() const { return peak == -INFINITY ? 0 : peak; }
-  // Raises the peak, and returns what sums made under the old one must be multiplied by.
-  float raise(float to) {
+  // What sums made under another peak must be multiplied by.
+  float rescaling(float other) const { return fast_exp2(other - base()); }
+  bool is_passed_by(float score) const { return score > peak + SLACK; }
+  // Makes room for `score`, and returns the rescaling from the old peak.
+  float raise(float score) {
     const float old = peak;
-    peak = max(peak, to);
-    return fast_exp2(old - base());
+    peak = is_passed_by(score) ? score : peak;
+    sum *= rescaling(old);
+    return rescaling(old);
   }
-  // Turns row r of a tile's scores into its weights, and returns what `raise` does. Each lane sums
-  // only its own columns.
-  float weigh(Scores& scores, int r, float peak_of_row) {
-    const float rescale = raise(peak_of_row);
+  // Turns row r of a tile's scores into its weights. Each lane sums only its own columns.
+  void weigh(Scores& scores, int r) {
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i)
       if (row_of(i) == r)
         sums[i % 2] += scores[i] = fast_exp2(fmaf(scores[i], SCALE * LOG2_E, -base()));
-    sum = fmaf(sum, rescale, sums[0] + sums[1]);
-    return rescale;
+    sum += sums[0] + sums[1];
   }
   // Takes in a later segment, and returns the weights of this one's values and of that one's.
   float2 fold(Softmax later) {
-    const float2 weights = {raise(later.peak), fast_exp2(later.peak - base())};
-    sum = blend(sum, later.sum, weights);
+    const float2 weights = {raise(later.peak), rescaling(later.peak)};
+    sum = fmaf(later.sum, weights.y, sum);
     return weights;
   }
   static float blend(float earlier, float later, float2 weights) {
@@ -91,19 +94,25 @@ struct WeightedValues {
   // Turns a tile's scores into its weights, and rescales the values to match.
   void weigh(Scores& scores, Weights& weights) {
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) scale(r, softmax[r].weigh(scores, r, row_peak(scores, r)));
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      scale(r, softmax[r].raise(warp_reduce<4>(lane_peak(scores, r), Max())));
+      softmax[r].weigh(scores, r);
+    }
     to_weights<LANE_ROWS>(scores, weights);
   }
 
-  void fold(const WeightedValues& later) {
+  // Takes in a later segment, as Softmax::blend would.
+  void fold(const Softmax (&later)[LANE_ROWS], const float (&later_values)[COLUMNS / 2]) {
+    float2 weights[LANE_ROWS];
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r) {
-      const float2 weights =
-          softmax[r].fold({later.softmax[r].peak, warp_reduce<4>(later.softmax[r].sum, Add())});
+    for (int r = 0; r < LANE_ROWS; ++r)
+      weights[r] = softmax[r].fold({later[r].peak, warp_reduce<4>(later[r].sum, Add())});
+    if (__any_sync(ALL_LANES, weights[0].x != 1 || weights[LANE_ROWS - 1].x != 1))
 #pragma unroll
-      for (int i = 0; i < COLUMNS / 2; ++i)
-        if (row_of(i) == r) values[i] = Softmax::blend(values[i], later.values[i], weights);
-    }
+      for (int r = 0; r < LANE_ROWS; ++r) scale(r, weights[r].x);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; ++i)
+      if (row_of(i) < LANE_ROWS) values[i] = fmaf(later_values[i], weights[row_of(i)].y, values[i]);
   }
 
   // Row r of the result, once every segment has been folded in.
