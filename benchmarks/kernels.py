@@ -30,6 +30,7 @@ from ggufleet_kernels.weights import Matrix
 from ggufleet_worker.model import load_model
 
 CAPACITY = Capacity(context=16384, batch_tokens=2048, sequences=256, kv_tokens=1 << 16)
+_TAIL = "sampled tail"  # the last layer's launches, where they skip rows that are not sampled
 _TOKENS = 30000  # ids that inputs are drawn from, enough to spread a step over all experts
 
 
@@ -147,7 +148,8 @@ def profile(backend: CudaBackend, case: str, bandwidth: float, flops: float) -> 
     print(f"{'kernel':20}{'us each':>9}{'of step':>9}{'GB/s':>7}{'TFLOP/s':>9}{'of ceiling':>12}")
     by_label = defaultdict(list)
     for launch in launches:
-        by_label[launch.label].append(launch)
+        narrowed = dict(launch.kernel.defines).get("ONLY_SAMPLED") == "1"
+        by_label[_TAIL if narrowed and launch.label != "logits" else launch.label].append(launch)
     for label, group in by_label.items():
         calls = len(group)
         repeats = 8 if calls == 1 else 1  # or the graph's own launch would dominate
@@ -155,7 +157,8 @@ def profile(backend: CudaBackend, case: str, bandwidth: float, flops: float) -> 
         read, computed = np.sum([work(backend, launch, step) for launch in group], axis=0) / took
         share = max(read / bandwidth, computed / flops)
         rates = f"{read / 1e9:7.0f}{computed / 1e12:9.0f}{share:12.0%}"
-        print(f"{label:20}{took / calls * 1e6:9.1f}{took / whole:9.0%}{rates if read else ''}")
+        known = read and label != _TAIL
+        print(f"{label:20}{took / calls * 1e6:9.1f}{took / whole:9.0%}{rates if known else ''}")
 
 
 def start(model: Path) -> CudaBackend:
