@@ -17,6 +17,10 @@ from ggufleet.rpc.status import OverloadedError
 
 _LATE_SECONDS = 0.25
 
+_CYCLE_SECONDS = 1.0
+"""The first _LATE_SECONDS of each such part of a probe's wait refuse nothing. Otherwise a flood
+that comes faster than it can be refused would have all calls refused."""
+
 _PATIENCE_SECONDS = 2.0
 """This is processor time, so that a pause or a busy machine refuses nothing."""
 
@@ -29,8 +33,8 @@ _RETRY_SECONDS = 1.0, 2.0
 
 class Saturation:
     def __init__(self) -> None:
-        self._late_at = math.inf
-        """When the probe that is on its way becomes late."""
+        self._sent_at: float | None = None
+        """When the probe that is on its way was sent."""
         self._patient_until = math.inf
         """The processor time by which some probe must have come in time."""
         self._calls = Counter[str]()
@@ -39,11 +43,12 @@ class Saturation:
 
     def admit(self, caller: str) -> None:
         """Raises OverloadedError for a late call, unless its caller sends fewer than the mean."""
-        if self._late_at == math.inf:
+        if self._sent_at is None:
             return
         self._calls[caller] += 1
         self._total += 1
-        late = time.monotonic() > self._late_at and time.process_time() > self._patient_until
+        waited = (time.monotonic() - self._sent_at) % _CYCLE_SECONDS
+        late = waited > _LATE_SECONDS and time.process_time() > self._patient_until
         if late and self._calls[caller] >= self._total // len(self._calls):
             seconds = random.uniform(*_RETRY_SECONDS)
             raise OverloadedError(
@@ -64,9 +69,9 @@ class Saturation:
             self._total = 0
 
     async def _is_late(self, probe: Callable[[], Awaitable[object]]) -> bool:
-        self._late_at = late_at = time.monotonic() + _LATE_SECONDS
+        self._sent_at = sent_at = time.monotonic()
         try:
             await probe()
         finally:
-            self._late_at = math.inf
-        return time.monotonic() > late_at
+            self._sent_at = None
+        return time.monotonic() - sent_at > _LATE_SECONDS

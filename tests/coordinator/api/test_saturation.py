@@ -72,22 +72,24 @@ def test_only_late_calls_of_a_lasting_flood_are_refused(monkeypatch):
             process.work(1.5)
             assert not any(process.refuses() for _ in range(100))  # a burst
             await process.answer_probe()
-            process.work(1)
+            process.work(0.9)
             assert process.refuses()
             assert not process.refuses("modest")
+            process.work(0.2)
+            assert not process.refuses()  # However long the queue is, some calls are served.
             await process.answer_probe()
             assert not process.refuses()  # It has not waited long.
             process.work(0.3)
             assert process.refuses()
             await process.answer_probe()
             await process.answer_probe()  # in time
-            process.work(1)
+            process.work(0.9)
             assert not process.refuses()
 
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("seconds", [1, 1000])
+@pytest.mark.parametrize("seconds", [0.5, 1000.5])
 def test_time_in_which_the_process_did_not_run_refuses_nothing(monkeypatch, seconds):
     async def main():
         async with busy(monkeypatch) as process:
