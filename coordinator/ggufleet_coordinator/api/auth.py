@@ -92,7 +92,7 @@ class Gate:
         self.saturation.admit(call.sharer)
         call.draw(self._calls)
         call.memory = Hold(self._bytes, call.sharer)
-        call.rates = self._rates
+        call.rates, call.streams = self._rates, self.saturation.streams
         if limit := call.policy.requests_per_minute:
             await self._rates.admit(call.caller, "requests", limit, 1)
 

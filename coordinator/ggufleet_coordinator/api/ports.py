@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ggufleet.rpc.credentials import server_credentials
-from ggufleet.rpc.server import SERVER_OPTIONS, Addresses, bind
+from ggufleet.rpc.server import CHANNEL_OPTIONS, SERVER_OPTIONS, Addresses, bind
 from ggufleet_coordinator.api.auth import Gate, Ledger
 from ggufleet_coordinator.api.grpc.fleet_service import SERVICE_NAME as FLEET_SERVICE_NAME
 from ggufleet_coordinator.api.grpc.fleet_service import FleetService, ListWorkers
@@ -130,7 +130,7 @@ class Ports:
     async def _watch_saturation(self, own_address: str) -> None:
         if not own_address:
             return
-        async with grpc.aio.insecure_channel(own_address) as channel:
+        async with grpc.aio.insecure_channel(own_address, CHANNEL_OPTIONS) as channel:
             call: Callable[[bytes], Awaitable[bytes]] = channel.unary_unary(self._rpc.probe_method)
 
             async def probe() -> None:
@@ -138,7 +138,5 @@ class Ports:
                     await call(b"")
                 if self._fleet.ping:
                     await self._fleet.ping()
-                # Streams whose pieces come this far apart are as sure a sign as a queue.
-                await asyncio.sleep(self._fleet.inference.pacer.delay())
 
-            await self._gate.saturation.watch(probe)
+            await self._gate.saturation.watch(probe, self._fleet.inference.pacer.delay)

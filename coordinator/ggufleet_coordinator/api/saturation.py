@@ -27,6 +27,10 @@ _PATIENCE_SECONDS = 2.0
 _BUSY_SHARE = 0.2
 """A process that uses less of a core than this sends no probes."""
 
+_FULL_SHARE = 0.7
+"""Only for one that uses more do the rests between streams' pieces count as a wait. Many slow
+streams bring long rests too, but through those it is idle."""
+
 _RETRY_SECONDS = 1.0, 2.0
 """Delays are spread over this range, so that the refused do not all come back at once."""
 
@@ -37,41 +41,55 @@ class Saturation:
         """When the probe that is on its way was sent."""
         self._patient_until = math.inf
         """The processor time by which some probe must have come in time."""
-        self._calls = Counter[str]()
-        """By caller, the recent calls. Each probe halves them."""
+        self.streams = Counter[str]()
+        """By caller, the choices of the calls that are under way. Those calls keep it."""
+        self._load = Counter[str]()
+        """By caller, the recent calls, and the streams at each probe. Each probe halves it."""
         self._total = 0
 
     def admit(self, caller: str) -> None:
-        """Raises OverloadedError for a late call, unless its caller sends fewer than the mean."""
+        """Raises OverloadedError for a late call, unless its caller's load is below the mean."""
         if self._sent_at is None:
             return
-        self._calls[caller] += 1
+        self._load[caller] += 1
         self._total += 1
         waited = (time.monotonic() - self._sent_at) % _CYCLE_SECONDS
         late = waited > _LATE_SECONDS and time.process_time() > self._patient_until
-        if late and self._calls[caller] >= self._total // len(self._calls):
+        if late and self._load[caller] >= self._total // len(self._load):
             seconds = random.uniform(*_RETRY_SECONDS)
             raise OverloadedError(
                 f"the coordinator is short of processor time; try again in {seconds:.1f} s", seconds
             )
 
-    async def watch(self, probe: Callable[[], Awaitable[object]]) -> None:
-        """Run until this is cancelled. `probe` waits wherever a new call would."""
-        while True:
-            used = time.process_time()
-            await asyncio.sleep(_LATE_SECONDS)
-            busy = time.process_time() - used > _BUSY_SHARE * _LATE_SECONDS
-            self._patient_until = time.process_time() + _PATIENCE_SECONDS
-            while busy and await self._is_late(probe):
-                self._calls = +Counter({each: n // 2 for each, n in self._calls.items()})
-                self._total = self._calls.total()
-            self._calls.clear()
-            self._total = 0
+    async def watch(
+        self, probe: Callable[[], Awaitable[object]], rest: Callable[[], float]
+    ) -> None:
+        """Run until this is cancelled.
 
-    async def _is_late(self, probe: Callable[[], Awaitable[object]]) -> bool:
+        `probe` waits wherever a new call would, and `rest` tells how far apart streams' pieces are.
+        """
+        while True:
+            began, used = time.monotonic(), time.process_time()
+            await asyncio.sleep(_LATE_SECONDS)
+            behind = time.process_time() - used > _BUSY_SHARE * _LATE_SECONDS
+            self._patient_until = time.process_time() + _PATIENCE_SECONDS
+            while behind:
+                full = time.process_time() - used > _FULL_SHARE * (time.monotonic() - began)
+                halved = Counter({each: n // 2 for each, n in self._load.items()})
+                self._load = halved + self.streams
+                self._total = self._load.total()
+                began, used = time.monotonic(), time.process_time()
+                behind = await self._is_late(probe, rest if full else None)
+            self._load.clear()
+
+    async def _is_late(
+        self, probe: Callable[[], Awaitable[object]], rest: Callable[[], float] | None
+    ) -> bool:
         self._sent_at = sent_at = time.monotonic()
         try:
             await probe()
+            if rest:
+                await asyncio.sleep(rest())
         finally:
             self._sent_at = None
         return time.monotonic() - sent_at > _LATE_SECONDS

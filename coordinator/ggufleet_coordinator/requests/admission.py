@@ -51,6 +51,7 @@ class Ticket:
         self.choices = [each for each in choices if not each.ended]
         self.usage.follow(self.choices)
         self.call.usages.append(self.usage)
+        self.call.hold_streams(len(self.choices))
         if self.refusal:
             self.refuse(self.refusal)
         elif self.choices:

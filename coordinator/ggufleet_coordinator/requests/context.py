@@ -1,13 +1,13 @@
 """Who sent the request that a task is serving, and what it holds, over gRPC and HTTP alike."""
 
 import time
+from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
 from ggufleet.rpc.policy import Policy
-from ggufleet.rpc.status import OverloadedError
 from ggufleet_coordinator.requests.bounds import Bound, Hold
 from ggufleet_coordinator.requests.rates import Rates
 from ggufleet_coordinator.requests.usage import Usage
@@ -32,12 +32,15 @@ class RequestContext:
     rates: Rates | None = None
     memory: Hold | None = None
     """The bytes that count against --max-waiting-mib, until its first token or its end."""
+    streams: Counter[str] | None = None
+    """By sharer, the choices of this process's calls. This one's count until it ends."""
     usages: list[Usage] = field(default_factory=list)
     """One for each prompt that it has sent to a model's queue."""
     status: StatusCode = StatusCode.CANCELLED
     """How the request ended. It stays CANCELLED unless an answer is given."""
     _places: list[Hold] = field(default_factory=list)
     _prepaid_tokens: int = 0
+    _held_streams: int = 0
 
     @property
     def sharer(self) -> str:
@@ -58,6 +61,13 @@ class RequestContext:
         if self.memory:
             self.memory.release()
 
+    def hold_streams(self, count: int) -> None:
+        if self.streams is not None:
+            self._held_streams += count
+            self.streams[self.sharer] += count
+            if not self.streams[self.sharer]:
+                del self.streams[self.sharer]
+
     async def prepay(self, prompt_tokens: int) -> None:
         """Raises OverloadedError if the caller had used up its tokens before this call."""
         if not (self.rates and (limit := self.policy.tokens_per_minute)):
@@ -68,13 +78,15 @@ class RequestContext:
             return
         try:
             await self.rates.admit(self.caller, "tokens", limit, prompt_tokens)
-        except OverloadedError:
+        except BaseException:  # A call that is cancelled here may have been refused: no refund.
             self._prepaid_tokens -= prompt_tokens
             raise
 
     def close(self) -> None:
         """Give back what the call holds, and charge the tokens that it really used."""
         self.release_memory()
+        self.hold_streams(-self._held_streams)
+        self.streams = None
         for place in self._places:
             place.release()
         if self.rates and (limit := self.policy.tokens_per_minute):

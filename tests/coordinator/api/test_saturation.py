@@ -1,6 +1,7 @@
 """Which calls a process that is short of processor time refuses."""
 
 import asyncio
+import socket
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pytest
 
 from ggufleet import AsyncClient, OverloadedError
 from ggufleet_coordinator.api import saturation
+from ggufleet_coordinator.requests.context import RequestContext
 
 SLOW_TOKENIZER = """
 import time
@@ -32,6 +34,7 @@ class Process:
         monkeypatch.setattr(saturation, "time", clocks)
         monkeypatch.setattr(saturation, "asyncio", SimpleNamespace(sleep=self._sleep))
         self.saturation = saturation.Saturation()
+        self.rest, self.share = 0.0, 1.0
         self._probe = None
 
     async def _sleep(self, seconds):
@@ -39,7 +42,7 @@ class Process:
 
     def work(self, seconds):
         self.now += seconds
-        self.used += seconds
+        self.used += seconds * self.share
 
     def probe(self):
         self._probe = asyncio.Future()
@@ -60,7 +63,7 @@ class Process:
 @asynccontextmanager
 async def busy(monkeypatch):
     process = Process(monkeypatch)
-    watching = asyncio.create_task(process.saturation.watch(process.probe))
+    watching = asyncio.create_task(process.saturation.watch(process.probe, lambda: process.rest))
     await asyncio.sleep(0)
     yield process
     watching.cancel()
@@ -99,7 +102,39 @@ def test_time_in_which_the_process_did_not_run_refuses_nothing(monkeypatch, seco
     asyncio.run(main())
 
 
-def test_a_queue_that_grpc_hides_is_noticed(launch):
+@pytest.mark.parametrize(("share", "refused"), [(0.35, False), (1.0, True)])
+def test_pieces_that_come_far_apart_count_only_while_the_core_is_full(monkeypatch, share, refused):
+    async def main():
+        async with busy(monkeypatch) as process:
+            process.rest, process.share = 0.4, share
+            for _ in range(30):
+                await process.answer_probe()
+            process.work(0.3)
+            assert process.refuses() == refused
+
+    asyncio.run(main())
+
+
+def test_a_few_calls_of_many_choices_outweigh_more_calls_of_one(monkeypatch):
+    async def main():
+        async with busy(monkeypatch) as process:
+            call = RequestContext("flood", "", streams=process.saturation.streams)
+            call.hold_streams(128)
+            process.work(2.5)
+            await process.answer_probe()
+            process.work(0.3)
+            assert not any(process.refuses("chat") for _ in range(10))
+            assert process.refuses()
+            call.close()
+            assert not process.saturation.streams
+
+    asyncio.run(main())
+
+
+def test_a_queue_that_grpc_hides_is_noticed_and_no_proxy_is_asked(launch, monkeypatch):
+    proxy = launch.enter_context(socket.create_server(("127.0.0.1", 0)))
+    proxy.setblocking(False)
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
     coordinator = launch.coordinator(launch.mock(), prelude=SLOW_TOKENIZER, processes=1)
     served, refusals = [], []
 
@@ -115,6 +150,8 @@ def test_a_queue_that_grpc_hides_is_noticed(launch):
             await asyncio.gather(*(flood(client) for _ in range(400)))
 
     asyncio.run(main())
+    with pytest.raises(BlockingIOError):
+        proxy.accept()
     assert served
     assert "short of processor time" in str(refusals[0])
     assert 1 <= refusals[0].retry_seconds <= 2
