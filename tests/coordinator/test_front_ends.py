@@ -31,6 +31,16 @@ single single concurrency=1
 """
 MAX_CALLS = 6
 JSON_LOGS = "from ggufleet_cli.logs import LogStyle; LogStyle(format='json').apply('test')"
+FILE_GOES_ONCE = """
+from ggufleet_coordinator.workers.pools import Pools
+def file(pools, name, fingerprint, file=Pools.file, flag=PosixPath({flag!r})):
+    if flag.exists():
+        flag.unlink()
+        fingerprint = "one that has gone"
+    return file(pools, name, fingerprint)
+Pools.file = file
+"""
+"""With the flag, the dispatcher answers as if a rollout had just ended the file that is named."""
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +57,9 @@ def site(module_launch, tmp_path_factory):
         max_calls=MAX_CALLS,
         access_log=True,
         sessions=str(folder / "sessions.db"),
-        prelude=JSON_LOGS,
+        prelude=JSON_LOGS + FILE_GOES_ONCE.format(flag=str(folder / "gone")),
     )
-    yield SimpleNamespace(mock=mock, coordinator=coordinator, keys=keys)
+    yield SimpleNamespace(mock=mock, coordinator=coordinator, keys=keys, gone=folder / "gone")
     assert mock.breaches == []
 
 
@@ -128,6 +138,13 @@ def test_a_stream_moves_with_all_its_tokens(site, clients):
     site.mock.scripts = [[*b"abc", DIE], [*b"de", IM_END]]
     assert clients()[0].generate([1]).text == "abcde"
     assert site.mock.sequences[-1].start.tokens == [1, *b"abc"]
+
+
+def test_a_request_for_a_file_that_has_just_gone_begins_again(site):
+    site.mock.say(b"ok", IM_END)
+    site.gone.touch()
+    status, _ = call(site.coordinator, RESPONSES, {"input": "Hello"}, authorization="Bearer main")
+    assert (status, site.gone.exists()) == (200, False)
 
 
 def test_a_failure_reaches_its_caller_and_a_lying_worker_is_dropped(site, clients):

@@ -13,7 +13,7 @@ from ggufleet_coordinator.requests.admission import Ticket
 from ggufleet_coordinator.requests.batch_queue import BatchResults, ReplacedError
 from ggufleet_coordinator.requests.context import RequestContext
 from ggufleet_coordinator.requests.dispatch import LocalDispatch
-from ggufleet_coordinator.workers.pools import Pools
+from ggufleet_coordinator.workers.pools import Pool, Pools
 
 
 class FrontEndRequests:
@@ -28,7 +28,7 @@ class FrontEndRequests:
         self, ticket: int, file: FileKey, caller: str, policy: Policy, arrival: float
     ) -> None:
         call = RequestContext(caller, "", policy=policy)
-        self._tickets[ticket] = await self._dispatch.join(self._pools.file(*file), call, arrival)
+        self._tickets[ticket] = await self._dispatch.join(self._find(file), call, arrival)
 
     def submit(self, ticket: int, prompt: "array[int]", choices: list[NewSequence]) -> None:
         copies = [SequenceCopy(self._owner, prompt, each) for each in choices]
@@ -76,11 +76,7 @@ class FrontEndRequests:
     async def pool(
         self, file: FileKey, caller: str, policy: Policy, batches: Sequence[InputBatch]
     ) -> BatchResults:
-        try:
-            pool = self._pools.file(*file)
-        except GgufleetError as error:
-            raise ReplacedError(str(error)) from None
-        return await self._dispatch.pool(pool, caller, policy, batches)
+        return await self._dispatch.pool(self._find(file), caller, policy, batches)
 
     def drop_requests(self) -> None:
         """Free all that a dead front end had."""
@@ -88,6 +84,13 @@ class FrontEndRequests:
             self._forget(ticket)
         for copy in reversed(list(self._owner.copies.values())):
             copy.end()
+
+    def _find(self, file: FileKey) -> Pool:
+        """A front end may name a file that has just gone. By this answer it knows the new one."""
+        try:
+            return self._pools.file(*file)
+        except GgufleetError as error:
+            raise ReplacedError(str(error)) from None
 
     def _forget(self, ticket: int) -> None:
         if held := self._tickets.pop(ticket, None):

@@ -56,6 +56,11 @@ class SequenceCopy(TokenSequence):
         self.seat_id = 0
         owner.copies[self.key] = self
 
+    @property
+    def has_reply(self) -> bool:
+        """The front end may have tokens that it has yet to report."""
+        return self.begun or super().has_reply
+
     def begin(self, cached_tokens: int) -> None:
         self.owner.api.begin(self.key, cached_tokens)
         if not self.begun:

@@ -115,7 +115,7 @@ class FairQueue:
         links = [link for link in links if link.occupancy.starting_biases < _MAX_STARTING_BIASES]
         if roomy := [link for link in links if link.occupancy.fits(sequence)]:
             return self._place(first, roomy)
-        if links and sequence.reply and self._has_room_elsewhere(sequence):
+        if links and sequence.has_reply and self._has_room_elsewhere(sequence):
             # It keeps to its arithmetic, and waits on its worker so that others can use that room.
             return self._place(first, links)
         if len(self._shares.accounts) > 1:

@@ -22,6 +22,7 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import CAPABILITY_BRANCH_POINTS
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.admission import Ticket
+from ggufleet_coordinator.requests.batch_queue import ReplacedError
 from ggufleet_coordinator.requests.bounds import CallerSemaphores
 from ggufleet_coordinator.requests.chat import (
     ChatRequest,
@@ -139,7 +140,9 @@ class Inference:
         defaulted = self._fill_defaults(request.options, self._texts[pool])
         try:
             replies = await begin(pool)
-        except GgufleetError:
+        except GgufleetError as error:
+            if isinstance(error, ReplacedError) and not _resumes(request):
+                return await self._begin_again(request, begin, pool.name, defaulted)
             _clear(request.options, defaulted)
             raise
         if not _resumes(request):

@@ -133,12 +133,12 @@ class Pool(ModelFile):
         wanted = sequence.wanted_length
         least = min(wanted, sequence.length + 1)
         links = [link for link in self.links if link.context >= least]
-        if not links and (sequence.reply or not self.serving):
+        if not links and (sequence.has_reply or not self.serving):
             # A worker that is leaving may be the last with this file.
             links = [link for link in self._retired if link.context >= least]
         reach = min(wanted, max((link.context for link in links), default=0))
         links = [link for link in links if link.context >= reach]
-        if sequence.reply:
+        if sequence.has_reply:
             return [link for link in links if link.arithmetic == sequence.arithmetic] or links
         return links
 

@@ -41,6 +41,11 @@ class TokenSequence(ABC):
         self.on_change: Callable[[], None] | None = None
         """Tells the Link or Pool that holds the sequence that it ended, got a mask or unpaused."""
 
+    @property
+    def has_reply(self) -> bool:
+        """Whether it has any token of its reply, and so should keep to its `arithmetic`."""
+        return bool(self.reply)
+
     def begin(self, cached_tokens: int) -> None:
         """A worker is about to deliver its first token. This happens again after a failover."""
         raise NotImplementedError
