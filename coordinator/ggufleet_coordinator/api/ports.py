@@ -131,7 +131,7 @@ class Ports:
         if not own_address:
             return
         async with grpc.aio.insecure_channel(own_address, CHANNEL_OPTIONS) as channel:
-            call: Callable[[bytes], Awaitable[bytes]] = channel.unary_unary(self._rpc.probe_method)
+            call = channel.unary_unary(self._rpc.probe_method, bytes, bytes)
 
             async def probe() -> None:
                 with contextlib.suppress(grpc.RpcError):  # The server may be stopping.
