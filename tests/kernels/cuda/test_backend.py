@@ -58,7 +58,7 @@ def test_a_sequence_that_is_not_finite_harms_no_other(cuda):
 
 def test_a_prompt_shows_its_progress_by_the_layer(cuda):
     with drive(open_backend(cuda), Layer(SHAPES["odd"]), batch_tokens=8) as driver:
-        driver.logits([[1, 2, 3]])
+        driver.logits([[1, 2, 3]], every_row=False)  # or it would pass for a run of drafts
         (cache,) = driver.backend.plan.storage.buffers("kv_cache")
         assert driver.backend.progress() == cache.address
 
