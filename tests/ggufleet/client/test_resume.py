@@ -47,6 +47,7 @@ def joined(pieces):
         reply.opening.ClearField("cached_tokens")
         for field in ("cached_tokens", "first_token_seconds", "total_seconds", "request_id"):
             reply.finish.ClearField(field)
+        reply.finish.drafted_tokens = reply.finish.accepted_tokens = 0
     return replies
 
 
