@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ggufleet_kernels.cuda import layout
-from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div
+from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target, Within
 from ggufleet_kernels.cuda.sampled_tail import Tail
 from ggufleet_kernels.cuda.storage import Storage
@@ -138,7 +138,8 @@ class GraphBuilder:
         )
         if tiling.prefetches:
             self._prefetch(matrices, weights, shape, tiling)
-        handed = self._handed(rows * tiling.splits * shape.tiles * (tiling.blocks > 1))
+        handed_rows = round_up(rows, 8) * (tiling.blocks > 1)  # split_sums.cuh's fragments have 8
+        handed = self._handed(handed_rows * tiling.splits * shape.tiles)
         no_next = [None] * (_MATRICES + 1)
         arguments = inputs.buffer, *weights, handed, *no_next, inputs.stats, *arguments
         grid = tiling.blocks, ceil_div(rows, tiling.tokens), shape.tiles

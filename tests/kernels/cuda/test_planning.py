@@ -64,6 +64,16 @@ def test_a_long_step_keeps_only_sampled_rows_after_the_last_attention(rows, gath
     assert labels[labels.index("gather") + 1] == gathered_before
 
 
+def test_handed_sums_have_room_for_whole_fragments():
+    """180 sampled rows end in the middle of a fragment, which is handed over whole."""
+    plan = Plan(Layer(SHAPES["3b"]).forward, Capacity(512, 384, 180), H100)
+    launches = plan.launches[Size(384, False)]
+    down = dict(next(each for each in launches if each.label == "project 8192").kernel.defines)
+    assert int(down["BLOCKS"]) > 1
+    row_bytes = int(down["SPLITS"]) * int(down["TILES"]) * 128 * 4
+    assert plan.storage.scratch("handed sums", 0).nbytes >= 184 * row_bytes
+
+
 @pytest.fixture(scope="module")
 def layer():
     return Layer(SHAPES["8b-Q8_0"])
