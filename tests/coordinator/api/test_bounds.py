@@ -24,6 +24,10 @@ from tests.tiny import IM_END
 
 FILES, MAX_CALLS = 256, 200
 FEW_FILES = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({FILES}, {FILES}))"
+# A burst can keep a slow machine busy for long enough to be refused for that instead.
+NEVER_SATURATED = (
+    "from ggufleet_coordinator.api import saturation; saturation._PATIENCE_SECONDS = float('inf')"
+)
 FLOOD = {"authorization": "Bearer flood"}
 TOKENIZE = "/ggufleet.v1.InferenceService/Tokenize"
 
@@ -35,7 +39,8 @@ def servers(tmp_path_factory):
     with Launcher() as launcher:
         mock = launcher.mock()
         settings = {"api_keys_file": keys, "max_calls": MAX_CALLS, "max_waiting_mib": 2}
-        yield mock, launcher.coordinator(mock, prelude=FEW_FILES, **settings)
+        prelude = f"{FEW_FILES}; {NEVER_SATURATED}"
+        yield mock, launcher.coordinator(mock, prelude=prelude, **settings)
 
 
 @pytest.fixture

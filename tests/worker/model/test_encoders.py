@@ -58,7 +58,9 @@ def test_vectors_equal_those_of_llama_cpp_from_the_same_file(tmp_path, family, h
     tokens = json.loads(run_llama_cpp("llama-tokenize", *given, "--ids"))
     tokens += [END_OF_TEXT] * (family == "qwen3")  # which only llama-embedding appends
     options = "--embd-normalize", -1, "--embd-output-format", "array", "--threads", 1
-    theirs = json.loads(run_llama_cpp("llama-embedding", *given, *options))
+    # On a busy machine the program may exit, with status 0, before it has printed its answer.
+    outputs = (run_llama_cpp("llama-embedding", *given, *options) for _ in range(10))
+    theirs = json.loads(next(each for each in outputs if each.rstrip().endswith("]]")))
     ours = pooling.reference(pooling.load(path), [(tokens, len(tokens))])
     np.testing.assert_allclose(ours, theirs, atol=0.01)  # Its GELU is the tanh form, in fp16.
 
