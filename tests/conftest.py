@@ -6,10 +6,21 @@ from pathlib import Path
 
 import pytest
 
+from ggufleet.errors import DeviceError
+from ggufleet_kernels.devices import find_devices
 from tests.tiny import write_tiny_model
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def device(request):
+    """The test runs on each back end that this machine has."""
+    try:
+        return find_devices(request.param)[0]
+    except DeviceError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

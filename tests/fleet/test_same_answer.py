@@ -14,9 +14,7 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from ggufleet import AsyncClient
-from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS
-from ggufleet_kernels.devices import find_devices
 from tests.coordinator.processes import Server, eventually
 from tests.families import write_variant
 from tests.fleet.mishaps import WRONG_EVERY
@@ -74,14 +72,6 @@ REQUESTS = [
     request(2 * PAGE_TOKENS, regex="[^a-k]{200}", temperature=0.6, top_p=0.9),
     request(90, ignore_eos=True, prompt_logprobs=2),
 ]
-
-
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def device(request):
-    try:
-        return find_devices(request.param)[0]
-    except DeviceError as error:
-        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from ggufleet.errors import DeviceError
 from ggufleet.modelfile import read_model
 from ggufleet.sampling import ADJUSTMENT, make_sampling, propose
 from ggufleet.step import Drafting
@@ -27,15 +26,6 @@ LIMITS = {"batch_tokens": 320, "sequences": 16, "state_slots": 8}
 TEXT = np.random.default_rng(0).integers(0, 250, 400).tolist()
 LANES = [5, 0, 9]
 HOT = 6  # At this temperature the noise, which drafts share, makes about half of them right.
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    try:
-        open_backend(request.param).close()
-    except DeviceError as error:
-        pytest.skip(str(error))
-    return request.param
 
 
 class LookingAhead(CpuBackend):

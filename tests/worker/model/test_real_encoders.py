@@ -14,8 +14,6 @@ import numpy as np
 import pytest
 
 from ggufleet import Client
-from ggufleet.errors import DeviceError
-from ggufleet_kernels.devices import find_devices
 from tests.cli.command import running
 
 pytestmark = pytest.mark.skipif(
@@ -38,14 +36,6 @@ TEXTS = [
     "How people in big cities get to work: " + "by train, by Bicycle or à pied 🚲 in 東京. " * 28,
 ]
 QUERIES = "How many people live in Berlin?", "CAFÉ desserts 🍮", "日本の首都"
-
-
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def device(request):
-    try:
-        return find_devices(request.param)[0]
-    except DeviceError as error:
-        pytest.skip(str(error))
 
 
 @cache

@@ -6,10 +6,8 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from ggufleet.errors import DeviceError
 from ggufleet.sampling import SHORTLIST
 from ggufleet.v1.worker_pb2 import AFTER_MASK_RUN_UNMASKED, AttachRequest, Start
-from ggufleet_kernels.devices import open_backend
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
 from tests.families import write_variant
@@ -37,15 +35,6 @@ STARTS = [
     )
     for id, options in enumerate(OPTIONS)
 ]
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    try:
-        open_backend(request.param).close()
-    except DeviceError as error:
-        pytest.skip(str(error))
-    return request.param
 
 
 def generate(model, device, starts=STARTS, commands=None, **settings):
