@@ -5,7 +5,7 @@ A caller's text never yields a control token.
 
 import re
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ggufleet.errors import CONTEXT_LENGTH_EXCEEDED, ModelError, RequestError
@@ -81,11 +81,9 @@ class InputLayout:
         framed = (self._opening + ids + self.closing for ids in encoded)
         return self._fit("texts", framed, limit, truncate)
 
-    def token_ids(
-        self, rows: Iterable[Sequence[int]], limit: int, *, truncate: bool
-    ) -> PooledInputs:
+    def token_ids(self, rows: Iterable[list[int]], limit: int, *, truncate: bool) -> PooledInputs:
         """Nothing is added to ids."""
-        return self._fit("tokens", map(list, rows), limit, truncate)
+        return self._fit("tokens", rows, limit, truncate)
 
     def pairs(
         self,
@@ -111,7 +109,8 @@ class InputLayout:
                 kept = min(query_length, max(room - len(ids), half))
                 end = len(head) - between
                 first, ids = head[: end - query_length + kept] + head[end:], ids[: room - kept]
-            inputs.add(first + ids + tail, truncated=len(first + ids) < len(head) + len(whole))
+            truncated = len(first) + len(ids) < len(head) + len(whole)
+            inputs.add(first + ids + tail, truncated=truncated)
             inputs.first_segment_lengths.append(len(first))
         return inputs
 
