@@ -57,8 +57,9 @@ def test_a_chat_keeps_its_history_past_a_refusal_until_cleared(endless_model):
 
 def test_ctrl_c_stops_an_answer_in_a_chat_and_leaves_at_the_prompt(endless_model):
     with running("run", endless_model) as chat:
-        for _ in range(2):
-            chat.type("Q")
+        # A few presses in a hundred come while gRPC holds a lock, which must not stay held.
+        for turn in range(100):
+            chat.type("Q" if turn % 2 else "/clear\nQ")
             assert chat.process.stdout.read(1).isalpha()
             press_ctrl_c(chat)
             assert chat.process.stdout.readline().endswith(b"\n")
@@ -69,6 +70,15 @@ def test_ctrl_c_stops_an_answer_in_a_chat_and_leaves_at_the_prompt(endless_model
         assert chat.process.wait() == 130
         assert gone(children)
         assert len(chat.log().strip().splitlines()) == 2
+
+
+def test_ctrl_c_ends_the_answer_to_a_prompt_and_says_so_in_the_status(endless_model):
+    with running("run", endless_model, "-p", "Q") as run:
+        assert run.process.stdout.read(1).isalpha()
+        press_ctrl_c(run)
+        assert run.process.stdout.read().endswith(b"\n")
+        assert run.process.wait() == 130
+        assert len(run.log().strip().splitlines()) == 1
 
 
 @contextmanager

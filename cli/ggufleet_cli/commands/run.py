@@ -1,7 +1,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 import click
@@ -18,6 +18,7 @@ from ggufleet_cli.flags import (
     model_argument,
     refuse_given,
 )
+from ggufleet_cli.interrupts import ctrl_c_calls, signals_deferred
 from ggufleet_cli.logs import LogStyle, escape
 from ggufleet_cli.prompts import read_turns
 from ggufleet_cli.settings import device_flags, sampling_flag, speculation_flags, template_flag
@@ -117,10 +118,15 @@ def run(
         chat_options = cast("ChatOptions", {**options, "reasoning_effort": reasoning_effort})
         if prompt is None:
             _chat(client, opening, chat_options, read_turns(keep_history=history))
-        elif raw:
-            _show(client.stream_generate(prompt, **options))
-        else:
-            _show(client.stream_chat([*opening, _turn("user", prompt)], **chat_options))
+            return
+        with signals_deferred():
+            stream = (
+                client.stream_generate(prompt, **options)
+                if raw
+                else client.stream_chat([*opening, _turn("user", prompt)], **chat_options)
+            )
+        if not _show(stream):
+            raise click.Abort
 
 
 def _choose_prompt(prompt: str | None, file: TextIO | None) -> str | None:
@@ -185,17 +191,19 @@ def _chat(client: "Client", opening: _Turns, options: "ChatOptions", turns: Iter
         elif command:
             asked = [*history, _turn("user", turn)]
             try:
-                with client.stream_chat(asked, **options) as stream, suppress(KeyboardInterrupt):
-                    _show(stream)
+                with signals_deferred():
+                    stream = client.stream_chat(asked, **options)
+                _show(stream)
                 if answer := stream.result().text:
                     history = [*asked, _turn("assistant", answer)]
             except RequestError as error:
                 _say(f"refused: {error}; /clear starts a new conversation")
 
 
-def _show(stream: "Stream") -> None:
+def _show(stream: "Stream") -> bool:
+    """Write the answer as it comes. Return False if Ctrl-C stopped it."""
     ending, reasoning = "", False
-    with stream:
+    with ctrl_c_calls(stream.cancel) as stopped, stream:
         try:
             for piece in stream:
                 ending = "\n"
@@ -209,7 +217,10 @@ def _show(stream: "Stream") -> None:
                 _write(piece.text)
         finally:
             _write(ending)
+    if stopped.is_set():
+        return False
     _say(_speed(stream.result().finish))
+    return True
 
 
 def _speed(finish: "Finish") -> str:

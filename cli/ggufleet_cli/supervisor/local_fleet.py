@@ -3,20 +3,19 @@
 import logging
 import math
 import secrets
-import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from ggufleet.errors import GgufleetError
+from ggufleet_cli.interrupts import signals_deferred
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.supervisor.child import Child
 from ggufleet_coordinator.settings import CoordinatorSettings
@@ -98,7 +97,7 @@ class LocalFleet:
                 **self._coordinator_fields,
             )
             self._start_due()
-            with _signals_deferred():
+            with signals_deferred():  # Nothing would stop a child that is not yet recorded.
                 self._coordinator = Child("coordinator", settings, self._logs)
                 stack.callback(self._coordinator.stop, settings.grace_seconds)
             self._stack = stack.pop_all()
@@ -173,7 +172,7 @@ class LocalFleet:
         for slot in self._slots:
             if self._may_start(slot) and slot.start_at <= time.monotonic():
                 settings = self._with_shares(slot)
-                with _signals_deferred():
+                with signals_deferred():
                     slot.child = Child(slot.name, settings, self._logs)
 
     def _with_shares(self, slot: _Slot) -> WorkerSettings:
@@ -207,27 +206,6 @@ def describe(addresses: "Addresses") -> str:
         f", with metrics at {addresses.scheme}://{addresses.http}/metrics" if addresses.http else ""
     )
     return f"listens on {addresses.grpc}{metrics}"
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until a new child is recorded, or nothing would stop it.
-
-    A signal mask would not do: the child would inherit it, and other threads take signals too.
-    """
-    received: list[int] = []
-
-    def deliver() -> None:
-        for number in received:
-            signal.raise_signal(number)
-
-    with ExitStack() as stack:
-        stack.callback(deliver)
-        if threading.current_thread() is threading.main_thread():  # Only it is interrupted.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                handler = signal.signal(number, lambda number, _: received.append(number))
-                stack.callback(signal.signal, number, handler)
-        yield
 
 
 def _uses_cpu(slot: _Slot) -> bool:
