@@ -130,11 +130,13 @@ inline void copy_whole_tile(TileRing& ring, TileRing::Place at, const Work& work
   Page* stage = reinterpret_cast<Page*>(ring.claim(at));
   if (!is_copier()) return;
   begin_copies(ring.full[at.stage], TILE_BYTES);
+  // No other task reads a decoding stream's keys. Where many heads share a key, a prompt's tasks
+  // have as few rows as a stream with drafts, but they fill the block.
+  const bool read_once = work.rows <= 1 + MAX_DRAFTS && work.rows < ROWS / GROUP;
 #pragma unroll
   for (int i = 0; i < TILE_PAGES; ++i) {
     const Page* page = find_page(cache, numbers[i], work.kv_head);
-    // No other task reads a decoding stream's keys.
-    if (work.rows <= 1 + MAX_DRAFTS) copy<true>(stage + i, page, sizeof(Page), ring.full[at.stage]);
+    if (read_once) copy<true>(stage + i, page, sizeof(Page), ring.full[at.stage]);
     else copy<false>(stage + i, page, sizeof(Page), ring.full[at.stage]);
   }
 }
