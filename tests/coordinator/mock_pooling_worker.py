@@ -32,9 +32,9 @@ def vector_of(ids, mark=1, dimensions=WIDTH):
 class MockPoolingWorker(MockWorker):
     """A reranker's logit is the number of a's in the document, less that of its other words."""
 
-    def __init__(self, *, ranks=False, mark=1, **hello):
+    def __init__(self, *, ranks=False, mark=1, width=WIDTH, **hello):
         kind = wire.POOLING_TYPE_RANK if ranks else wire.POOLING_TYPE_MEAN
-        model = {"type": kind, "width": 1 if ranks else WIDTH, "batch_tokens": STEP_TOKENS}
+        model = {"type": kind, "width": 1 if ranks else width, "batch_tokens": STEP_TOKENS}
         frame = {"bos_id": CLS, "closing_id": SEP, "unknown_id": 0, "add_bos": True}
         types = [3] * 3 + [1] * (len(TOKENS) - 3)
         self._ranks, self._mark = ranks, mark

@@ -136,7 +136,9 @@ class Pooling:
         call, metrics, tokens = current_request.get(), file.metrics, len(inputs.tokens)
         if not tokens:
             return np.empty((0, file.pooling.width), np.float32)
-        if inputs.first_segment_lengths:  # Pairs can take far more room than their request did.
+        # Vectors, and the tokens of pairs, can take far more room than their request did.
+        call.hold_memory(len(inputs.lengths) * file.pooling.width * np.float32().itemsize)
+        if inputs.first_segment_lengths:
             call.hold_memory(tokens * inputs.tokens.itemsize)
         await call.prepay(tokens)
         call.usages.append(usage := Usage(file.name, arrival))

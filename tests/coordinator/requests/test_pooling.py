@@ -26,6 +26,7 @@ from tests.coordinator.processes import eventually
 
 KEYS = "main main-key\nother other-key\nrated rated-key tokens_per_minute=10\n"
 KEYS += "indexer indexer-key priority=batch\n"
+WIDE = 8192
 MANY = [" ".join("abcdefgh"[index % 8] * (1 + index % 29)) for index in range(100)]
 
 
@@ -44,6 +45,7 @@ def fleet(module_launch, tmp_path_factory):
         "old": mock(model="rolling"),
         "new": mock(model="rolling", mark=2),
         "long": mock(model="long", context_length=1000),
+        "wide": mock(model="wide", width=WIDE),
         "chat": module_launch.mock(),
     }
     coordinator = module_launch.coordinator(*workers.values(), api_keys_file=keys)
@@ -140,7 +142,7 @@ def test_each_model_says_what_it_can_do_and_refuses_the_rest(fleet):
         with pytest.raises(RequestError, match=message) as caught:
             call()
         assert (caught.value.code, caught.value.field) == ("wrong_task", "model")
-    with pytest.raises(RequestError, match=r"must be one of embedder, long, pair, rolling$"):
+    with pytest.raises(RequestError, match=r"must be one of embedder, long, pair, rolling, wide$"):
         client.embed("Hi")
     fleet.chat.say(b"Hi")
     assert client.chat("Hi", max_tokens=2).text == "Hi"
@@ -294,3 +296,20 @@ def test_tokens_count_against_a_keys_rate(fleet):
         with pytest.raises(OverloadedError, match="10 tokens a minute"):
             rated.rerank("q", ["a"])
     assert fleet.coordinator.metric("caller_tokens_total", caller="rated", kind="prompt") == 30
+
+
+def test_vectors_that_are_still_to_come_count_as_waiting_bytes(fleet):
+    texts = ["a"] * (40 * 2**20 // (4 * WIDE))  # of the 64 MiB that may wait
+    fleet.wide.held = []
+
+    async def ask_twice():
+        async with AsyncClient(fleet.coordinator.address, api_key="main-key") as client:
+            first = asyncio.create_task(client.embed(texts, model="wide"))
+            await asyncio.to_thread(eventually, lambda: fleet.wide.held)
+            with pytest.raises(OverloadedError, match="large requests are waiting"):
+                await client.embed(texts, model="wide", timeout=10)
+            assert_vectors((await client.embed(["a"], model="embedder")).vectors, ["a"])
+            first.cancel()
+
+    asyncio.run(ask_twice())
+    eventually(lambda: not fleet.wide.held)
