@@ -18,6 +18,7 @@ from ggufleet.sampling import NO_TOKEN, PROPOSAL
 from ggufleet.step import PAGE_TOKENS, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.processor import Processor
 from ggufleet_worker.server import WorkerSettings, run_worker
 from tests.tiny import TOKENS, write_tiny_model
 
@@ -38,6 +39,7 @@ class SimulatedBackend:
     """Steps queue up as on a GPU and take as long. Each proposal is certain, and from `tokens`."""
 
     description = "simulated H100"
+    processors = ((0, Processor("cuda", description)),)
     gpu_uuid = None
 
     def __init__(self, tokens: Sequence[int]) -> None:

@@ -29,6 +29,7 @@ from ggufleet_cli.measure import parse_case
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
 from ggufleet_kernels.cuda.program import H100
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.split.parts import Outline, Part
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_kernels.split.placement import Needs, Placement, Share
@@ -59,6 +60,7 @@ class SimulatedStage:
     """A Stage with one of so many equal shares of the work. Every proposal is one letter."""
 
     description = "simulated H100"
+    processors = ((0, Processor("cuda", description)),)
     gpu_uuid = None
     target = H100
 

@@ -52,11 +52,12 @@ class Backend(Protocol):
     """Runs one model. The thread that opened it makes the calls, but where noted.
 
     Call `compile`, `upload` and `warm_up` once each, in that order. Failures are DeviceErrors.
+    Unless it is the CPU's, it also has `processors`: see processor.py.
     """
 
     @property
     def description(self) -> str:
-        """The device in words, starting with "cpu" or "cuda"."""
+        """The device in words, for people to read."""
 
     @property
     def gpu_uuid(self) -> str | None:

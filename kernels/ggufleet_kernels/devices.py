@@ -55,6 +55,11 @@ def find_devices(choice: str) -> list[str]:
     return [device]
 
 
+def first_device(choice: str, gpu_layers: int | None) -> str:
+    """What a lone worker of `choice` runs on, as `find_devices` names it."""
+    return "cpu" if gpu_layers == 0 else find_devices(choice)[0]
+
+
 def stage_devices(device: str) -> list[str]:
     """The "cpu" or "cuda:N" of each stage that one of `find_devices` names."""
     return [f"cuda:{index}" for index in re.findall(r"[0-9]+", device)] or [device]
@@ -80,7 +85,7 @@ def open_backend(
 
     With `gpu_layers`, which is fewer than the model has, the other layers run on the CPU.
     """
-    device = "cpu" if gpu_layers == 0 else find_devices(choice)[0]
+    device = first_device(choice, gpu_layers)
     if device == "cpu":
         from ggufleet_kernels.cpu.backend import CpuBackend
 

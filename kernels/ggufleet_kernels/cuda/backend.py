@@ -36,6 +36,7 @@ class CudaBackend:
         self._runner = Runner(index, experts)
         self.gpu = self._runner.gpu
         self.description, self.gpu_uuid = self._runner.description, self._runner.gpu_uuid
+        self.processors = self._runner.processors
         with device_errors("starting"):
             self._free_at_start, _ = self.gpu.free_and_total()
         self._submitted = 0

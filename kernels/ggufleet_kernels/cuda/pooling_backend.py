@@ -13,6 +13,7 @@ from ggufleet_kernels.cuda.pooling_plan import PoolingPlan, graph_rows, pack_inp
 from ggufleet_kernels.cuda.upload import upload_weights
 from ggufleet_kernels.pooling_backend import PackedStep
 from ggufleet_kernels.pooling_ops import PoolingForward
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.weights import Floats
 
 
@@ -22,6 +23,7 @@ class CudaPoolingBackend:
             self.gpu = Gpu(index)
             self._free_at_start, _ = self.gpu.free_and_total()
         self.description = f"cuda:{index} ({self.gpu.name})"
+        self.processors = [(0, Processor("cuda", self.gpu.name))]
         self.gpu_uuid = gpu_uuid(index)
         self._memory: dict[str, int] = {}
         # The host prepares and reads one step in one half while the device uses the other.

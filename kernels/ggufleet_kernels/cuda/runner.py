@@ -18,6 +18,7 @@ from ggufleet_kernels.cuda.layout import TILE, round_up
 from ggufleet_kernels.cuda.memory import fixed_memory
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.upload import upload_weights
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.weights import Floats
 
 if TYPE_CHECKING:  # a GPU alone needs no LLVM
@@ -40,6 +41,8 @@ class Runner:
         self.description = f"cuda:{index} ({self.gpu.name})"
         if experts:
             self.description += f" with experts on {experts.description}"
+        host = Processor("cpu", experts.instructions.name) if experts else None
+        self.processors = [(0, Processor("cuda", self.gpu.name, host))]
         self.gpu_uuid = gpu_uuid(index)
         self.memory: dict[str, int] = {}  # Nothing is allocated after `allocate`.
 

@@ -51,6 +51,7 @@ class CudaStage:
         self._gpu = self._runner.gpu
         self._gpu.leave()
         self.description, self.gpu_uuid = self._runner.description, self._runner.gpu_uuid
+        self.processors = self._runner.processors
         self.target = self._gpu.target
         self._samples = 0
 

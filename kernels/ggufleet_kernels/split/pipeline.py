@@ -24,6 +24,7 @@ from ggufleet_kernels.draft_passes import NO_DRAFTS
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.processor import Processors, processors_of
 from ggufleet_kernels.split.parts import Outline, Part
 from ggufleet_kernels.split.placement import Needs, Placement, common_layout
 from ggufleet_kernels.split.stage import Signal, Stage
@@ -57,6 +58,14 @@ class Pipeline:
             f"{stage.description} layers {part.layers[0]}-{part.layers[-1]}"
             for stage, part in zip(self.stages, self.parts, strict=True)
         )
+
+    @property
+    def processors(self) -> Processors:
+        return [
+            (part.layers.start, processor)
+            for stage, part in zip(self.stages, self.parts, strict=True)
+            for _, processor in processors_of(stage)
+        ]
 
     def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
         if drafter:

@@ -1,14 +1,24 @@
 """A real worker whose model is split. Where there is no GPU, both of its stages are the CPU."""
 
+from contextlib import closing
+from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import grpc
 import pytest
 
+from benchmarks.stages import SimulatedStage
 from ggufleet.errors import GgufleetError
+from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cpu.stage import CpuStage
+from ggufleet_kernels.processor import Processor, processors_of
+from ggufleet_kernels.split.pipeline import Pipeline
+from ggufleet_kernels.split.placement import Share
 from ggufleet_worker.engine.startup import describe_arithmetic, open_engine
 from ggufleet_worker.settings import WorkerSettings
 from tests.coordinator.processes import Server
+from tests.driver import read
 from tests.splits import first_gpu
 from tests.worker.conftest import Launcher
 from tests.worker.faults import DEVICE_FAULT
@@ -74,18 +84,33 @@ def test_a_failure_of_the_last_device_ends_the_worker(split_worker, launch):
     assert worker.log().splitlines()[-1] == "the second device fell off the bus"
 
 
-def test_only_cuts_that_change_bits_tell_workers_apart():
-    def same(*devices):
-        return len({describe_arithmetic(device, "f16") for device in devices}) == 1
+CPU, H100, L4 = Processor("cpu", "avx2"), Processor("cuda", "H100"), Processor("cuda", "L4")
 
-    cpu = "cpu (avx2, 8 threads) layers 0-"
-    assert same("cuda:2 (H100)", "cuda:0 (H100) layers 0-9 + cuda:1 (H100) layers 10-31")
-    assert not same("cuda:0 (H100)", "cuda:0 (H100) layers 0-9 + cuda:1 (L4) layers 10-31")
-    assert not same(f"{cpu}3 + cuda:0 (L4) layers 4-9", f"{cpu}4 + cuda:0 (L4) layers 5-9")
-    assert same(
-        f"{cpu}3 + cuda:0 (L4) layers 4-9",
-        f"{cpu}3 + cuda:0 (L4) layers 4-5 + cuda:1 (L4) layers 6-9",
-    )
+
+@pytest.mark.parametrize(
+    ("stages", "kind"),
+    [
+        ({0: CPU}, "cpu (avx2)"),
+        ({0: H100}, "cuda (H100)"),
+        ({0: H100, 10: H100}, "cuda (H100)"),
+        ({0: H100, 10: L4}, "cuda (H100) + cuda (L4) from layer 10"),
+        ({0: CPU, 4: L4, 6: L4}, "cpu (avx2) + cuda (L4) from layer 4"),
+        ({0: replace(L4, experts=CPU)}, "cuda (L4) with experts on cpu (avx2)"),
+    ],
+)
+def test_only_cuts_that_change_bits_tell_workers_apart(stages, kind, monkeypatch):
+    monkeypatch.delenv("GGUFLEET_CUDA_KERNELS", raising=False)
+    expected = f"{kind}, auto kernels, f16 KV cache, {version('ggufleet')}"
+    assert describe_arithmetic([*stages.items()], "f16") == expected
+
+
+def test_a_split_states_the_processor_of_each_stage(tiny_model, monkeypatch):
+    monkeypatch.setenv("GGUFLEET_INSTRUCTIONS", "portable")
+    shares = [Share("cpu", range(1)), Share("cuda:0", range(1, 2))]
+    with closing(Pipeline([CpuStage(1), SimulatedStage(0, 2)], lambda *_: shares)) as backend:
+        backend.compile(read(tiny_model).forward, Capacity(16, 8, 8))
+        found = [(layer, str(each)) for layer, each in processors_of(backend)]
+    assert found == [(0, "cpu (portable)"), (1, "cuda (simulated H100)")]
 
 
 @pytest.mark.parametrize("gpu_layers", [0, 2, 99])

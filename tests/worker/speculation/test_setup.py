@@ -1,18 +1,25 @@
 """Which drafters the settings choose, and what is refused at the start."""
 
+from dataclasses import replace
+
 import pytest
 from click.testing import CliRunner
 from gguf import TokenType
 
 from ggufleet.errors import GgufleetError, ModelError
 from ggufleet_cli.commands.plan import plan
+from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.processor import Processor
 from ggufleet_worker.engine.startup import read_for_serving
+from ggufleet_worker.scheduler.scheduler import Limits
 from ggufleet_worker.settings import WorkerSettings
-from ggufleet_worker.speculation.setup import load_drafter
+from ggufleet_worker.speculation.costs import CPU, GPU, Prices, StepCost
+from ggufleet_worker.speculation.setup import load_drafter, make_speculator
 from tests.families import write_variant
 from tests.tiny import CONTROLS, TOKENS, write_tiny_model
 
 TYPES = [int(TokenType.CONTROL if token in CONTROLS else TokenType.NORMAL) for token in TOKENS]
+ON_CPU, ON_GPU = Processor("cpu", "avx2"), Processor("cuda", "H100")
 
 
 def drafter(model, **settings):
@@ -67,6 +74,23 @@ def test_a_damaged_block_stops_a_worker_only_if_it_was_asked_for(tmp_path, caplo
     assert "hnorm" in caplog.text
     with pytest.raises(ModelError, match="hnorm"):
         drafter(model, speculate="mtp")
+
+
+@pytest.mark.parametrize(
+    ("stages", "figures"),
+    [
+        ([ON_GPU, ON_GPU], GPU),
+        ([ON_CPU], CPU),
+        ([ON_CPU, ON_GPU], CPU),
+        ([replace(ON_GPU, experts=ON_CPU)], CPU),
+    ],
+)
+def test_drafts_are_priced_as_a_cpus_wherever_one_has_work(tiny_model, stages, figures):
+    settings = WorkerSettings(tiny_model)
+    _, _, model, _ = read_for_serving(settings)
+    model.forward(inventory := Inventory())
+    speculator = make_speculator(settings, model, None, Limits(8, 8, 8), [*enumerate(stages)])
+    assert speculator._prices(1) == Prices.under_load(StepCost(inventory, figures), 1)
 
 
 def test_plan_counts_a_draft_model(tiny_model):

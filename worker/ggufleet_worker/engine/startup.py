@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import secrets
 import time
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ from ggufleet.v1.worker_pb2 import (
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_backend
 from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.processor import Processors, processors_of
 from ggufleet_kernels.split.holdings import holdings_of
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_worker.engine.engine import Engine
@@ -97,7 +97,8 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
         with timed(seconds, "warm_up"):
             layout = backend.warm_up()
         cache = KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache)
-        speculator = make_speculator(settings, model, drafter, limits, backend.description)
+        processors = processors_of(backend)
+        speculator = make_speculator(settings, model, drafter, limits, processors)
         hello = Hello(
             version=version("ggufleet"),
             device=backend.description,
@@ -108,7 +109,7 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
             max_sequences=min(limits.sequences, layout.state_slots or limits.sequences),
             vocabulary=vocabulary,
             instance=secrets.token_hex(16),
-            arithmetic=describe_arithmetic(backend.description, settings.kv_type),
+            arithmetic=describe_arithmetic(processors, settings.kv_type),
             capabilities=_capabilities(layout, settings),
             max_run_ahead=cache.max_run_ahead or 0,
         )
@@ -140,13 +141,10 @@ def _fingerprint(file: ModelFile, settings: WorkerSettings) -> str:
     return sha256(ascii((file.fingerprint, settings.chat_template)).encode()).hexdigest()[:16]
 
 
-def describe_arithmetic(device: str, kv_type: str) -> str:
-    """What changes no bit is left out: a GPU's index, threads, and cuts between GPUs of a type."""
-    plain = re.sub(r"(?<=cuda):\d+|, \d+ threads?", "", device)
-    stages = [stage.partition(" layers ") for stage in plain.split(" + ")]
-    (kind, *_), *later = (next(alike) for _, alike in groupby(stages, itemgetter(0)))
-    for name, _, layers in later:
-        kind += f" + {name} from layer {layers.partition('-')[0]}"
+def describe_arithmetic(processors: Processors, kv_type: str) -> str:
+    """A cut between equal processors changes no bit, and so is left out."""
+    (_, first), *later = (next(alike) for _, alike in groupby(processors, itemgetter(1)))
+    kind = str(first) + "".join(f" + {each} from layer {layer}" for layer, each in later)
     kernels = os.environ.get("GGUFLEET_CUDA_KERNELS") or "auto"
     return f"{kind}, {kernels} kernels, {kv_type} KV cache, {version('ggufleet')}"
 

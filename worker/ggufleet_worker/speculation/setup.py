@@ -11,6 +11,7 @@ from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet.v1.vocabulary_pb2 import Vocabulary
 from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.processor import Processors, starts_on_gpu, uses_cpu
 from ggufleet_worker.model import Model, load_draft_model, load_mtp
 from ggufleet_worker.scheduler.scheduler import Limits
 from ggufleet_worker.settings import WorkerSettings
@@ -56,16 +57,19 @@ def load_drafter(
 
 
 def make_speculator(
-    settings: WorkerSettings, model: Model, drafter: Drafter | None, limits: Limits, device: str
+    settings: WorkerSettings,
+    model: Model,
+    drafter: Drafter | None,
+    limits: Limits,
+    processors: Processors,
 ) -> Speculator | None:
-    """`device` is a back end's description."""
     if settings.speculate == "off":
         return None
-    figures = CPU if "cpu" in device else GPU  # A CPU that has any of the work sets the pace.
+    figures = CPU if uses_cpu(processors) else GPU  # A CPU that has any of the work sets the pace.
     sources: list[DraftSource] = [GrammarDrafts(), Lookup()]
     if drafter:
         # With --cpu-experts, a drafter is still wholly on the GPU.
-        cost = StepCost(DraftInventory(drafter), GPU if device.startswith("cuda") else CPU)
+        cost = StepCost(DraftInventory(drafter), GPU if starts_on_gpu(processors) else CPU)
         if drafter.follows:
             sources.append(MtpDrafts(cost, limits.sequences))
         else:
