@@ -152,11 +152,13 @@ class Pipeline:
         return common_layout(whole, zip(totals.values(), allowed.values(), strict=True))
 
     def _expert_bytes(self) -> int:
+        from ggufleet_kernels.cpu.expert_host import expert_bytes  # GPUs alone need no LLVM.
+
         inventory = Inventory()
         for share, part in zip(self.placement, self.parts, strict=True):
             if share.cpu_experts:
                 part(inventory)
-        return sum(matrix.nbytes for experts in inventory.mixtures for matrix in experts.routed)
+        return expert_bytes(inventory.mixtures)
 
     def _start(self, step: Step, flight: int) -> None:
         *earlier, last = self.stages

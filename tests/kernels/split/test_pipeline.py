@@ -12,6 +12,7 @@ from benchmarks.stages import SimulatedStage, simulated_split
 from ggufleet.errors import DeviceError
 from ggufleet.sampling import SHORTLIST
 from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cpu.expert_host import expert_bytes
 from ggufleet_kernels.cpu.stage import CpuStage, cpu_needs
 from ggufleet_kernels.devices import open_backend
 from ggufleet_kernels.drafter import Drafter
@@ -152,17 +153,20 @@ def test_a_cache_that_does_not_fit_is_refused_with_its_device(kind, tmp_path):
 
 
 def test_the_cpus_layers_and_the_gpus_experts_must_fit_the_host_together(tmp_path, monkeypatch):
-    model = read(write_variant(tmp_path / "model.gguf", "mixtral"))
+    model = read(write_variant(tmp_path / "model.gguf", "mixtral", intermediate_size=72))
     outline, capacity = Outline(model.forward), Capacity(16, 8, 8, memory_fraction=1)
     layers = cpu_needs(outline.part(range(1)), outline.stage_capacity(capacity, 2))
-    room = layers.total(outline.shape(capacity).least())
-    monkeypatch.setattr(CpuStage, "free_memory", lambda _: room)
+    alone, on_gpu = layers.total(outline.shape(capacity).least()), outline.inventory.mixtures[1:]
+    experts = expert_bytes(on_gpu)
+    assert experts > sum(matrix.nbytes for each in on_gpu for matrix in each.routed)  # by padding
 
-    def compile(cpu_experts):
+    def compile(room, cpu_experts):
+        monkeypatch.setattr(CpuStage, "free_memory", lambda _: room)
         shares = [Share("cpu", range(1)), Share("cuda:0", range(1, outline.layers), cpu_experts)]
         with closing(Pipeline([CpuStage(1), SimulatedStage(0, 2)], lambda *_: shares)) as backend:
             backend.compile(model.forward, capacity)
 
-    compile(cpu_experts=False)
+    compile(alone, cpu_experts=False)
+    compile(alone + experts, cpu_experts=True)
     with pytest.raises(DeviceError, match="on cpu need"):
-        compile(cpu_experts=True)
+        compile(alone + experts - 1, cpu_experts=True)
