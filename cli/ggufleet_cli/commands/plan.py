@@ -113,7 +113,7 @@ def _plan_whole(
         return
 
     gpu = _gpu(0, memory)
-    layout = budget.cache(gpu.free, ways_to_split(forward, capacity, gpu, cpu_experts))
+    layout = budget.cache(gpu.free, ways_to_split(forward, capacity, gpu, cpu_experts, drafter))
     needs = Needs(CONTEXT_BYTES + budget.fixed, shape.block_bytes, shape.state_bytes)
     _cache_rows([needs], layout, capacity, f"of {size(memory)}")
     _tell_experts(planner, 0)

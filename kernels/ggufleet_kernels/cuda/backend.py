@@ -51,7 +51,7 @@ class CudaBackend:
         cpu_experts = bool(self.expert_host)
         self.plan = Plan(forward, capacity, self.gpu.target, drafter, cpu_experts)
         room = GpuRoom(self.device, self._free_at_start, self.gpu.target)
-        splits = ways_to_split(forward, capacity, room, cpu_experts)
+        splits = ways_to_split(forward, capacity, room, cpu_experts, drafter)
         self.layout = Budget.of(self.plan).cache(room.free, splits)
         self._draft_states = DraftStates(self.layout.state_slots)
         with device_errors("loading kernels"):

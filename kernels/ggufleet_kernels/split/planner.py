@@ -13,6 +13,7 @@ from ggufleet_kernels.cuda.layout import matrix_bytes
 from ggufleet_kernels.cuda.memory import gpu_needs
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import Target
+from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.split.parts import Outline
 from ggufleet_kernels.split.placement import Needs, Placement, Share, common_layout
@@ -43,10 +44,17 @@ class Planner:
     """An exact plan takes about a second, so candidates are compared by their weights and caches.
 
     What else a stage takes hardly depends on its layers, and is learned from the plans so far.
+    A `drafter` counts only where one GPU has all the layers, since a split runs none.
     """
 
-    def __init__(self, outline: Outline, capacity: Capacity, cpu_experts: bool) -> None:
-        self.outline, self.capacity = outline, capacity
+    def __init__(
+        self,
+        outline: Outline,
+        capacity: Capacity,
+        cpu_experts: bool,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self.outline, self.capacity, self.drafter = outline, capacity, drafter
         self.cpu_experts = cpu_experts and bool(outline.inventory.mixtures)
         self.shape = outline.shape(capacity)
         self._edges = [0, *outline.cuts, outline.layers]
@@ -93,8 +101,9 @@ class Planner:
         for gpu, layers in zip(gpus, runs, strict=True):
             placement.append(Share(gpu.device, layers, self.cpu_experts))
             needs.append(gpu_needs(self.plan(layers, gpu.target, stages)))
-            overhead = needs[-1].fixed - self._estimate(layers).fixed
-            self._overheads[layers.stop == self.outline.layers] = overhead
+            if stages > 1 or not self.drafter:
+                overhead = needs[-1].fixed - self._estimate(layers).fixed
+                self._overheads[layers.stop == self.outline.layers] = overhead
         layout = common_layout(self.shape, zip(needs, map(self.allowed, gpus), strict=True))
         return Fit(placement, needs, layout)
 
@@ -136,7 +145,8 @@ class Planner:
 
     def _plan_anew(self, layers: range, target: Target, stages: int) -> Plan:
         capacity = self.outline.stage_capacity(self.capacity, stages)
-        return Plan(self.outline.part(layers), capacity, target, cpu_experts=self.cpu_experts)
+        drafter = self.drafter if stages == 1 else None
+        return Plan(self.outline.part(layers), capacity, target, drafter, self.cpu_experts)
 
 
 def balance(edges: Sequence[int], count: int, load: Callable[[int, range], float]) -> list[range]:

@@ -1,20 +1,25 @@
 """Which layers go where, for given memories. No GPU is needed."""
 
 import re
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
 
 from ggufleet.errors import DeviceError
+from ggufleet.modelfile import read_model
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.cuda.memory import gpu_needs
+from ggufleet_kernels.cuda.memory import Budget, gpu_needs
+from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.program import H100
+from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.split.choice import choose_fit, ways_to_split
 from ggufleet_kernels.split.groups import group_gpus
 from ggufleet_kernels.split.parts import Outline
 from ggufleet_kernels.split.placement import common_layout
 from ggufleet_kernels.split.planner import GpuRoom, Planner, balance
+from ggufleet_worker.model import load_mtp
 from tests.driver import read
 from tests.families import write_variant
 from tests.hollow import write_hollow
@@ -114,6 +119,39 @@ def test_a_context_that_a_split_cannot_hold_is_refused_with_one_that_it_can(mode
         fit(32768)
     context = int(re.search(r"fit with --context (\d+)", str(refusal.value))[1])
     assert fit(context).layout.tokens >= context > 8192
+
+
+@pytest.mark.parametrize("flag", ["--context", "--kv-tokens"])
+def test_a_cache_that_fits_is_offered_even_where_far_more_was_asked_for(models, flag):
+    def fit(tokens):
+        asked = {"least_kv_tokens" if flag == "--context" else "kv_tokens": tokens}
+        planner = planner_of(models["8b"], capacity=replace(CAPACITY, **asked))
+        return choose_fit(planner, gpus(1.6, 0.6), None)
+
+    with pytest.raises(DeviceError, match=f"fit with {flag}") as refusal:
+        fit(32768)
+    tokens = int(re.search(rf"{flag} (\d+)", str(refusal.value))[1])
+    assert fit(tokens).layout.tokens >= tokens
+
+
+def test_experts_on_the_cpu_are_offered_only_if_the_mtp_block_then_fits_too(tmp_path):
+    path = write_hollow(tmp_path / "model.gguf", "qwen35moe-35b", layers=4, vocab=1024, mtp=True)
+    model = read(path)
+    mtp = load_mtp(read_model(path), model)
+    budget = Budget.of(Plan(model.forward, CAPACITY, H100, mtp, cpu_experts=True))
+    needed = (budget.fixed + budget.shape.total_bytes(budget.shape.holding(8192))) / 0.9 / 2**30
+    for gib, offered in (needed + 0.3, True), (needed - 0.1, False):  # State takes its share.
+        ways = [*ways_to_split(model.forward, CAPACITY, *gpus(gib), False, mtp)]
+        assert ("--cpu-experts" in ways) == offered
+        assert not any("--draft-model" in way for way in ways)
+
+
+def test_a_split_is_offered_only_in_place_of_a_draft_model(models):
+    forward, (gpu,) = models["8b"].forward, gpus(1.3)
+    plain = [*ways_to_split(forward, CAPACITY, gpu, False)]
+    assert len(plain) == 2
+    ways = ways_to_split(forward, CAPACITY, gpu, False, Drafter(forward))
+    assert [*ways] == [f"{way} and no --draft-model" for way in plain]
 
 
 def test_impossible_cuts_are_refused(tmp_path):
