@@ -40,6 +40,9 @@ def place(monkeypatch):
     [
         ((4, 4), {}, ["cuda:0", "cuda:1"]),
         ((3, 3, 3, 3), {}, ["cuda:0,1", "cuda:2,3"]),
+        ((0, 3, 3), {}, ["cuda:1,2"]),  # Another program has filled the first.
+        ((3, 0, 3, 3, 3), {}, ["cuda:0,2", "cuda:3,4"]),
+        ((3, 3, 0, 3), {}, ["cuda:0,1,3"]),
         ((4, 4), {"kv_tokens": 100_000}, ["cuda:0,1"]),
         ((3, 3), {"cpu_experts": True}, ["cuda:0", "cuda:1"]),
         ((3, 3), {"gpu_layers": 4}, ["cuda:0", "cuda:1"]),

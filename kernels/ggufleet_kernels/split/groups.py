@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from ggufleet_kernels.split.choice import first_gpu_layer, useful_cache
 from ggufleet_kernels.split.planner import GpuRoom, Planner
 
+_Suffice = Callable[[Sequence[GpuRoom]], bool]
+
 
 def holds(planner: Planner, gpu_layers: int | None, gpus: Sequence[GpuRoom]) -> bool:
     """One GPU need only run the model. Several must also leave it a useful cache."""
@@ -12,9 +14,7 @@ def holds(planner: Planner, gpu_layers: int | None, gpus: Sequence[GpuRoom]) -> 
     return planner.fits(gpus, first_gpu_layer(planner.outline, gpu_layers), least)
 
 
-def group_gpus(
-    gpus: Sequence[GpuRoom], suffice: Callable[[Sequence[GpuRoom]], bool]
-) -> list[list[GpuRoom]]:
+def group_gpus(gpus: Sequence[GpuRoom], suffice: _Suffice) -> list[list[GpuRoom]]:
     """A GPU that suffices is a group. The rest are grouped in order, since neighbours share links.
 
     Those left over join the last such group, and else go unused. If no group suffices, all make
@@ -26,9 +26,18 @@ def group_gpus(
     for gpu in gpus:
         if gpu not in alone:
             waiting.append(gpu)
-            if suffice(waiting):
-                groups.append(waiting)
-                waiting = []
-    if groups and waiting and suffice(groups[-1] + waiting):
-        groups[-1] += waiting
+            if group := _sufficient(waiting, suffice):
+                groups.append(group)
+                waiting = [each for each in waiting if each not in group]
+    for gpu in waiting:
+        if groups and suffice([*groups[-1], gpu]):
+            groups[-1].append(gpu)
     return [[gpu] for gpu in alone] + groups or [list(gpus)]
+
+
+def _sufficient(gpus: Sequence[GpuRoom], suffice: _Suffice) -> list[GpuRoom]:
+    """Returns a group of these, or none. One that has no room for a layer would spoil it."""
+    group = list(gpus)
+    while group and not suffice(group):
+        group.remove(min(group, key=lambda gpu: gpu.free))
+    return group
