@@ -74,6 +74,12 @@ def test_a_worker_is_told_to_use_all_the_gpus_that_it_takes():
     assert worker["variables"]["GGUFLEET_DEVICE"] == "cuda:0,1,2"
 
 
+def test_speculation_is_turned_off_by_a_word_that_yaml_takes_for_false(tmp_path):
+    (values := tmp_path / "values.yaml").write_text("worker: {settings: {speculate: off}}")
+    worker = container(render("--values", values), "worker-default")
+    assert worker["variables"]["GGUFLEET_SPECULATE"] == "off"
+
+
 @pytest.mark.parametrize(("cpu", "processes"), [("500m", "1"), ("4500m", "4"), (32, "8")])
 def test_a_coordinator_has_a_process_for_each_core_that_it_requests(cpu, processes):
     objects = render("--set", f"coordinator.resources.requests.cpu={cpu}")
