@@ -22,14 +22,7 @@ def find_devices(choice: str) -> list[str]:
 
     "cuda" is every usable GPU. "auto" is the same, or the CPU when there is none.
     """
-    listed = re.fullmatch(r"cuda:([0-9]{1,9}(?: *, *(?:cuda:)?[0-9]{1,9})*)", choice)
-    if not (listed or choice in ("auto", "cpu", "cuda")):
-        raise DeviceError(
-            f"unknown device {choice!r}; use auto, cpu, cuda, cuda:N, or cuda:N,M to split the "
-            "model"
-            + "; --gpu-layers leaves layers on the CPU"
-            * ("," in choice and "cpu" in choice)
-        )
+    _check_choice(choice)
     if choice == "cpu":
         return ["cpu"]
     try:
@@ -46,7 +39,7 @@ def find_devices(choice: str) -> list[str]:
         else:
             log.info("using the CPU: %s", error)
         return ["cpu"]
-    if not listed:
+    if choice in ("auto", "cuda"):
         return gpus
     device = "cuda:" + ",".join(str(int(index)) for index in re.findall(r"[0-9]+", choice))
     for named in stage_devices(device):
@@ -57,6 +50,7 @@ def find_devices(choice: str) -> list[str]:
 
 def first_device(choice: str, gpu_layers: int | None) -> str:
     """What a lone worker of `choice` runs on, as `find_devices` names it."""
+    _check_choice(choice)
     return "cpu" if gpu_layers == 0 else find_devices(choice)[0]
 
 
@@ -122,6 +116,16 @@ def examine_gpus() -> Iterator[tuple[str, str]]:
     with _importing_cuda():
         from ggufleet_kernels.cuda.doctor import examine
     return examine()
+
+
+def _check_choice(choice: str) -> None:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,9}( *, *(cuda:)?[0-9]{1,9})*)?", choice):
+        raise DeviceError(
+            f"unknown device {choice!r}; use auto, cpu, cuda, cuda:N, or cuda:N,M to split the "
+            "model"
+            + "; --gpu-layers leaves layers on the CPU"
+            * ("," in choice and "cpu" in choice)
+        )
 
 
 def _usable_gpus() -> list[str]:

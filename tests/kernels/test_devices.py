@@ -61,3 +61,9 @@ def test_a_bad_list_of_gpus_is_refused_with_its_cure(monkeypatch, written, messa
     monkeypatch.setattr(devices, "_usable_gpus", lambda: ["cuda:0", "cuda:1"])
     with pytest.raises(DeviceError, match=message):
         devices.find_devices(written)
+
+
+def test_a_bad_device_is_refused_even_if_no_layer_would_run_on_it():
+    assert devices.first_device("cuda:7", gpu_layers=0) == "cpu"
+    with pytest.raises(DeviceError, match="unknown device 'gpu'"):
+        devices.first_device("gpu", gpu_layers=0)

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 @worker_grace_flag
 @log_flag(server=True)
 def worker(model: str, **flags: Any) -> None:
-    """Run MODEL on one device, for the coordinators that connect to it."""
+    """Run MODEL as one worker, for the coordinators that connect to it."""
     settings = WorkerSettings(find_model(model), **flags)
     from ggufleet_worker.server import run_worker
 

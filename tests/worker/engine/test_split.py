@@ -4,12 +4,14 @@ from contextlib import closing
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import Mock
 
 import grpc
 import pytest
 
 from benchmarks.stages import SimulatedStage
-from ggufleet.errors import GgufleetError
+from ggufleet.errors import DeviceError, GgufleetError
+from ggufleet_kernels import devices
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cpu.stage import CpuStage
 from ggufleet_kernels.processor import Processor, processors_of
@@ -118,7 +120,7 @@ def test_no_layers_or_all_on_gpus_is_no_split(faulty_model, gpu_layers):
     assert not WorkerSettings(faulty_model, "cuda", gpu_layers=gpu_layers).splits(2)
 
 
-@pytest.mark.parametrize("split", [{"device": "cuda:0,1"}, {"gpu_layers": 1}])
+@pytest.mark.parametrize("split", [{"device": "cuda:0,1"}, {"device": "cuda", "gpu_layers": 1}])
 @pytest.mark.parametrize("flag", ["--speculate mtp", "--draft-model"])
 def test_a_drafter_on_the_device_is_refused_by_name(faulty_model, split, flag):
     drafter = {"speculate": "mtp"} if "mtp" in flag else {"draft_model": faulty_model}
@@ -127,3 +129,11 @@ def test_a_drafter_on_the_device_is_refused_by_name(faulty_model, split, flag):
         open_engine(WorkerSettings(faulty_model, **split, **drafter)),
     ):
         pass
+
+
+def test_with_no_gpu_to_be_found_nothing_is_split(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "_usable_gpus", Mock(side_effect=DeviceError("there is none")))
+    settings = WorkerSettings(tiny_model, threads=1, gpu_layers=1, draft_model=tiny_model)
+    with open_engine(settings) as engine:
+        assert "draft" in engine.speculator.counts
+    assert "--gpu-layers changes nothing" in caplog.text

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import groupby
@@ -25,7 +26,7 @@ from ggufleet.v1.worker_pb2 import (
     Hello,
 )
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.devices import open_backend
+from ggufleet_kernels.devices import find_devices, open_backend
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.processor import Processors, processors_of
 from ggufleet_kernels.split.holdings import holdings_of
@@ -74,6 +75,8 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
         file, vocabulary, model, capacity = read_for_serving(settings, file)
+        if settings.device == "auto" and settings.splits(len(model.layers)):  # only with a GPU
+            settings = replace(settings, device=find_devices("auto")[0])
         drafter = load_drafter(settings, file, vocabulary, model)
         fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
     gpu_layers = settings.layers_on_gpus(len(model.layers))
@@ -98,6 +101,9 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
             layout = backend.warm_up()
         cache = KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache)
         processors = processors_of(backend)
+        if (gpu_layers or cpu_experts) and all(each.kind == "cpu" for _, each in processors):
+            flag = "--gpu-layers" if gpu_layers else "--cpu-experts"
+            log.warning("%s changes nothing, since the whole model is on the CPU", flag)
         speculator = make_speculator(settings, model, drafter, limits, processors)
         hello = Hello(
             version=version("ggufleet"),
