@@ -43,6 +43,7 @@ SHAPES = {
     "8b": Shape("llama", 32, 4096, 32, 8, 128, 128256, 14336),  # Llama-3.1-8B
     "qwen3-32b": Shape("qwen3", 64, 5120, 64, 8, 128, 151936, 25600),
     "qwen3moe-30b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 151936, 0, False, 128, 768),
+    "qwen35-1b": Shape("qwen35", 24, 1024, 8, 2, 256, 248320, 3584, delta_heads=16),  # for CPUs
     "qwen35-27b": Shape("qwen35", 64, 5120, 24, 4, 256, 248320, 17408, delta_heads=48),
     "qwen35moe-35b": Shape("qwen35moe", 40, 2048, 16, 2, 256, 248320, 512, False, 256, 512, 8, 32),
     "gemma3-12b": Shape("gemma3", 48, 3840, 16, 8, 256, 262144, 15360, tied=True),
