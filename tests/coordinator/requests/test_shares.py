@@ -99,13 +99,22 @@ class Scene(ExitStack):
         return self.server.metric("preemptions_total", model_name=self.model, reason=reason)
 
     def serve_in_order(self, count):
-        """End the mock's sequences one by one, and return the callers of the first `count`."""
-        for index in range(count):
+        """End the mock's sequences one by one, and return the callers of the first `count`.
+
+        A sequence that is preempted starts again later, and counts only where it was last served.
+        """
+        served, index = {}, 0
+        while len(served) < count:
             self.started(index + 1)
             if not (sequence := self.mock.sequences[index]).released:
                 self.mock.go_on(sequence, IM_END)
                 eventually(lambda sequence=sequence: sequence.released)
-        return self.started()[:count]
+            if sequence.tokens[-1] == IM_END:
+                request = sequence.start.request_id, sequence.tokens[0]
+                served.pop(request, None)
+                served[request] = sequence.start.request_id
+            index += 1
+        return list(served.values())
 
 
 @pytest.fixture(scope="module")
