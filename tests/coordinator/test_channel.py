@@ -67,3 +67,20 @@ def test_a_peer_that_falls_silent_is_lost(monkeypatch):
         assert [await peer.heard.get() for _ in range(2)] == ["begun", "ended"]
 
     uvloop.run(main())
+
+
+def test_a_peer_that_never_speaks_is_lost_after_its_time_to_start(monkeypatch):
+    async def main():
+        near, (ours, theirs), seconds = Channel(), socket.socketpair(), []
+        with theirs, monkeypatch.context() as patch:
+            patch.setattr(near._loop, "call_later", lambda _, then: seconds.append(then))
+            await near.open(ours, Peer())
+            for _ in range(59):
+                seconds.pop()()
+            assert not near.fell_silent
+            seconds.pop()()
+            assert near.fell_silent
+            with pytest.raises(PeerLostError):
+                await near.proxy(Peer).echo(1)
+
+    asyncio.run(main())

@@ -42,6 +42,15 @@ Pools.file = file
 """
 """With the flag, the dispatcher answers as if a rollout had just ended the file that is named."""
 
+MUTE_FRONT_END = """
+import subprocess
+from ggufleet_coordinator.processes import channel
+channel._START_SECONDS, channel._SILENCE_SECONDS = 0, 1
+def hang(_, Popen=subprocess.Popen, **options):
+    return Popen(["sleep", "100"], **options)
+subprocess.Popen = hang
+"""
+
 
 @pytest.fixture(scope="module")
 def site(module_launch, tmp_path_factory):
@@ -119,6 +128,12 @@ def test_a_reserved_port_is_busy_for_other_servers():
             socket.create_connection(("127.0.0.1", port)).close()
             with pytest.raises(GgufleetError, match="already in use"):
                 listen("127.0.0.1", port)
+
+
+def test_a_front_end_that_hangs_as_it_starts_is_killed(launch):
+    coordinator = launch.coordinator(launch.mock(), processes=2, prelude=MUTE_FRONT_END)
+    assert coordinator.process.wait(60) == 1
+    assert "stopped answering, and was killed" in coordinator.log()
 
 
 def test_rewinds_masks_stops_and_choices_cross_over(site, clients):

@@ -30,6 +30,9 @@ _LINGER_SECONDS = 0.006
 _SILENCE_SECONDS = 20
 """Each side sends a beat every second. One that falls silent for so long is taken for dead."""
 
+_START_SECONDS = 40
+"""A peer has this much longer for its first message, since its interpreter may be starting."""
+
 
 class PeerLostError(UnavailableError):
     """The process at the other end has gone."""
@@ -50,7 +53,9 @@ class Channel(asyncio.Protocol):
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}
-        self._silent_seconds: int | None = None
+        self._silent_seconds = -_START_SECONDS
+        self.fell_silent = False
+        """Whether that is why it was closed."""
 
     def proxy(self, interface: type, *, hurried: bool = True) -> Any:
         """Returns an object that calls the peer's methods of those names that `interface` has."""
@@ -170,10 +175,10 @@ class Channel(asyncio.Protocol):
         """It counts its own turns and not the clock, so that a pause of both condemns neither."""
         if not self._transport:
             return
-        if self._silent_seconds is not None:
-            self._silent_seconds += 1
-            if self._silent_seconds > _SILENCE_SECONDS:
-                self._transport.abort()
+        self._silent_seconds += 1
+        if self._silent_seconds > _SILENCE_SECONDS:
+            self.fell_silent = True
+            self._transport.abort()
         self._send(_BEAT, 0, "", None)
         self._loop.call_later(1, self._watch)
 

@@ -209,6 +209,8 @@ class Dispatcher:
             status = await asyncio.to_thread(process.wait)
             self._free_holdings(index)
         ending = f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+        if front_end.channel.fell_silent:
+            ending = "stopped answering, and was killed"
         return GgufleetError(f"a front end (pid {process.pid}) {ending}")
 
     def _spawn(self, index: int, connection: int) -> "subprocess.Popen[bytes]":
