@@ -4,9 +4,11 @@ import asyncio
 import json
 import signal
 import ssl
+import sys
 from http.client import HTTPConnection, HTTPSConnection
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -19,7 +21,7 @@ from ggufleet import (
     UnavailableError,
     UnknownSessionError,
 )
-from ggufleet.rpc.credentials import channel_credentials
+from ggufleet.rpc.credentials import bearer, channel_credentials
 from ggufleet.v1 import inference_pb2, session_pb2
 from ggufleet_coordinator.api.auth import Gate
 from ggufleet_coordinator.metrics import Metrics
@@ -99,6 +101,32 @@ def test_only_health_and_metrics_are_open(guarded, header):
         assert json.loads(response.text)["error"]["code"] == "invalid_api_key"
     for path in ("/healthz", "/readyz", "/metrics"):
         assert guarded.fetch(path, **headers).status == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does it have one")
+@pytest.mark.parametrize("key", [KEYS["search"], "wrong"])
+def test_the_probes_socket_serves_nothing_else(guarded, key):
+    assert guarded.server.address
+    coordinator = psutil.Process(guarded.server.process.pid)
+    own = [
+        one
+        for each in (coordinator, *coordinator.children())
+        for one in each.net_connections("unix")
+    ]
+    name = next(each.laddr[1:] for each in own if each.laddr.startswith("@ggufleet-"))
+    methods = [
+        "/ggufleet.v1.InferenceService/ListModels",
+        "/ggufleet.v1.InferenceService/StreamGenerate",
+        "/grpc.health.v1.Health/Check",
+        "/grpc.health.v1.Health/Watch",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+        "/ggufleet.Probe/guess",
+    ]
+    with grpc.insecure_channel(f"unix-abstract:{name}") as channel:
+        for method in methods:
+            with pytest.raises(grpc.RpcError) as caught:
+                next(channel.unary_stream(method)(b"", metadata=bearer(key)))
+            assert caught.value.code() is grpc.StatusCode.PERMISSION_DENIED
 
 
 def test_a_client_needs_its_key_and_tls(guarded, monkeypatch):

@@ -1,6 +1,7 @@
 """What every gRPC call of the public API goes through."""
 
 import asyncio
+import inspect
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
@@ -73,12 +74,12 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
         caller = self._gate.identify(authorization(handler_call_details.invocation_metadata))
         allowed = caller is not None or method.startswith(_HEALTH)
         if allowed and (handler := await continuation(handler_call_details)):
-            return handler
+            return _only_on_the_port(handler)
 
         async def refuse(_: object, context: Context) -> None:
             await self._serve("a call", context, _unknown if allowed else _deny)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+        return _only_on_the_port(grpc.stream_stream_rpc_method_handler(refuse))
 
     def unary(self, kind: type[_Request], method: Callable[..., Any]) -> Any:
         return grpc.stream_unary_rpc_method_handler(self._guard(kind, method), None, _serialize)
@@ -144,6 +145,28 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
                     self.idle.set()
         trailers[REQUEST_ID] = call.request_id
         await context.abort(call.status, details, tuple(trailers.items()))
+
+
+def _only_on_the_port(handler: Any) -> Any:
+    """The probe's local socket has no TLS. An interceptor is not told a call's peer, as this is."""
+    kind = "_".join(
+        "stream" if streams else "unary"
+        for streams in (handler.request_streaming, handler.response_streaming)
+    )
+    serve = getattr(handler, kind)
+
+    async def handle(request: object, context: Context) -> Any:
+        if context.peer().startswith("unix"):
+            await context.abort(
+                grpc.StatusCode.PERMISSION_DENIED, "this socket serves no API; use the gRPC port"
+            )
+        if not inspect.isasyncgen(answer := serve(request, context)):
+            return await answer
+        async for response in answer:
+            await context.write(response)
+        return None
+
+    return handler._replace(**{kind: handle})
 
 
 async def _echo(payload: bytes, _: Context) -> bytes:
