@@ -89,7 +89,7 @@ class Gate:
             call.caller, call.policy = caller, keys.policies[caller]
         call.identified = True
         call.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
-        self.saturation.admit(call.sharer)
+        self.saturation.admit(call)
         call.draw(self._calls)
         call.memory = Hold(self._bytes, call.sharer)
         call.rates, call.streams = self._rates, self.saturation.streams

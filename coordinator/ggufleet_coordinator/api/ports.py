@@ -41,8 +41,8 @@ class Fleet:
     inference: Inference
     list_workers: ListWorkers
     scrape: Scrape
-    ping: Callable[[], Awaitable[object]] | None = None
-    """Makes a round trip to the dispatcher, if that is another process."""
+    ping: Callable[[], Awaitable[object]]
+    """Waits as a call's first token does, in the process that holds the workers' streams."""
 
 
 class Ports:
@@ -136,7 +136,6 @@ class Ports:
             async def probe() -> None:
                 with contextlib.suppress(grpc.RpcError):  # The server may be stopping.
                     await call(b"")
-                if self._fleet.ping:
-                    await self._fleet.ping()
+                await self._fleet.ping()
 
             await self._gate.saturation.watch(probe, self._fleet.inference.pacer.delay)

@@ -4,6 +4,9 @@ gRPC holds new calls in a queue that nothing can see, and hands them over one at
 process sends itself a probe through that queue, and any call that comes out before a late probe
 has waited at least as long. Refusing those costs little, and leaves a short queue from which the
 process stays fully busy. A burst is served whole, since only a lasting delay refuses anything.
+
+Every wait is measured in the event loop's own processor time. So only its work makes a call late,
+and never a pause, a busy machine or another thread.
 """
 
 import asyncio
@@ -14,6 +17,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from ggufleet.rpc.status import OverloadedError
+from ggufleet_coordinator.requests.context import Party, RequestContext
 
 _LATE_SECONDS = 0.25
 
@@ -22,40 +26,41 @@ _CYCLE_SECONDS = 1.0
 that comes faster than it can be refused would have all calls refused."""
 
 _PATIENCE_SECONDS = 2.0
-"""This is processor time, so that a pause or a busy machine refuses nothing."""
 
 _BUSY_SHARE = 0.2
 """A process that uses less of a core than this sends no probes."""
-
-_FULL_SHARE = 0.7
-"""Only for one that uses more do the rests between streams' pieces count as a wait. Many slow
-streams bring long rests too, but through those it is idle."""
 
 _RETRY_SECONDS = 1.0, 2.0
 """Delays are spread over this range, so that the refused do not all come back at once."""
 
 
 class Saturation:
+    """Use it only on the event loop's thread."""
+
     def __init__(self) -> None:
         self._sent_at: float | None = None
         """When the probe that is on its way was sent."""
         self._patient_until = math.inf
-        """The processor time by which some probe must have come in time."""
-        self.streams = Counter[str]()
-        """By caller, the choices of the calls that are under way. Those calls keep it."""
-        self._load = Counter[str]()
-        """By caller, the recent calls, and the streams at each probe. Each probe halves it."""
-        self._total = 0
+        """The time by which some probe must have come in time."""
+        self.streams = Counter[Party]()
+        """The choices of the calls that are under way. Those calls keep it."""
+        self._load = Counter[Party]()
+        """The recent calls, and the streams at each probe. Each probe halves it."""
+        self._total_load, self._total_weight = 0, 0.0
 
-    def admit(self, caller: str) -> None:
-        """Raises OverloadedError for a late call, unless its caller's load is below the mean."""
+    def admit(self, call: RequestContext) -> None:
+        """Raises OverloadedError for a late call, unless it is interactive and within its share."""
         if self._sent_at is None:
             return
-        self._load[caller] += 1
-        self._total += 1
-        waited = (time.monotonic() - self._sent_at) % _CYCLE_SECONDS
-        late = waited > _LATE_SECONDS and time.process_time() > self._patient_until
-        if late and self._load[caller] >= self._total // len(self._load):
+        party, now = call.party, time.thread_time()
+        if party not in self._load:
+            self._total_weight += party.weight
+        self._load[party] += 1
+        self._total_load += 1
+        late = now > self._patient_until and (now - self._sent_at) % _CYCLE_SECONDS > _LATE_SECONDS
+        share = int(self._total_load * party.weight / self._total_weight)
+        modest = self._load[party] < share and call.policy.priority != "batch"
+        if late and not modest:
             seconds = random.uniform(*_RETRY_SECONDS)
             raise OverloadedError(
                 f"the coordinator is short of processor time; try again in {seconds:.1f} s", seconds
@@ -66,30 +71,25 @@ class Saturation:
     ) -> None:
         """Run until this is cancelled.
 
-        `probe` waits wherever a new call would, and `rest` tells how far apart streams' pieces are.
+        `probe` waits wherever a new call would for its first token, and `rest` tells how much
+        longer the later ones wait for their readers' turn.
         """
         while True:
-            began, used = time.monotonic(), time.process_time()
+            began = time.thread_time()
             await asyncio.sleep(_LATE_SECONDS)
-            behind = time.process_time() - used > _BUSY_SHARE * _LATE_SECONDS
-            self._patient_until = time.process_time() + _PATIENCE_SECONDS
+            behind = time.thread_time() - began > _BUSY_SHARE * _LATE_SECONDS
+            self._patient_until = time.thread_time() + _PATIENCE_SECONDS
             while behind:
-                full = time.process_time() - used > _FULL_SHARE * (time.monotonic() - began)
-                halved = Counter({each: n // 2 for each, n in self._load.items()})
-                self._load = halved + self.streams
-                self._total = self._load.total()
-                began, used = time.monotonic(), time.process_time()
-                behind = await self._is_late(probe, rest if full else None)
+                self._load = (
+                    Counter({each: n // 2 for each, n in self._load.items()}) + self.streams
+                )
+                self._total_load = self._load.total()
+                self._total_weight = sum(each.weight for each in self._load)
+                self._sent_at = sent_at = time.thread_time()
+                try:
+                    await probe()
+                    await asyncio.sleep(rest())
+                finally:
+                    self._sent_at = None
+                behind = time.thread_time() - sent_at > _LATE_SECONDS
             self._load.clear()
-
-    async def _is_late(
-        self, probe: Callable[[], Awaitable[object]], rest: Callable[[], float] | None
-    ) -> bool:
-        self._sent_at = sent_at = time.monotonic()
-        try:
-            await probe()
-            if rest:
-                await asyncio.sleep(rest())
-        finally:
-            self._sent_at = None
-        return time.monotonic() - sent_at > _LATE_SECONDS

@@ -96,13 +96,11 @@ class FrontEnd(FrontEndRequests):
         super().__init__(owner, dispatcher.pools, dispatcher.dispatch)
         self.admit, self.spend = dispatcher.rates.admit, dispatcher.rates.spend
         self.list_workers, self.scrape = dispatcher.list_workers, dispatcher.scrape
+        self.ping = dispatcher.pools.intake.await_round
         self.addresses: Addresses | None = None
         """This is set once it listens."""
         self.metrics: list[Metric] = []
         """Those that it last sent."""
-
-    async def ping(self) -> None:
-        """Its answer takes as long as that of a `join`."""
 
     def log(self, record: dict[str, Any]) -> None:
         logging.getLogger(record["name"]).handle(logging.makeLogRecord(record))

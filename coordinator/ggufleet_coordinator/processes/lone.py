@@ -40,7 +40,8 @@ async def serve_alone(settings: CoordinatorSettings, on_ready: Callable[[Address
         await asyncio.Future()
 
     inference = Inference(pools, dispatch, texts, settings)
-    ports = Ports(settings, metrics, Fleet(inference, list_workers, scrape))
+    fleet = Fleet(inference, list_workers, scrape, pools.intake.await_round)
+    ports = Ports(settings, metrics, fleet)
     discovery = Discovery(settings, pools, metrics, ports.report_health)
     # The workers are kept until the last call has ended.
     async with contextlib.AsyncExitStack() as workers, ports.open() as addresses:

@@ -114,7 +114,8 @@ class DispatcherApi(Rates, Protocol):
     async def scrape(self) -> list[list[Metric]]:
         """Returns the metrics of every process."""
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> None:
+        """Answer after the waits of a `join` and of a worker's proposals."""
 
     def log(self, record: dict[str, Any]) -> None: ...
 

@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from grpc import StatusCode
 
@@ -13,6 +14,13 @@ from ggufleet_coordinator.requests.rates import Rates
 from ggufleet_coordinator.requests.usage import Usage
 
 _NO_POLICY = Policy()
+
+
+class Party(NamedTuple):
+    """Who has a share of a process's time, and how large it is."""
+
+    sharer: str
+    weight: float
 
 
 @dataclass(slots=True)
@@ -32,8 +40,8 @@ class RequestContext:
     rates: Rates | None = None
     memory: Hold | None = None
     """The bytes that count against --max-waiting-mib, until its first token or its end."""
-    streams: Counter[str] | None = None
-    """By sharer, the choices of this process's calls. This one's count until it ends."""
+    streams: Counter[Party] | None = None
+    """The choices of this process's calls. This one's count until it ends."""
     usages: list[Usage] = field(default_factory=list)
     """One for each prompt that it has sent to a model's queue."""
     status: StatusCode = StatusCode.CANCELLED
@@ -46,6 +54,10 @@ class RequestContext:
     def sharer(self) -> str:
         """Whose share of the fleet it uses. With no keys, each host has one."""
         return self.caller or self.peer
+
+    @property
+    def party(self) -> Party:
+        return Party(self.sharer, self.policy.weight)
 
     def draw(self, bound: Bound) -> None:
         """Take one of a bound's places until the call ends, or raise OverloadedError."""
@@ -64,9 +76,9 @@ class RequestContext:
     def hold_streams(self, count: int) -> None:
         if self.streams is not None:
             self._held_streams += count
-            self.streams[self.sharer] += count
-            if not self.streams[self.sharer]:
-                del self.streams[self.sharer]
+            self.streams[party := self.party] += count
+            if not self.streams[party]:
+                del self.streams[party]
 
     async def prepay(self, prompt_tokens: int) -> None:
         """Raises OverloadedError if the caller had used up its tokens before this call."""

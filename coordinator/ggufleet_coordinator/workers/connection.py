@@ -17,6 +17,7 @@ from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.crash_suspects import Disconnect
 from ggufleet_coordinator.workers.cursor import ProtocolError
 from ggufleet_coordinator.workers.dialer import Dialer
+from ggufleet_coordinator.workers.intake import Inbox
 from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.pooling_link import PoolingLink
 from ggufleet_coordinator.workers.pools import Pool, Pools
@@ -168,7 +169,8 @@ class Connection:
         self.attached = pool, link
         self._pools.join(pool, link)
         disconnect = Disconnect.AGREED  # if this is cancelled
-        reader = asyncio.create_task(self._read(pool, link, call))
+        inbox = Inbox(link, self._pools.intake)
+        reader = asyncio.create_task(self._read(pool, link, inbox, call))
         watcher = asyncio.create_task(self._watch(link))
         sender = asyncio.create_task(_send_commands(link, call))
         try:
@@ -184,14 +186,17 @@ class Connection:
         finally:
             for task in (reader, watcher, sender):
                 task.cancel()
+            inbox.drain()  # Its sequences are about to be another worker's.
             self.attached = None
             self._pools.leave(pool, link, disconnect)
 
-    async def _read(self, pool: Pool, link: Link, call: _AttachCall) -> tuple[Disconnect, str]:
+    async def _read(
+        self, pool: Pool, link: Link, inbox: Inbox, call: _AttachCall
+    ) -> tuple[Disconnect, str]:
         try:
             while isinstance(event := await call.read(), wire.AttachResponse):
                 self._silent_checks = 0
-                link.handle_event(event)
+                inbox.put(event)
                 if not event.HasField("status"):
                     continue
                 if unfit := self._unfit(event.status):

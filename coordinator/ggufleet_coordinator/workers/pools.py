@@ -10,6 +10,7 @@ from ggufleet_coordinator.metrics import Metrics, ModelMetrics
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.catalog import Catalog, ModelFile
 from ggufleet_coordinator.workers.crash_suspects import CrashSuspects, Disconnect
+from ggufleet_coordinator.workers.intake import Intake
 from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.routing import ROUTERS
 from ggufleet_coordinator.workers.sequence import TokenSequence
@@ -186,6 +187,7 @@ class Pools(Catalog[Pool]):
         self._settings = settings
         self._metrics = metrics
         self._links: set[Link] = set()
+        self.intake = Intake()
         self.on_change: Callable[[], None] = lambda: None
         """Is called after a worker has joined, retired or left."""
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import socket
+import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from ggufleet import AsyncClient, OverloadedError
+from ggufleet.rpc.policy import Policy
 from ggufleet_coordinator.api import saturation
 from ggufleet_coordinator.requests.context import RequestContext
 
@@ -26,12 +28,11 @@ Tokenizer.encode = encode
 
 
 class Process:
-    """A Saturation whose clocks and probes are the test's."""
+    """A Saturation whose probes and processor time are the test's. It has no other clock."""
 
     def __init__(self, monkeypatch):
-        self.now = self.used = 0.0
-        clocks = SimpleNamespace(monotonic=lambda: self.now, process_time=lambda: self.used)
-        monkeypatch.setattr(saturation, "time", clocks)
+        self.used = 0.0
+        monkeypatch.setattr(saturation, "time", SimpleNamespace(thread_time=lambda: self.used))
         monkeypatch.setattr(saturation, "asyncio", SimpleNamespace(sleep=self._sleep))
         self.saturation = saturation.Saturation()
         self.rest, self.share = 0.0, 1.0
@@ -41,7 +42,6 @@ class Process:
         self.work(seconds)
 
     def work(self, seconds):
-        self.now += seconds
         self.used += seconds * self.share
 
     def probe(self):
@@ -52,9 +52,19 @@ class Process:
         self._probe.set_result(None)
         await asyncio.sleep(0)
 
-    def refuses(self, caller="flood"):
+    async def fall_behind(self):
+        self.work(2.5)
+        await self.answer_probe()
+        self.work(0.3)
+
+    def hold(self, caller, streams, **policy):
+        call = RequestContext(caller, "", policy=Policy(**policy), streams=self.saturation.streams)
+        call.hold_streams(streams)
+        return call
+
+    def refuses(self, caller="flood", **policy):
         try:
-            self.saturation.admit(caller)
+            self.saturation.admit(RequestContext(caller, "", policy=Policy(**policy)))
         except OverloadedError as error:
             return error.retry_seconds > 0
         return False
@@ -92,25 +102,42 @@ def test_only_late_calls_of_a_lasting_flood_are_refused(monkeypatch):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("seconds", [0.5, 1000.5])
-def test_time_in_which_the_process_did_not_run_refuses_nothing(monkeypatch, seconds):
+@pytest.mark.parametrize(("share", "refused"), [(0.35, False), (1.0, True)])
+@pytest.mark.parametrize("wait", ["probe", "rest"])
+def test_a_wait_counts_only_as_far_as_the_loop_works(monkeypatch, wait, share, refused):
     async def main():
         async with busy(monkeypatch) as process:
-            process.now += seconds
-            assert not process.refuses()
+            process.rest, process.share = 0.6 * (wait == "rest"), share
+            for _ in range(30):
+                process.work(0.6 * (wait == "probe"))
+                await process.answer_probe()
+            process.work(0.6)
+            assert process.refuses() == refused
 
     asyncio.run(main())
 
 
-@pytest.mark.parametrize(("share", "refused"), [(0.35, False), (1.0, True)])
-def test_pieces_that_come_far_apart_count_only_while_the_core_is_full(monkeypatch, share, refused):
+def test_a_process_that_other_threads_and_a_busy_machine_hold_up_refuses_nothing(monkeypatch):
+    for name, value in ("_LATE_SECONDS", 0.03), ("_PATIENCE_SECONDS", 0), ("_BUSY_SHARE", -1):
+        monkeypatch.setattr(saturation, name, value)
+
+    def spin():
+        until = time.thread_time() + 0.06
+        while time.thread_time() < until:
+            pass
+
     async def main():
-        async with busy(monkeypatch) as process:
-            process.rest, process.share = 0.4, share
-            for _ in range(30):
-                await process.answer_probe()
-            process.work(0.3)
-            assert process.refuses() == refused
+        watched, admitted = saturation.Saturation(), asyncio.Future()
+
+        async def probe():
+            time.sleep(0.06)
+            await asyncio.to_thread(spin)
+            admitted.set_result(watched.admit(RequestContext("flood", "")))
+            watching.cancel()
+
+        watching = asyncio.create_task(watched.watch(probe, lambda: 0))
+        await asyncio.wait([watching])
+        assert admitted.done(), watching.exception()
 
     asyncio.run(main())
 
@@ -118,15 +145,37 @@ def test_pieces_that_come_far_apart_count_only_while_the_core_is_full(monkeypatc
 def test_a_few_calls_of_many_choices_outweigh_more_calls_of_one(monkeypatch):
     async def main():
         async with busy(monkeypatch) as process:
-            call = RequestContext("flood", "", streams=process.saturation.streams)
-            call.hold_streams(128)
-            process.work(2.5)
-            await process.answer_probe()
-            process.work(0.3)
+            call = process.hold("flood", 128)
+            await process.fall_behind()
             assert not any(process.refuses("chat") for _ in range(10))
             assert process.refuses()
             call.close()
             assert not process.saturation.streams
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("streams", "refused"), [(290, "light"), (310, "heavy")])
+def test_a_share_goes_by_weight(monkeypatch, streams, refused):
+    async def main():
+        async with busy(monkeypatch) as process:
+            process.hold("light", 100, weight=0.5)
+            process.hold("heavy", streams, weight=1.5)
+            await process.fall_behind()
+            assert process.refuses("light", weight=0.5) == (refused == "light")
+            assert process.refuses("heavy", weight=1.5) == (refused == "heavy")
+
+    asyncio.run(main())
+
+
+def test_late_batch_work_has_no_share(monkeypatch):
+    async def main():
+        async with busy(monkeypatch) as process:
+            process.hold("flood", 100)
+            assert not process.refuses("night", priority="batch")
+            await process.fall_behind()
+            assert process.refuses("night", priority="batch")
+            assert not process.refuses("chat")
 
     asyncio.run(main())
 
