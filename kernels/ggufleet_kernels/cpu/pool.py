@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet_kernels.cpu.native.compiler import address_of
-from ggufleet_kernels.cpu.native.dispatch import COUNTERS_BYTES, JOB, dispatch
+from ggufleet_kernels.cpu.native.dispatch import JOB, counters_bytes, dispatch
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.native.ir import F32, I64, POINTER, Type
 from ggufleet_kernels.cpu.native.kernel import Kernel
@@ -54,9 +54,7 @@ class Program:
         self._table["arguments"] = [job.call.slots.ctypes.data for job in self._jobs]
         self._table["tile"] = [job.tile for job in self._jobs]
         self._parts = np.array([job.parts for job in self._jobs])
-        sizes = np.array([len(phase) for phase in phases])
-        # For each job, this is the first job of its phase.
-        self._leaders = np.repeat(sizes.cumsum() - sizes, sizes)
+        self._table["phase_jobs"] = [len(phase) for phase in phases for _ in phase]
         self._last = 0, self._number_tasks(0)
 
     def table(self, rows: int) -> NDArray[np.void]:
@@ -71,7 +69,6 @@ class Program:
         tasks = table["tiles"] * self._parts
         table["end"] = tasks.cumsum()
         table["first"] = table["end"] - tasks
-        table["needs"] = table["first"][self._leaders]
         return table
 
 
@@ -122,7 +119,7 @@ class Pool:
 
 def dispatching(table: NDArray[np.void], threads: int) -> tuple[Call, NDArray[np.int64]]:
     """Returns the call that each thread of one run makes, and that run's counters."""
-    counters = np.zeros(COUNTERS_BYTES // 8, np.int64)
+    counters = np.zeros(counters_bytes(threads) // 8, np.int64)
     call = Call(
         dispatch,
         jobs=table,

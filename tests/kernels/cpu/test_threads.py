@@ -13,7 +13,7 @@ from ggufleet.errors import DeviceError
 from ggufleet_kernels.cpu.backend import CpuBackend
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.ir import I64
-from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
+from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program, dispatching, load
 from ggufleet_kernels.cpu.threads import count_threads
 from tests.driver import drive, read
 
@@ -95,6 +95,22 @@ def test_every_task_runs_once_and_after_the_phase_before(count, own_cache):
                 y += x[::-1]
                 x += y[::-1]
             np.testing.assert_array_equal(found, expected)
+
+
+def count_visit(task, *, visits):
+    visits.store(visits.load(I64, task.index) + 1, task.index)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 100])
+def test_one_thread_does_the_stretches_of_those_that_never_come(rows):
+    instructions = choose_instruction_set(None)
+    parts = [[1], [3, 0, 20], [2, 1], [50]]  # of each job of each phase
+    visits = [[np.zeros(count * rows, np.int64) for count in phase] for phase in parts]
+    phases = [[Job(Call(count_visit, visits=v), len(v) // rows) for v in each] for each in visits]
+    program = Program(phases, instructions)
+    call, _ = dispatching(program.table(rows), threads=16)
+    load(call.kernel, instructions)(call.slots.ctypes.data, 0, rows, 0)
+    assert all((each == 1).all() for phase in visits for each in phase)
 
 
 def test_an_idle_back_end_uses_no_cpu_and_a_closed_one_has_no_threads(tiny_model):
