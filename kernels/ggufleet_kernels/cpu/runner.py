@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from ggufleet.step import Step
 from ggufleet_kernels.cpu.builder import Builder
 from ggufleet_kernels.cpu.drafting import DraftRecorder
+from ggufleet_kernels.cpu.inputs import PASS_ROWS
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
-from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.native.rows import copy_row
+from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
 from ggufleet_kernels.draft_passes import lanes_of
 from ggufleet_kernels.drafter import DraftOps
 from ggufleet_kernels.weights import Floats
@@ -30,6 +32,10 @@ class Runner:
         self.logits: Floats = forward(recorder)
         self._layers = Program(recorder.layers.phases, instructions)
         self._head = Program(recorder.head.phases, instructions)
+        width = recorder.sampled.shape[1]
+        copy = Job(Call(copy_row, x=recorder.residual, width=width, out=recorder.sampled))
+        phases = [*recorder.layers.phases, [copy], *recorder.head.phases]
+        self._both = Program(phases, instructions)
         self._follow = None
         if follow:
             recorder.layers = Builder(recorder.layers.storage, recorder.layers.rows)
@@ -39,6 +45,11 @@ class Runner:
     def run(self, pool: Pool, step: Step, tokens: NDArray[np.int32]) -> None:
         """Fills a row of `logits` for each sampled row."""
         recorder, sampled, lanes = self._recorder, step.sampled_rows, self._recorder.lanes
+        if not lanes and len(tokens) <= PASS_ROWS and sampled.tolist() == [*range(len(tokens))]:
+            # A decoding step is short enough that waking the threads a second time would show.
+            (rows,) = recorder.inputs.passes(step, tokens)
+            pool.run(self._both, len(rows))
+            return
         for rows in recorder.inputs.passes(step, tokens):
             if lanes:
                 read = lanes_of(step).repeat(step.counts)[rows.start : rows.stop]

@@ -117,6 +117,12 @@ def encode_gated(
     write_records(task, form, width, out, gated)
 
 
+def copy_row(task: Task, *, x: Value, width: Value, out: Value) -> None:
+    source, target = row_at(x, task.row, width), row_at(out, task.row, width)
+    for column in task.code.range(0, width, SPAN):
+        target.store(source.load(FLOATS, column), column)
+
+
 def add_update(
     task: Task,
     normed: bool,
