@@ -229,11 +229,13 @@ def propose(
     """
     proposals = np.zeros(len(logits), PROPOSAL)
     proposals["guess"] = proposals["token"] = NO_TOKEN
+    # One array serves every pass over a row, since a step has just emptied the processor's caches.
+    work = np.empty(logits.shape[-1], logits.dtype)
     for index, (raw, settings) in enumerate(zip(logits, sampling, strict=True)):
-        proposal, highest = proposals[index], raw.max()
-        if not np.isfinite(highest):
+        proposal, top = proposals[index], int(raw.argmax())  # or the first NaN
+        if not math.isfinite(highest := raw[top]):
             continue
-        log_sum_exp = highest + np.log(np.exp(raw - highest).sum())
+        log_sum_exp = highest + np.log(np.exp(np.subtract(raw, highest, work), work).sum())
         if count := settings["alternatives"]:
             _rank_alternatives(raw, log_sum_exp, proposal["alternatives"][:count])
         if forced := settings["forced"]:
@@ -242,11 +244,12 @@ def propose(
             continue
 
         row = _adjust(raw, settings, inputs[index : index + 1].ravel(), adjustments, masks)
-        top = int(row.argmax())
-        if not np.isfinite(row[top]):
+        if row is not raw:
+            top = int(row.argmax())
+        if not math.isfinite(row[top]):
             proposal["guess"] = NONE_LEFT
             continue
-        chain, proposal["total"] = _contenders(row, top, sampling[index : index + 1], screen)
+        chain, proposal["total"] = _contenders(row, top, settings, screen, work)
         proposal["guess"] = chain[-1][0]
         for slot, (token, rank, mass) in enumerate([(top, 0, 0.0), *chain[::-1]][:CANDIDATES]):
             proposal["token"][slot], proposal["logit"][slot] = token, row[token]
@@ -354,33 +357,42 @@ def _adjust(
 
 
 def _contenders(
-    logits: NDArray[np.float32], top: int, sampling: NDArray[np.void], screen: Screen
+    logits: NDArray[np.float32],
+    top: int,
+    settings: np.void,
+    screen: Screen,
+    work: NDArray[np.float32],
 ) -> tuple[list[tuple[int, int, float]], float]:
     """The chain, as (token, rank, mass above), up to its first allowed token, and the total."""
-    (settings,) = sampling
     if settings["temperature"] < GREEDY_BELOW:
         return [(top, 0, 0.0)], 0
-    scaled = (logits - logits[top]) * _inverse(settings["temperature"])
-    weights, (key,) = np.exp(scaled), _position_keys(sampling)
+    highest, inverse = logits[top], _inverse(settings["temperature"])
+    weights = np.exp(np.multiply(np.subtract(logits, highest, work), inverse, work), work)
+    key = _mix64_one(int(settings["key"]) + int(settings["position"]) * int(_GOLDEN))
     # Every contender outscores the top token, and noise is below -log(hash / 2**32). That rules
     # out all but a few tokens before any logarithm is taken.
-    (top_noise,) = _gumbel(_draws(key, np.array([top], np.int32)))
-    ids = screen(key, weights, 2**32 * _SLACK * math.exp(-top_noise))
-    scores = scaled[ids] + _gumbel(_draws(key, ids))
-    token = int(ids[scores.argmax()])
+    top_draw = np.float32(_mix32_one(_mix32_one(top ^ key) + (key >> 32)))
+    ids = screen(np.uint64(key), weights, 2**32 * _SLACK * -math.log1p(-_uniform(top_draw)))
+    token = top
+    if len(ids) > 1:
+        scores = (logits[ids] - highest) * inverse + _gumbel(_draws(np.uint64(key), ids))
+        token = int(ids[scores.argmax()])
     if settings["top_k"] == 0 and settings["top_p"] >= 1 and not settings["max_gap"]:
         return [(token, 0, 0.0)], 0
 
     k, chain = min(int(settings["top_k"]), len(logits)), []
     total = (np.partition(weights, -k)[-k:] if k else weights).sum(dtype=np.float64)
-    while True:
-        above = np.append(logits[:token] >= logits[token], logits[token:] > logits[token])
+    while token != top:
+        above = np.empty(len(logits), bool)
+        np.greater_equal(logits[:token], logits[token], above[:token])
+        np.greater(logits[token:], logits[token], above[token:])
         heavier = weights[above]
         rank, mass = len(heavier), np.float32(heavier.sum(dtype=np.float64) / total)
         chain.append((token, rank, float(mass)))
-        if _allowed(rank, mass, scaled[token], settings):
+        if _allowed(rank, mass, (logits[token] - highest) * inverse, settings):
             return chain, total
         token = int(ids[np.where(above[ids], scores, -np.inf).argmax()])
+    return [*chain, (top, 0, 0.0)], total
 
 
 def _allowed(rank: Any, mass_above: Any, scaled: Any, sampling: Any) -> Any:
@@ -408,10 +420,13 @@ def _draws(key: NDArray[np.uint64] | np.uint64, tokens: NDArray[np.int32]) -> ND
     return _mix32(bits).astype(np.float32)
 
 
+def _uniform(draws: Any) -> Any:
+    return np.minimum((draws + 0.5) * 2.0**-32, 1 - 2.0**-24)
+
+
 def _gumbel(draws: NDArray[np.float32]) -> NDArray[np.float32]:
     # Large noise comes from small draws, where float32 is dense, so rare tokens get their share.
-    uniform = np.minimum((draws + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    gumbel: NDArray[np.float32] = -np.log(-np.log1p(-uniform))
+    gumbel: NDArray[np.float32] = -np.log(-np.log1p(-_uniform(draws)))
     return gumbel
 
 
@@ -438,3 +453,11 @@ def _mix32(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x *= np.uint32(0xC2B2AE35)
     x ^= x >> 16
     return x
+
+
+def _mix32_one(x: int) -> int:
+    """`_mix32` of one number's low 32 bits."""
+    x %= 2**32
+    x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+    x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+    return x ^ x >> 16
