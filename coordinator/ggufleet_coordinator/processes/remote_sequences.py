@@ -21,7 +21,7 @@ from ggufleet_coordinator.workers.cursor import (
     ProtocolError,
     Rows,
     Terms,
-    group_draws,
+    group_rows,
 )
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
@@ -95,17 +95,19 @@ class RemoteSequences:
     def draws(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
         table = np.frombuffer(rows, ROW)
         records = table["shortlist"]
-        columns = (
-            table["epoch"],
-            table["position"],
-            records["guess"],
-            table["token"],
-            table["logprob"],
+        whole = Rows(
+            table["epoch"].tolist(),
+            table["position"].tolist(),
+            records["guess"].tolist(),
+            table["token"].tolist(),
+            table["logprob"].tolist(),
+            alternatives,
+            records,
+            table["total"].tolist(),
+            time.monotonic(),
         )
-        runs = group_draws(table["id"].tolist(), [each.tolist() for each in columns], alternatives)
-        whole = Rows(records, table["total"].tolist(), time.monotonic())
         accepted, metrics = 0, None
-        for id, run in runs.items():
+        for id, run in group_rows(table["id"].tolist()).items():
             if not (entry := self._seats.get(id)) or not entry.cursor:
                 continue
             length, metrics = entry.sequence.length, entry.metrics

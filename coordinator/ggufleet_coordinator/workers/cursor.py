@@ -20,10 +20,6 @@ log = logging.getLogger(__name__)
 COMMIT_SECONDS = 0.05
 """The longest that a commit waits. A worker need not use all of the run-ahead that it is given."""
 
-Draw = tuple[int, int, int, int, int, float, bytes | None]
-"""A row of Proposals: its index, epoch, position and guess, the token that the coordinator drew
-from it, that token's log-probability, and its packed top logprobs."""
-
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -32,8 +28,19 @@ class ProtocolError(Exception):
 
 
 class Rows(NamedTuple):
-    """The SHORTLIST records and totals that Draws index, and the monotonic time that they came."""
+    """The columns of some Proposals, and the monotonic time that they came.
 
+    A tuple for each row would set off the garbage collector several times in a large event.
+    """
+
+    epochs: list[int]
+    positions: list[int]
+    guesses: list[int]
+    tokens: list[int]
+    """Those that the coordinator drew."""
+    logprobs: list[float]
+    alternatives: Mapping[int, bytes]
+    """Packed top logprobs, for the rows that have any."""
     records: NDArray[np.void]
     totals: list[float]
     now: float
@@ -50,15 +57,11 @@ class Terms(NamedTuple):
     grammar_drafts: bool = False
 
 
-def group_draws(
-    keys: Sequence[_Key], columns: Sequence[Sequence[float]], alternatives: Mapping[int, bytes]
-) -> dict[_Key, list[Draw]]:
-    """Returns each key's rows. `columns` are those of a Draw, from its epoch to its logprob."""
-    rows = range(len(keys))
-    top_logprobs = map(alternatives.get, rows) if alternatives else [None] * len(keys)
-    runs = defaultdict[_Key, list[Draw]](list)
-    for key, draw in zip(keys, zip(rows, *columns, top_logprobs, strict=True), strict=True):
-        runs[key].append(draw)
+def group_rows(keys: Sequence[_Key]) -> dict[_Key, list[int]]:
+    """Returns the indexes at which each key stands."""
+    runs = defaultdict[_Key, list[int]](list)
+    for row, key in enumerate(keys):
+        runs[key].append(row)
     return runs
 
 
@@ -82,16 +85,17 @@ class Cursor:
             self._masking = Masking(sequence, may_run_ahead=runs_ahead, drafts=drafts)
             sequence.prepare_mask()
 
-    def take(self, draws: Sequence[Draw], rows: Rows) -> bool:
-        """Give the sequence the tokens that hold. Returns whether `settle` is urgent."""
+    def take(self, run: Sequence[int], rows: Rows) -> bool:
+        """Give the sequence its rows' tokens that hold. Returns whether `settle` is urgent."""
         sequence, masking, urgent = self._sequence, self._masking, False
-        records, totals, now = rows
+        epochs, positions, guesses, tokens, logprobs, alternatives, records, totals, now = rows
         try:
-            for row, epoch, position, guess, token, logprob, top_logprobs in draws:
-                if epoch != self._epoch or sequence.ended:
+            for row in run:
+                guess, token = guesses[row], tokens[row]
+                if epochs[row] != self._epoch or sequence.ended:
                     continue
-                if position != sequence.length:
-                    raise ProtocolError(f"it proposed position {position} out of order")
+                if positions[row] != sequence.length:
+                    raise ProtocolError(f"it proposed position {positions[row]} out of order")
                 if guess == NO_TOKEN:
                     sequence.fail(ServerError("the model's logits are not finite for this request"))
                     continue
@@ -100,7 +104,8 @@ class Cursor:
                     self._metrics.grammar_misses.inc()
                     masking.advance(now)
                     continue
-                sequence.accept(token, logprob, top_logprobs, now)
+                top_logprobs = alternatives.get(row) if alternatives else None
+                sequence.accept(token, logprobs[row], top_logprobs, now)
                 if masking:
                     masking.advance(now)
                 if token != guess:

@@ -23,7 +23,7 @@ from ggufleet_coordinator.workers.cursor import (
     ProtocolError,
     Rows,
     Terms,
-    group_draws,
+    group_rows,
 )
 from ggufleet_coordinator.workers.occupancy import Occupancy
 from ggufleet_coordinator.workers.sequence import TokenSequence
@@ -274,8 +274,9 @@ class Link:
         _, seats, epochs, positions, records, tokens, logprobs = drawn
         columns = epochs, positions, records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
         totals = proposals.totals[:] or [math.inf] * len(seats)
-        accepted, rows = 0, Rows(records, totals, time.monotonic())
-        for seat, run in group_draws(seats, columns, proposals.alternatives).items():
+        rows = Rows(*columns, dict(proposals.alternatives), records, totals, time.monotonic())
+        accepted = 0
+        for seat, run in group_rows(seats).items():
             if seat is None or seat.vacated:
                 continue
             if not seat.begun:
