@@ -50,6 +50,8 @@ _READY = re.compile(r"ready: listens on (\S+), with metrics at http://(\S+)/metr
 _LEAST_SETTLE = 0.5
 _SETTLE = dict.fromkeys(_CORES_OF_EACH, 1.5) | {"flood": 3.5}
 """The waits before a measurement, in multiples of it. A saturated coordinator admits slowly."""
+_SATURATED_WINDOWS = 3
+"""A saturated coordinator's tokens come in rounds of up to a second, so it is timed longer."""
 _CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -132,8 +134,8 @@ class Bench:
         workers = [psutil.Process(each.pid) for each in self._workers[: case.workers]]
         self._send_loads(case, offered)
         self._await(lambda: all(each.tokens for each in self._count()), "no token came")
-        settle = _SETTLE.get(case.kind, _LEAST_SETTLE) if case.workers > 1 else _LEAST_SETTLE
-        time.sleep(self._args.seconds * settle)
+        saturated = case.kind in _SETTLE and case.workers > 1
+        time.sleep(self._args.seconds * (_SETTLE[case.kind] if saturated else _LEAST_SETTLE))
         groups: dict[str, list[psutil.Process]] = {
             "dispatchers": [each.process for each in self._coordinators],
             "front ends": [one for each in self._coordinators for one in each.process.children()],
@@ -144,7 +146,7 @@ class Bench:
         for group in groups.values():
             for process in group:
                 process.cpu_percent()
-        time.sleep(self._args.seconds)
+        time.sleep(self._args.seconds * (_SATURATED_WINDOWS if saturated else 1))
         cpu = {name: [each.cpu_percent() for each in group] for name, group in groups.items()}
         pairs = list(zip(first, self._count(), strict=True))
         for client in self._clients:
@@ -285,7 +287,7 @@ def main() -> None:
     add("--vocabulary", default=DEFAULT_MODEL, help="a model to take it from; empty for a tiny one")
     add("--release", type=Path, help="a checkout of the release to compare with")
     add("--clients", type=int, default=4, help="processes")
-    add("--seconds", type=float, default=2, help="measured for each case")
+    add("--seconds", type=float, default=2, help="measured, or 3 times that if saturated")
     args = parser.parse_args()
     kinds = [case.kind for case in args.cases]
     if "release" in kinds and not (args.release and (args.release / "coordinator").is_dir()):
@@ -294,6 +296,8 @@ def main() -> None:
         parser.error("a flood case needs a core case before it")
     if args.clients < 2 or args.clients % 2:
         parser.error("--clients must be even, for two coordinators to get the same load")
+    if any(case.workers * case.streams < args.clients for case in args.cases):
+        parser.error("each client needs a stream; give a case more streams, or fewer --clients")
     try:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
             held = run(args, Path(folder), stack)
