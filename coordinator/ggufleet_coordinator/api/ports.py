@@ -96,7 +96,7 @@ class Ports:
                 server, settings.host, settings.port, self._credentials, shared=self._shared
             )
             # Only Linux has sockets that leave no file behind.
-            own = f"unix-abstract:ggufleet-{secrets.token_hex(16)}" * (sys.platform == "linux")
+            own = f"unix-abstract:ggufleet-probe-{secrets.token_hex(8)}" * (sys.platform == "linux")
             if own:
                 server.add_insecure_port(own)
             await self.report_health()

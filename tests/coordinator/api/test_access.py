@@ -113,7 +113,7 @@ def test_the_probes_socket_serves_nothing_else(guarded, key):
         for each in (coordinator, *coordinator.children())
         for one in each.net_connections("unix")
     ]
-    name = next(each.laddr[1:] for each in own if each.laddr.startswith("@ggufleet-"))
+    name = next(each.laddr[1:] for each in own if each.laddr.startswith("@ggufleet-probe-"))
     methods = [
         "/ggufleet.v1.InferenceService/ListModels",
         "/ggufleet.v1.InferenceService/StreamGenerate",
