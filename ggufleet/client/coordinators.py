@@ -118,6 +118,7 @@ class Attempts:
         self._coordinators = coordinators
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._index = coordinators.current
+        self._begun = False
         self._lost_at: float | None = None
         self._refusal: GgufleetError | None = None
         """The last error that a coordinator sent. It says more than a failure to connect."""
@@ -132,7 +133,7 @@ class Attempts:
         return send(channel, timeout=timeout, metadata=self._metadata)
 
     def note_answer(self) -> None:
-        self._coordinators.answered = True
+        self._coordinators.answered = self._begun = True
         self._lost_at, self._refusal, self.failures = None, None, 0
 
     def move_on(self, failure: grpc.RpcError | asyncio.CancelledError) -> float:
@@ -141,8 +142,12 @@ class Attempts:
         error = error_of(failure, coordinators.addresses[self._index])
         count = len(coordinators.addresses)
         self.failures += 1
-        # A lost coordinator's calls may overload the others for a moment.
-        crowded = isinstance(error, OverloadedError) and self._lost_at is not None
+        # A lost coordinator's calls may overload the others for a moment. A stream that has begun
+        # has lost its coordinator even if that one could still say so.
+        overloaded = isinstance(error, OverloadedError)
+        if overloaded and self._begun and self.failures > 1 and self._lost_at is None:
+            self._lost_at = now
+        crowded = overloaded and self._lost_at is not None
         if coordinators.closed or not (crowded or isinstance(error, UnavailableError)):
             raise error from None
         if REQUEST_ID in trailers_of(failure):

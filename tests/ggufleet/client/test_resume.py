@@ -1,17 +1,22 @@
 """A stream goes on at another coordinator, from the last token that its client received."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
-from ggufleet import AsyncClient, Client, RequestError, UnavailableError
+from ggufleet import AsyncClient, Client, OverloadedError, RequestError, UnavailableError
 from ggufleet.client.options import chat_request
 from ggufleet.client.resuming import ResumeCursor
 from ggufleet.client.streams import join_pieces
-from ggufleet.rpc.status import error_of
+from ggufleet.rpc.status import REQUEST_ID, RETRY_AFTER, error_of
 from ggufleet.v1 import inference_pb2 as api
-from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
+from ggufleet.v1.inference_pb2_grpc import (
+    InferenceServiceServicer,
+    InferenceServiceStub,
+    add_InferenceServiceServicer_to_server,
+)
 from tests.coordinator.processes import eventually, free_port
 from tests.ggufleet.client.fleets import THOUGHT_AND_CALLS, WEATHER
 from tests.tiny import IM_END
@@ -174,3 +179,33 @@ def test_one_address_is_tried_until_it_is_back_but_never_with_another_file(launc
         mock.say(b"abcd", IM_END, after=1)
         launch.coordinator(mock, port=port)
         assert text + "".join(piece.text for piece in going) == "abcd"
+
+
+def test_overload_is_waited_out_by_a_stream_that_has_begun_and_by_no_other():
+    """Its coordinator says that it cannot go on, as a front end with no dispatcher does."""
+    busy, gone = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE
+    script = [("", busy), ("a", gone), ("", busy), ("", busy), ("b", None)]
+
+    class Scripted(InferenceServiceServicer):
+        def StreamGenerate(self, request, context):
+            text, code = script.pop(0)
+            if text:
+                finish = None if code else api.Finish(reason=api.FINISH_REASON_LENGTH)
+                reply = api.Reply(text=text, token_ids=text.encode(), finish=finish)
+                yield api.StreamGenerateResponse(reply=reply)
+            if code:
+                context.set_trailing_metadata([(REQUEST_ID, "x"), (RETRY_AFTER, "1000")])
+                context.abort(code, "not now")
+
+    with ThreadPoolExecutor(1) as threads:
+        server = grpc.server(threads)
+        add_InferenceServiceServicer_to_server(Scripted(), server)
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        try:
+            with Client([address, address], reconnect_seconds=60) as client:
+                with pytest.raises(OverloadedError):
+                    client.stream_generate("x").result()
+                assert client.stream_generate("x").result().text == "ab"
+        finally:
+            server.stop(0).wait()
