@@ -15,6 +15,9 @@ A rollout replaces the workers one by one with those of another file under the s
 next one rolls back. Its wave is sent again as each worker stops, and every stream must be wholly
 one file's. It counts only if the last old worker had streams to finish.
 
+A call that is refused as overload before its first piece is logged, and sent again after its retry
+delay. Any other failure is a lost stream.
+
 The exit status is 1 if a stream was lost or differs in its text, tokens, log-probabilities or end,
 or if no draft was accepted.
 """
@@ -35,7 +38,7 @@ from pathlib import Path
 
 from benchmarks.faults import CUT_LINK, SIGNALS, Fleet, open_fleet, read
 from benchmarks.servers import ready
-from ggufleet import AsyncClient, Reply
+from ggufleet import AsyncClient, OverloadedError, Reply
 from ggufleet.client.options import ChatOptions
 from ggufleet.client.streams import AsyncStream
 from ggufleet.errors import GgufleetError
@@ -114,20 +117,31 @@ class Wave:
 
     async def _read(self, turn: Turn, client: AsyncClient) -> Outcome:
         try:
-            ask: Callable[..., AsyncStream] = client.stream_chat
-            if turn.in_session:
-                ask = partial(client.sessions.stream_chat, (await client.sessions.create()).id)
-            stream = ask(turn.message, timeout=_STREAM_SECONDS, **turn.options)
-            async for piece in stream:
-                self.tokens += len(piece.token_ids)
-                self._begun.add(turn.name)
-                self._changed.set()
-            return await stream.result()
+            for _ in range(_MOST_TRIES - 1):
+                try:
+                    return await self._ask(turn, client)
+                except OverloadedError as error:
+                    if turn.name in self._begun:
+                        raise
+                    print(f"{turn.name} was refused at its start: {error}", file=sys.stderr)
+                    await asyncio.sleep(error.retry_seconds)
+            return await self._ask(turn, client)
         except GgufleetError as error:
             return error
         finally:
             self._begun.add(turn.name)
             self._changed.set()
+
+    async def _ask(self, turn: Turn, client: AsyncClient) -> Reply:
+        ask: Callable[..., AsyncStream] = client.stream_chat
+        if turn.in_session:
+            ask = partial(client.sessions.stream_chat, (await client.sessions.create()).id)
+        stream = ask(turn.message, timeout=_STREAM_SECONDS, **turn.options)
+        async for piece in stream:
+            self.tokens += len(piece.token_ids)
+            self._begun.add(turn.name)
+            self._changed.set()
+        return await stream.result()
 
 
 @asynccontextmanager
