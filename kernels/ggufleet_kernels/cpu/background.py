@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +22,19 @@ from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.pool import Call, Program, dispatching, from_libc, load
 
 
+class _Run(NamedTuple):
+    call: Call
+    counters: NDArray[np.int64]
+    left: NDArray[np.int64]  # how many threads are done with it
+
+
 class Background:
     """Each thread reads its runs from a pipe of its own, and sleeps while that is empty."""
 
     def __init__(self, threads: int, instructions: InstructionSet) -> None:
         self._pipes: list[int] = []
         self._threads: list[threading.Thread] = []
-        # Each run that a thread may still read, with the count of those that have left it.
-        self._runs: deque[tuple[Call, NDArray[np.int64]]] = deque()
+        self._runs = deque[_Run]()  # that a thread may still read
         dispatch, _ = dispatching(np.zeros(0, JOB), threads)
         address = ctypes.c_void_p(address_of(dispatch.kernel, instructions))
         for _ in range(threads):
@@ -41,14 +47,18 @@ class Background:
 
     def start(self, program: Program, rows: int) -> None:
         """Runs the program once those that were started before are done."""
-        while self._runs and self._runs[0][1][0] == len(self._threads):
+        while self._runs and self._runs[0].left[0] == len(self._threads):
             self._runs.popleft()
-        call, _ = dispatching(program.table(rows), len(self._threads))
+        call, counters = dispatching(program.table(rows), len(self._threads))
         left = np.zeros(1, np.int64)
-        self._runs.append((call, left))
+        self._runs.append(_Run(call, counters, left))
         message = struct.pack(RUN_FORMAT, call.slots.ctypes.data, rows, left.ctypes.data)
         for pipe in self._pipes:
             os.write(pipe, message)
+
+    def progress(self) -> int:
+        """Returns a number that changes whenever a task is taken or done. Any thread may ask."""
+        return sum(int(run.counters.sum()) for run in self._runs.copy())
 
     def close(self) -> None:
         """Waits for every run."""

@@ -111,7 +111,8 @@ class ExpertService:
         os.read(self._finished, 1)
 
     def progress(self) -> int:
-        return int(self._box["answered"][0, 0])
+        """Moves within a layer too, as a prompt's can outlast the watchdog's patience."""
+        return int(self._box["answered"][0, 0]) + self._host.threads.progress()
 
     def abandon(self) -> None:
         self._box["abandoned"] = 1

@@ -15,6 +15,7 @@ from ggufleet_kernels.cpu.expert_host import ExpertHost
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.reference.experts import mix
+from tests.coordinator.processes import eventually
 from tests.driver import read
 from tests.kernels.cuda.blocks import MIXTURE_SHAPES, MixtureModel
 from tests.kernels.cuda.oracle import exact_logits
@@ -57,6 +58,17 @@ def await_answer(box):
         time.sleep(0.0005)
 
 
+def test_progress_moves_with_a_layers_tasks_and_not_while_the_gpu_is_silent():
+    with serving(1) as (service, box):
+        service.start(ROWS)
+        eventually(lambda: service.progress() > 1)  # The thread came, and took the first wait.
+        waiting = service.progress()
+        time.sleep(0.02)
+        assert service.progress() == waiting
+        ask(box, range(ROWS))
+        assert service.progress() > waiting + EXPERTS.count
+
+
 def test_steps_in_flight_get_the_reference_results_in_the_same_bits():
     steps = [range(ROWS), [7], range(3, 36)]
     found = []
@@ -67,7 +79,6 @@ def test_steps_in_flight_get_the_reference_results_in_the_same_bits():
             for rows in steps:
                 found.append((rows, [ask(box, rows) for _ in MIXTURES]))
                 service.finish(lambda: None)
-            assert service.progress() == len(steps) * len(MIXTURES)
     whole = np.array(found[0][1])
     for experts, results in zip(MIXTURES, whole, strict=True):
         expected = mix(INPUTS, INPUTS, experts, times)
