@@ -11,6 +11,7 @@ from ggufleet.sampling import make_sampling
 from ggufleet.step import NO_SLOT, STATE, Step
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.processor import Processors
 from ggufleet_kernels.weights import Floats
 
 KvType = Literal["f16", "q8_0"]
@@ -52,12 +53,15 @@ class Backend(Protocol):
     """Runs one model. The thread that opened it makes the calls, but where noted.
 
     Call `compile`, `upload` and `warm_up` once each, in that order. Failures are DeviceErrors.
-    Unless it is the CPU's, it also has `processors`: see processor.py.
     """
 
     @property
     def description(self) -> str:
         """The device in words, for people to read."""
+
+    @property
+    def processors(self) -> Processors:
+        """What it computes on. This is known once it has compiled."""
 
     @property
     def gpu_uuid(self) -> str | None:

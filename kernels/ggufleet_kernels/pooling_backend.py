@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.pooling_ops import PoolingForward
+from ggufleet_kernels.processor import Processors
 from ggufleet_kernels.weights import Floats
 
 
@@ -46,6 +47,9 @@ class PoolingBackend(Protocol):
 
     @property
     def description(self) -> str: ...
+
+    @property
+    def processors(self) -> Processors: ...
 
     @property
     def gpu_uuid(self) -> str | None: ...

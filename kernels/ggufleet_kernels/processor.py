@@ -22,17 +22,6 @@ Processors = Sequence[tuple[int, Processor]]
 """Each stage's first layer and its processor, in order. A whole model is one stage."""
 
 
-def processors_of(backend: object) -> Processors:
-    """Returns the `processors` of a compiled back end or stage. One that has none is the CPU's."""
-    stated: Processors | None = getattr(backend, "processors", None)
-    if stated:
-        return stated
-    # A GPU alone needs no LLVM.
-    from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
-
-    return [(0, Processor("cpu", choose_instruction_set(None).name))]
-
-
 def starts_on_gpu(processors: Processors) -> bool:
     return processors[0][1].kind == "cuda"
 

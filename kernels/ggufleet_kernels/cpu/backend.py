@@ -25,6 +25,7 @@ from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.weights import Floats
 
 
@@ -45,6 +46,7 @@ class CpuBackend:
         self._instructions = choose_instruction_set(instructions)
         plural = "s" * (threads > 1)
         self.description = f"cpu ({self._instructions.name}, {threads} thread{plural})"
+        self.processors = [(0, Processor("cpu", self._instructions.name))]
         self._pool = Pool(threads, self._instructions)
         self._proposer = Proposer(self._pool, self._instructions)
         self._storage = Storage()

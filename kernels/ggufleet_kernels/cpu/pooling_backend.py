@@ -17,6 +17,7 @@ from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.pooling_backend import PackedStep
 from ggufleet_kernels.pooling_ops import PoolingForward, list_matrices
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.weights import Floats
 
 
@@ -29,6 +30,7 @@ class CpuPoolingBackend:
         threads = count_threads(threads)
         self._instructions = choose_instruction_set(instructions)
         self.description = f"cpu ({self._instructions.name}, {threads} thread{'s' * (threads > 1)})"
+        self.processors = [(0, Processor("cpu", self._instructions.name))]
         self._pool = Pool(threads, self._instructions)
         self._storage = Storage()
         self._pending: deque[PackedStep] = deque()

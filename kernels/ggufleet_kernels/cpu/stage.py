@@ -18,6 +18,7 @@ from ggufleet_kernels.cpu.storage import Storage, out_of_memory
 from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.split.parts import Part
 from ggufleet_kernels.split.placement import Needs
 from ggufleet_kernels.split.stage import Inbox, Ports, Signal
@@ -44,6 +45,7 @@ class CpuStage:
         threads = count_threads(threads)
         self._instructions = choose_instruction_set(instructions)
         self.description = f"cpu ({self._instructions.name}, {threads} thread{'s' * (threads > 1)})"
+        self.processors = [(0, Processor("cpu", self._instructions.name))]
         self._pool = Pool(threads, self._instructions)
         self._storage = Storage(Form.TWO_BYTES)
         self._proposals: dict[int, NDArray[np.void]] = {}  # by flight

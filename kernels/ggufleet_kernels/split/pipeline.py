@@ -24,7 +24,7 @@ from ggufleet_kernels.draft_passes import NO_DRAFTS
 from ggufleet_kernels.drafter import Drafter
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
-from ggufleet_kernels.processor import Processors, processors_of
+from ggufleet_kernels.processor import Processors
 from ggufleet_kernels.split.parts import Outline, Part
 from ggufleet_kernels.split.placement import Needs, Placement, common_layout
 from ggufleet_kernels.split.stage import Signal, Stage
@@ -64,7 +64,7 @@ class Pipeline:
         return [
             (part.layers.start, processor)
             for stage, part in zip(self.stages, self.parts, strict=True)
-            for _, processor in processors_of(stage)
+            for _, processor in stage.processors
         ]
 
     def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:

@@ -10,6 +10,7 @@ from ggufleet.cache_layout import CacheLayout
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.processor import Processors
 from ggufleet_kernels.split.parts import Part
 from ggufleet_kernels.split.placement import Needs
 from ggufleet_kernels.weights import Floats
@@ -60,6 +61,9 @@ class Stage(Protocol):
 
     @property
     def description(self) -> str: ...
+
+    @property
+    def processors(self) -> Processors: ...
 
     @property
     def gpu_uuid(self) -> str | None: ...

@@ -14,7 +14,7 @@ from ggufleet.errors import DeviceError, GgufleetError
 from ggufleet_kernels import devices
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cpu.stage import CpuStage
-from ggufleet_kernels.processor import Processor, processors_of
+from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_kernels.split.placement import Share
 from ggufleet_worker.engine.startup import describe_arithmetic, open_engine
@@ -111,7 +111,7 @@ def test_a_split_states_the_processor_of_each_stage(tiny_model, monkeypatch):
     shares = [Share("cpu", range(1)), Share("cuda:0", range(1, 2))]
     with closing(Pipeline([CpuStage(1), SimulatedStage(0, 2)], lambda *_: shares)) as backend:
         backend.compile(read(tiny_model).forward, Capacity(16, 8, 8))
-        found = [(layer, str(each)) for layer, each in processors_of(backend)]
+        found = [(layer, str(each)) for layer, each in backend.processors]
     assert found == [(0, "cpu (portable)"), (1, "cuda (simulated H100)")]
 
 

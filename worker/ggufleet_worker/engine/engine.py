@@ -27,7 +27,7 @@ from ggufleet.v1.worker_pb2 import (
     Turn,
 )
 from ggufleet_kernels.backend import Backend
-from ggufleet_kernels.processor import processors_of, starts_on_gpu
+from ggufleet_kernels.processor import starts_on_gpu
 from ggufleet_worker.engine import events
 from ggufleet_worker.engine.base import LOGGED_ID_LENGTH, BaseEngine, Send
 from ggufleet_worker.engine.commands import check_rewind, read_mask, read_start
@@ -69,7 +69,7 @@ class Engine(BaseEngine):
         self.scheduler = scheduler
         self.meter = meter
         self.speculator = speculator
-        self.on_gpu = starts_on_gpu(processors_of(backend))
+        self.on_gpu = starts_on_gpu(backend.processors)
         self.generation_tokens = 0
         self._streams: dict[int, _Stream] = {}
         self._masks_due: set[Sequence] = set()  # for which a mask may be on its way

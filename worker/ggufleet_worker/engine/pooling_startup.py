@@ -12,7 +12,7 @@ from ggufleet.modelfile.vocabulary import read_vocabulary
 from ggufleet.v1.worker_pb2 import Hello, PoolingModel, PoolingType
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import open_pooling_backend
-from ggufleet_kernels.processor import processors_of, uses_cpu
+from ggufleet_kernels.processor import uses_cpu
 from ggufleet_worker.engine.pooling import PoolingEngine
 from ggufleet_worker.engine.startup import describe_arithmetic, describe_stages, timed
 from ggufleet_worker.model.encoder import Encoder
@@ -49,7 +49,7 @@ def open_pooling_engine(settings: WorkerSettings, file: ModelFile) -> Iterator[P
             log.warning("ignoring --%s: this model embeds or reranks", name.replace("_", "-"))
 
     with closing(open_pooling_backend(settings.device, settings.threads)) as backend:
-        processors = processors_of(backend)
+        processors = backend.processors
         if uses_cpu(processors):
             capacity = replace(capacity, batch_tokens=min(capacity.batch_tokens, _CPU_BATCH_TOKENS))
         with timed(seconds, "compile"):

@@ -28,7 +28,7 @@ from ggufleet.v1.worker_pb2 import (
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.devices import find_devices, open_backend
 from ggufleet_kernels.inventory import Inventory
-from ggufleet_kernels.processor import Processors, processors_of
+from ggufleet_kernels.processor import Processors
 from ggufleet_kernels.split.holdings import holdings_of
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_worker.engine.engine import Engine
@@ -100,7 +100,7 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
         with timed(seconds, "warm_up"):
             layout = backend.warm_up()
         cache = KvCacheManager(layout, limits.batch_tokens, settings.prefix_cache)
-        processors = processors_of(backend)
+        processors = backend.processors
         if (gpu_layers or cpu_experts) and all(each.kind == "cpu" for _, each in processors):
             flag = "--gpu-layers" if gpu_layers else "--cpu-experts"
             log.warning("%s changes nothing, since the whole model is on the CPU", flag)
