@@ -1,5 +1,7 @@
 """Replies through a coordinator, from real workers with speculation on and off."""
 
+import signal
+
 import pytest
 
 from tests.coordinator.conftest import Launcher
@@ -15,6 +17,16 @@ CASES = [
     {"json_schema": SCHEMA, "ignore_eos": False},
     {"regex": "[a-c]{40}", "ignore_eos": False, **LOOP},
 ]
+# A kill from the test could come after the replies' end. Only the last test's get this long.
+DIES_IN_A_LONG_REPLY = """
+import os, signal
+from ggufleet_worker.scheduler.scheduler import Scheduler
+def schedule(self, *arguments, usual=Scheduler.schedule):
+    if any(each.committed > 100 for each in self.running):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return usual(self, *arguments)
+Scheduler.schedule = schedule
+"""
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +37,12 @@ def fleet(tiny_model):
             launch.worker(tiny_model, name="off", speculate="off", **usual),
             launch.worker(tiny_model, name="on", speculate="lookup", **usual),
             launch.worker(
-                tiny_model, name="on", speculate="draft", draft_model=tiny_model, **usual
+                tiny_model,
+                name="on",
+                speculate="draft",
+                draft_model=tiny_model,
+                prelude=DIES_IN_A_LONG_REPLY,
+                **usual,
             ),
         ]
         yield launch.coordinator(*workers, routing="round-robin"), *workers
@@ -66,11 +83,6 @@ def test_a_reply_fails_over_from_one_drafter_to_another(fleet):
     options = {"max_tokens": 300, "frequency_penalty": 0.01, **LOOP}
     plain = begin(coordinator.client, "off", **options).result()
     streams = [begin(coordinator.client, "on", **options) for _ in range(4)]
-    readers = [iter(stream) for stream in streams]
-    for reader in readers[:2]:  # One of these is on each worker.
-        next(reader)
-    draft.process.kill()
-    for reader in readers:
-        list(reader)
     assert [contents(stream.result()) for stream in streams] == [contents(plain)] * 4
+    assert draft.process.wait(10) == -signal.SIGKILL
     assert coordinator.metric("failovers_total") > 0
