@@ -177,10 +177,11 @@ class Connection:
             log.info("worker %s serves %s on %s", self.address, pool.name, link.device)
             await self._set_state(State.ATTACHED, "")
             await asyncio.wait([reader, watcher, sender], return_when=asyncio.FIRST_COMPLETED)
-            disconnect = Disconnect.FAULTY  # if the reader or the sender raised
+            disconnect = Disconnect.FAULTY  # if the reader, the sender or the inbox raises
             if sender.done():
                 sender.result()
                 await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
+            inbox.finish()
             disconnect, problem = (reader if reader.done() else watcher).result()
             return problem
         finally:

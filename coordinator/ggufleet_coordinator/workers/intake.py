@@ -73,8 +73,12 @@ class Inbox:
             self._intake.add(self)
         else:
             self.drain()
-        if self._error:
-            raise self._error
+        self._raise_error()
+
+    def finish(self) -> None:
+        """Pass on the last events of a stream that has ended, and raise as `put` does."""
+        self.drain()
+        self._raise_error()
 
     def drain(self) -> None:
         """Pass on all that waits. After an error, nothing more of the worker's is trusted."""
@@ -87,6 +91,10 @@ class Inbox:
                     self._link.handle_event(event)
         except Exception as error:
             self._error = error
+
+    def _raise_error(self) -> None:
+        if self._error:
+            raise self._error
 
 
 def _is_plain(event: AttachResponse) -> bool:

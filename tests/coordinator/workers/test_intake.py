@@ -100,3 +100,14 @@ def test_a_lie_ends_only_its_own_workers_events(monkeypatch):
         assert loop.handled == [step(1)]
 
     asyncio.run(main())
+
+
+def test_a_lie_in_a_streams_last_event_is_still_reported(monkeypatch):
+    async def main():
+        loop = Loop(monkeypatch)
+        loop.first.put(step(LIE))
+        with pytest.raises(ProtocolError, match="a lie"):
+            loop.first.finish()
+        await loop.intake.await_round()
+
+    asyncio.run(main())
