@@ -116,9 +116,12 @@ class Pooling:
         finish: Callable[[NDArray[np.float32]], NDArray[np.float32]],
     ) -> PooledReply:
         file = self._catalog.find(model, current_request.get().request_id, task)
-        arrival = time.monotonic()
+        arrival, held = time.monotonic(), 0
         while True:
             inputs = await self._run(partial(encode, file), characters)
+            if (more := _added_bytes(inputs, file) - held) > 0:
+                current_request.get().hold_memory(more)
+                held += more
             try:
                 rows = await self._compute(file, inputs, arrival)
             except ReplacedError:
@@ -136,10 +139,6 @@ class Pooling:
         call, metrics, tokens = current_request.get(), file.metrics, len(inputs.tokens)
         if not tokens:
             return np.empty((0, file.pooling.width), np.float32)
-        # Vectors, and the tokens of pairs, can take far more room than their request did.
-        call.hold_memory(len(inputs.lengths) * file.pooling.width * np.float32().itemsize)
-        if inputs.first_segment_lengths:
-            call.hold_memory(tokens * inputs.tokens.itemsize)
         await call.prepay(tokens)
         call.usages.append(usage := Usage(file.name, arrival))
         size = max(file.pooling.batch_tokens // _BATCHES_PER_STEP, 1)
@@ -164,6 +163,12 @@ class Pooling:
         metrics.pooled_inputs.inc(len(inputs.lengths))
         metrics.truncated_inputs.inc(len(inputs.truncated))
         return np.frombuffer(b"".join(results.values), "<f4").reshape(len(inputs.lengths), -1)
+
+
+def _added_bytes(inputs: PooledInputs, file: ModelFile) -> int:
+    """Vectors, and the tokens of pairs, can take far more room than their request did."""
+    pairs = inputs.tokens.itemsize * len(inputs.tokens) if inputs.first_segment_lengths else 0
+    return pairs + len(inputs.lengths) * file.pooling.width * np.float32().itemsize
 
 
 def _batches(inputs: PooledInputs, size: int, request_id: str) -> Iterator[InputBatch]:
