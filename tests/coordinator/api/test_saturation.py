@@ -1,6 +1,7 @@
 """Which calls a process that is short of processor time refuses."""
 
 import asyncio
+import gc
 import socket
 import time
 from contextlib import asynccontextmanager
@@ -139,7 +140,11 @@ def test_a_process_that_other_threads_and_a_busy_machine_hold_up_refuses_nothing
         await asyncio.wait([watching])
         assert admitted.done(), watching.exception()
 
-    asyncio.run(main())
+    gc.disable()  # A full collection would be the loop's own work.
+    try:
+        asyncio.run(main())
+    finally:
+        gc.enable()
 
 
 def test_a_few_calls_of_many_choices_outweigh_more_calls_of_one(monkeypatch):
