@@ -6,6 +6,9 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+# Some images set this. Each of the tests' hundreds of processes would then compile its imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run install test lint stubs pins
 
 # `make run MODEL=hf:OWNER/REPO PROMPT="..."` asks another model, or another question.
