@@ -79,6 +79,7 @@ def test_steps_in_flight_get_the_reference_results_in_the_same_bits():
             for rows in steps:
                 found.append((rows, [ask(box, rows) for _ in MIXTURES]))
                 service.finish(lambda: None)
+            assert box["answered"][0] == len(steps) * len(MIXTURES)
     whole = np.array(found[0][1])
     for experts, results in zip(MIXTURES, whole, strict=True):
         expected = mix(INPUTS, INPUTS, experts, times)
