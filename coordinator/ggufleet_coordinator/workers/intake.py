@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from itertools import groupby
 
+from ggufleet.proposals import join_proposals
 from ggufleet.v1.worker_pb2 import AttachResponse
 from ggufleet_coordinator.workers.link import Link
 
@@ -86,31 +86,14 @@ class Inbox:
         if self._error:
             return
         try:
-            for plain, run in groupby(events, _is_plain):
-                for event in [_join(*run)] if plain else run:
-                    self._link.handle_event(event)
+            for event in join_proposals(events):
+                self._link.handle_event(event)
         except Exception as error:
             self._error = error
 
     def _raise_error(self) -> None:
         if self._error:
             raise self._error
-
-
-def _is_plain(event: AttachResponse) -> bool:
-    """Whether it has proposals with no totals or alternatives, which a join would misplace."""
-    proposals = event.proposals
-    return bool(proposals.ids) and not (proposals.totals or proposals.alternatives)
-
-
-def _join(first: AttachResponse, *later: AttachResponse) -> AttachResponse:
-    """One draw for many rows costs little more than one for a few."""
-    if later:
-        records = b"".join([each.proposals.records for each in (first, *later)])
-        for each in later:
-            first.MergeFrom(each)
-        first.proposals.records = records
-    return first
 
 
 async def _await_idle(most_seconds: float) -> None:

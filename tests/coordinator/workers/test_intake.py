@@ -79,12 +79,16 @@ def test_a_worker_that_is_busy_alone_never_waits(monkeypatch):
 def test_events_keep_their_order_and_all_that_they_say(monkeypatch):
     async def main():
         loop = Loop(monkeypatch)
-        apart = [HEARTBEAT, step(3), step(4, totals=[1]), step(5, alternatives={0: b"a"}), step(6)]
-        for event in step(1, cached_tokens={1: 7}), step(2, cached_tokens={2: 8}), *apart:
+        later = HEARTBEAT, step(3, totals=[1]), step(4, totals=[2], alternatives={0: b"a"})
+        for event in step(1, cached_tokens={1: 7}), step(2, cached_tokens={2: 8}), *later:
             loop.first.put(event)
         assert not loop.handled
         await loop.intake.await_round()
-        assert loop.handled == [step(1, 2, cached_tokens={1: 7, 2: 8}), *apart]
+        assert loop.handled == [
+            step(1, 2, cached_tokens={1: 7, 2: 8}),
+            HEARTBEAT,
+            step(3, 4, totals=[1, 2], alternatives={1: b"a"}),
+        ]
 
     asyncio.run(main())
 

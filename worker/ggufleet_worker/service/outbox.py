@@ -4,12 +4,11 @@ An event costs both sides about as much as a hundred tokens do. A coordinator wi
 therefore asks each for fewer, larger ones.
 """
 
-import math
 import threading
 import time
-from itertools import groupby
 from queue import SimpleQueue
 
+from ggufleet.proposals import join_proposals
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse
 
 _MOST_SECONDS = 0.1
@@ -52,26 +51,7 @@ class Outbox:
         self._urgent.clear()
         self._held_tokens = 0
         waiting = [first, *(self._events.get() for _ in range(self._events.qsize()))]
-        events: list[AttachResponse | None] = []
-        for proposes, group in groupby(waiting, lambda each: each and each.HasField("proposals")):
-            run = list(group)
-            events += [_join([each for each in run if each])] if proposes else run
-        share = _MASKED_SHARE if any(each and each.proposals.totals for each in events) else 1
+        events = join_proposals(filter(None, waiting))
+        share = _MASKED_SHARE if any(each.proposals.totals for each in events) else 1
         self._held_until = time.monotonic() + self._gather_seconds * share
-        return events
-
-
-def _join(events: list[AttachResponse]) -> AttachResponse:
-    """Append the rows of the later events' Proposals to the first's."""
-    joined, *later = steps = [event.proposals for event in events]
-    records = b"".join([step.records for step in steps])
-    if any(step.totals for step in steps):
-        for step in steps:
-            step.totals.extend([math.inf] * (len(step.ids) - len(step.totals)))
-    for step in later:
-        for row, alternatives in step.alternatives.items():
-            joined.alternatives[len(joined.ids) + row] = alternatives
-        step.ClearField("alternatives")
-        joined.MergeFrom(step)
-    joined.records = records
-    return events[0]
+        return [*events] if all(waiting) else [*events, None]
