@@ -1,6 +1,6 @@
 """What a dispatcher and a front end say to each other. No text passes, but for logs.
 
-A front end holds the truth of its sequences: it judges the tokens that the dispatcher has drawn,
+A front end holds the truth of its sequences: it draws their tokens from the workers' proposals,
 and decides when they end. The dispatcher has a copy of each, a few tokens behind, with which it
 queues, routes and moves them. A front end that falls behind commits late, so workers wait for it,
 and nothing piles up in between.
@@ -31,13 +31,11 @@ ROW = np.dtype(
         ("id", "<u8"),
         ("epoch", "<u4"),
         ("position", "<i4"),
-        ("token", "<i4"),
-        ("logprob", "<f4"),
         ("total", "<f4"),
         ("shortlist", SHORTLIST),
     ]
 )
-"""A row of a worker's Proposals, with the token that was drawn from it."""
+"""A row of a worker's Proposals."""
 
 FileKey = tuple[str, str]
 """A model's name and its file's fingerprint."""
@@ -139,7 +137,7 @@ class FrontEndApi(Protocol):
 
     def count_drafts(self, key: int, position: int, drafted: int, accepted: int) -> None: ...
 
-    def draws(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
+    def propose(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
         """Take packed ROWs from one worker, and the top logprobs of some by their index."""
 
     def scores(self, key: int, scores: Scores) -> None: ...

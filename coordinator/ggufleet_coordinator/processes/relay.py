@@ -1,6 +1,6 @@
 """The dispatcher's part in a sequence whose text and Cursor are in a front end.
 
-The dispatcher draws every token, but handles them only as arrays. Its time goes to each event and
+The dispatcher only sorts the workers' rows by front end, as arrays. Its time goes to each event and
 to each commit, so that it can keep up with several front ends.
 """
 
@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.processes.protocol import ROW, FrontEndApi, NewSequence
 from ggufleet_coordinator.settings import MAX_PROCESSES
 from ggufleet_coordinator.workers.cursor import Cursor, ProtocolError, Terms
-from ggufleet_coordinator.workers.link import Drawn, Link
+from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
 _PACKED_ROW = np.dtype((np.void, ROW.itemsize))
@@ -25,7 +26,7 @@ _PACKED_SHORTLIST = np.dtype((np.void, ROW["shortlist"].itemsize))
 """NumPy copies a record field by field, and these in one piece."""
 
 _UNHURRIED_FROM_SECONDS = 0.01
-"""Where a worker holds its steps this long, draws may also wait to share a write."""
+"""Where a worker holds its steps this long, rows may also wait to share a write."""
 
 _COMMIT_SHARE = 0.25
 """Commits wait for other front ends' for this share of the time between a worker's events."""
@@ -128,6 +129,11 @@ class RelayLink(Link):
     """What a front end found wrong with the worker's rows. Its next event ends the link."""
     _commits_due: asyncio.TimerHandle | None = None
 
+    @cached_property
+    def _owners(self) -> dict[int, Owner]:
+        """By its index, each front end that has had a seat here."""
+        return {}
+
     def handle_event(self, event: wire.AttachResponse) -> None:
         if self.fault:
             raise ProtocolError(self.fault)
@@ -169,30 +175,31 @@ class RelayLink(Link):
     def _new_cursor(self, sequence: TokenSequence, terms: Terms) -> Cursor:
         assert isinstance(sequence, SequenceCopy)
         owner, sequence.seat_id = sequence.owner, terms.id
+        self._owners[owner.index] = owner
         owner.api.seat(sequence.key, terms, sequence.max_length, sequence.begun)
         cursor = owner.cursors[terms.id] = RelayCursor(self, terms.id, ready=not sequence.begun)
         return cursor
 
-    def _deliver(self, proposals: wire.Proposals, drawn: Drawn) -> None:
+    def _deliver(self, proposals: wire.Proposals) -> None:
+        """Pass each front end its rows. It drops those of a seat that has been given up."""
         hurried = self._gather_seconds < _UNHURRIED_FROM_SECONDS or bool(proposals.totals)
-        owners: dict[int, Owner] = {}
-        for seat in filter(None, dict.fromkeys(drawn.seats)):
-            copy: SequenceCopy = seat.sequence  # type: ignore[assignment]
-            owners[copy.owner.index] = copy.owner
-            if not seat.begun:
-                self._begin(seat, proposals)
-
-        rows = np.empty(len(drawn.ids), ROW)
-        rows["id"], rows["epoch"], rows["position"] = drawn.ids, drawn.epochs, drawn.positions
-        rows["token"], rows["logprob"] = drawn.tokens, drawn.logprobs
-        rows["total"] = proposals.totals[:] or math.inf
-        rows["shortlist"].view(_PACKED_SHORTLIST)[:] = drawn.records.view(_PACKED_SHORTLIST)
-        packed, indexes = rows.view(_PACKED_ROW), rows["id"] % MAX_PROCESSES
-        alternatives = proposals.alternatives
-        for index, owner in owners.items():
-            (own,) = (indexes == index).nonzero()
+        ids = np.asarray(proposals.ids, np.uint64)
+        rows = np.empty(len(ids), ROW)
+        rows["id"], rows["epoch"], rows["position"] = ids, proposals.epochs, proposals.positions
+        rows["total"] = proposals.totals or math.inf
+        shortlists = np.frombuffer(proposals.records, _PACKED_SHORTLIST)
+        rows["shortlist"].view(_PACKED_SHORTLIST)[:] = shortlists
+        indexes = (ids % MAX_PROCESSES).astype(np.uint8)
+        order = indexes.argsort(kind="stable")
+        packed = rows.view(_PACKED_ROW).take(order).tobytes()
+        alternatives, end = dict(proposals.alternatives), 0
+        for index, count in enumerate(np.bincount(indexes).tolist()):
+            start, end = end, end + count
+            if not (count and (owner := self._owners.get(index))):
+                continue
             top_logprobs = {}
             if alternatives:
-                places = enumerate(own.tolist())
+                places = enumerate(order[start:end].tolist())
                 top_logprobs = {at: alternatives[row] for at, row in places if row in alternatives}
-            (owner.api if hurried else owner.unhurried).draws(packed[own].tobytes(), top_logprobs)
+            own = packed[start * ROW.itemsize : end * ROW.itemsize]
+            (owner.api if hurried else owner.unhurried).propose(own, top_logprobs)

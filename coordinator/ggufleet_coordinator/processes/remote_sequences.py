@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +20,8 @@ from ggufleet_coordinator.workers.cursor import (
     COMMIT_SECONDS,
     Cursor,
     ProtocolError,
-    Rows,
     Terms,
+    draw_rows,
     group_rows,
 )
 from ggufleet_coordinator.workers.sequence import TokenSequence
@@ -49,6 +50,9 @@ class RemoteSequences:
         self._keys = itertools.count()
         self._entries: dict[int, _Entry] = {}
         self._seats: dict[int, _Entry] = {}
+        self._rows = bytearray()
+        """The ROWs that have come in this turn of the loop, from any workers. They share a draw."""
+        self._alternatives: dict[int, bytes] = {}
         self._unreported: dict[_Entry, None] = {}
         self._urgent: dict[_Entry, None] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -79,6 +83,7 @@ class RemoteSequences:
             self._dispatcher.caught_up(terms.id)
 
     def unseat(self, key: int) -> None:
+        self._draw()
         if entry := self._find(key):
             self._vacate(entry)
             entry.sequence.lose_worker()
@@ -92,47 +97,54 @@ class RemoteSequences:
         if entry := self._find(key):
             entry.sequence.count_drafts(position, drafted, accepted)
 
-    def draws(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
-        table = np.frombuffer(rows, ROW)
-        records = table["shortlist"]
-        whole = Rows(
-            table["epoch"].tolist(),
-            table["position"].tolist(),
-            records["guess"].tolist(),
-            table["token"].tolist(),
-            table["logprob"].tolist(),
-            alternatives,
-            records,
-            table["total"].tolist(),
-            time.monotonic(),
-        )
-        accepted, metrics = 0, None
-        for id, run in group_rows(table["id"].tolist()).items():
-            if not (entry := self._seats.get(id)) or not entry.cursor:
-                continue
-            length, metrics = entry.sequence.length, entry.metrics
-            try:
-                urgent = entry.cursor.take(run, whole)
-            except ProtocolError as error:
-                entry.cursor, urgent = None, True
-                self._dispatcher.fault(id, str(error))
-            accepted += entry.sequence.length - length
-            if urgent:
-                self._report_soon(entry)
-            else:
-                self._unreported[entry] = None
-        if metrics:
-            metrics.generation_tokens.inc(accepted)
-        if self._unreported and not self._timer:
-            self._timer = self._loop.call_later(COMMIT_SECONDS, self._report_rest)
+    def propose(self, rows: bytes, alternatives: dict[int, bytes]) -> None:
+        if not (earlier := len(self._rows) // ROW.itemsize):
+            self._loop.call_soon(self._draw)
+        self._rows += rows
+        for row, packed in alternatives.items():
+            self._alternatives[earlier + row] = packed
 
     def scores(self, key: int, scores: Scores) -> None:
         if entry := self._find(key):
             entry.sequence.accept_prompt_logprobs(scores)
 
     def fail(self, key: int, error: GgufleetError) -> None:
+        self._draw()
         if entry := self._find(key):
             entry.sequence.fail(error)
+
+    def _draw(self) -> None:
+        """Call this before a sequence leaves its worker, so that it gets all that came first."""
+        if not self._rows:
+            return
+        table, alternatives = np.frombuffer(self._rows, ROW), self._alternatives
+        self._rows, self._alternatives = bytearray(), {}
+        entries = list(map(self._seats.get, table["id"].tolist()))
+        rows = draw_rows(
+            [entry.cursor if entry else None for entry in entries],
+            table["epoch"].tolist(),
+            table["position"].tolist(),
+            table["shortlist"],
+            table["total"].tolist(),
+            alternatives,
+        )
+        accepted = defaultdict[ModelMetrics, int](int)
+        for entry, run in group_rows(entries).items():
+            if not (entry and entry.cursor):
+                continue
+            length = entry.sequence.length
+            try:
+                urgent = entry.cursor.take(run, rows)
+            except ProtocolError as error:
+                entry.cursor, urgent = None, True
+                self._dispatcher.fault(entry.seat_id, str(error))
+            accepted[entry.metrics] += entry.sequence.length - length
+            (self._urgent if urgent else self._unreported)[entry] = None
+        for metrics, count in accepted.items():
+            metrics.generation_tokens.inc(count)
+        self._report_urgent()
+        if self._unreported and not self._timer:
+            self._timer = self._loop.call_later(COMMIT_SECONDS, self._report_rest)
 
     def _find(self, key: int) -> _Entry | None:
         """The dispatcher may speak of a sequence whose end it has yet to hear of."""
@@ -150,7 +162,8 @@ class RemoteSequences:
 
     def _report_urgent(self) -> None:
         entries, self._urgent = self._urgent, {}
-        self._report(list(entries))
+        if entries:
+            self._report(list(entries))
 
     def _report_rest(self) -> None:
         self._timer = None

@@ -10,7 +10,7 @@ from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.worker_pb2 import Scores
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.requests.logprobs import Logprobs
-from ggufleet_coordinator.requests.output import ReplyOutput
+from ggufleet_coordinator.requests.output import Reason, ReplyOutput
 from ggufleet_coordinator.requests.pacing import Pacer
 from ggufleet_coordinator.requests.prepared import PreparedRequest
 from ggufleet_coordinator.requests.recorder import MetricsRecorder
@@ -85,27 +85,14 @@ class Generation(TokenSequence):
                 self.on_advance()
 
     def accept(self, token: int, logprob: float, top_logprobs: bytes | None, now: float) -> None:
-        self._recorder.record_token(now)
-        self.reply.append(token)
-        self.length += 1
+        reason = self.output.push(token)
         if self._logprobs:
             self._logprobs.add(token, logprob, top_logprobs)
-        output = self.output
-        reason = output.push(token)
-        if reason or self.length == self.max_length:
-            self._conclude(reason or api.FINISH_REASON_LENGTH)
-            return
-        self.mask = None
-        if not self._streamed:
-            return
-        count = len(self.reply)
-        if count == self._resumed_count + 1:
-            self._wake()
-        elif count == self._read_count + 1 and self._reader:
-            self._pacer.wake(self._reader)
-        elif count == self._read_count + MAX_BACKLOG:
-            self.paused = True
-            self._stall_timer = self._loop.call_later(self._stall_seconds, self._stall)
+        self._gain((token,), reason, now)
+
+    def accept_run(self, tokens: Sequence[int], now: float) -> None:
+        count, reason = self.output.push_run(tokens[: self.max_length - self.length])
+        self._gain(tokens[:count], reason, now)
 
     def count_drafts(self, position: int, drafted: int, accepted: int) -> None:
         self._drafted += drafted
@@ -195,6 +182,26 @@ class Generation(TokenSequence):
                 self.on_change()
         return piece
 
+    def _gain(self, tokens: Sequence[int], reason: Reason | None, now: float) -> None:
+        """Append tokens that `output` has taken, and end the reply or see to its reader."""
+        before, count = len(self.reply), len(tokens)
+        self._recorder.record_tokens(count, now)
+        self.reply += tokens
+        self.length += count
+        if reason or self.length == self.max_length:
+            self._conclude(reason or api.FINISH_REASON_LENGTH)
+            return
+        self.mask = None
+        if not self._streamed:
+            return
+        if before == self._resumed_count:
+            self._wake()
+        elif before == self._read_count and self._reader:
+            self._pacer.wake(self._reader)
+        if before < self._read_count + MAX_BACKLOG <= before + count:
+            self.paused = True
+            self._stall_timer = self._loop.call_later(self._stall_seconds, self._stall)
+
     def _set_mask(self, mask: asyncio.Future[bytes]) -> None:
         self._mask_pending = False
         try:
@@ -219,7 +226,7 @@ class Generation(TokenSequence):
             )
         )
 
-    def _conclude(self, reason: api.FinishReason.ValueType) -> None:
+    def _conclude(self, reason: Reason) -> None:
         reason, stop = self.output.finish(reason), self.output.stop
         answer_start = self.output.answer_start
         self._finish = api.Finish(

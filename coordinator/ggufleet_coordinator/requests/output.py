@@ -29,6 +29,8 @@ class ReplyOutput:
         self._end_ids = turn_ends - self._text.stop_ids | self._caller_stop_ids
         self.stop_ids = self._end_ids | self._text.stop_ids
         """The tokens that end the reply, past which a worker need not run ahead."""
+        self._plain = not (self.parser or self.constraint or options.stop)
+        """Whether a token's id alone tells if it ends the reply."""
         self._unread_text = ""
         self._count = self._reasoning_end = 0
         self._request = request
@@ -68,11 +70,20 @@ class ReplyOutput:
             return api.FINISH_REASON_END_OF_TURN
         return None
 
+    def push_run(self, tokens: Sequence[int]) -> tuple[int, Reason | None]:
+        """Take tokens up to any that ends the reply. Returns how many, and the finish reason."""
+        if self._plain and self._end_ids.isdisjoint(tokens):
+            self._unread_text += "".join(map(self._text.push, tokens))
+        else:
+            for count, token in enumerate(tokens, 1):
+                if reason := self.push(token):
+                    return count, reason
+        return len(tokens), None
+
     def replay(self, tokens: Sequence[int]) -> bool:
         """Take tokens whose output the caller already has. Returns whether they end the reply."""
-        for token in tokens:
-            if self.push(token):
-                return True
+        if self.push_run(tokens)[1]:
+            return True
         self.move_to(api.Reply())
         return False
 

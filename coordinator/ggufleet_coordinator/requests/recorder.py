@@ -37,7 +37,9 @@ class MetricsRecorder:
         self.first_token_seconds = self.elapsed()
         self._metrics.first_token.observe(self.first_token_seconds)
 
-    def record_token(self, now: float) -> None:
+    def record_tokens(self, count: int, now: float) -> None:
+        """Tokens that come together have no time between them."""
+        self._gaps.counts[0] += count - 1
         if self._last_token_at:
             seconds, gaps = now - self._last_token_at, self._gaps
             if seconds != gaps.last_gap:

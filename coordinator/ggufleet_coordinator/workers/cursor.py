@@ -1,15 +1,17 @@
 """How far a sequence has come with its worker: which proposals count, and what is owed for them."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufleet.rpc.status import INTERNAL_ERROR, ServerError
-from ggufleet.sampling import NO_TOKEN
+from ggufleet.sampling import NO_TOKEN, SAMPLING, choose, pack_sampling
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.workers.masking import Masking
@@ -19,6 +21,11 @@ log = logging.getLogger(__name__)
 
 COMMIT_SECONDS = 0.05
 """The longest that a commit waits. A worker need not use all of the run-ahead that it is given."""
+
+_SHORTEST_RUN = 3
+"""Fewer rows of a sequence are judged faster one by one."""
+
+_NO_SAMPLING = bytes(SAMPLING.itemsize)
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -57,6 +64,23 @@ class Terms(NamedTuple):
     grammar_drafts: bool = False
 
 
+def draw_rows(
+    cursors: "Sequence[Cursor | None]",
+    epochs: list[int],
+    positions: list[int],
+    records: NDArray[np.void],
+    totals: list[float],
+    alternatives: Mapping[int, bytes],
+) -> Rows:
+    """Draw the binding token of every row. One whose sequence has left has no cursor."""
+    settings = bytearray().join([each.sampling if each else _NO_SAMPLING for each in cursors])
+    sampling = np.frombuffer(settings, SAMPLING)
+    sampling["position"] = positions
+    tokens, logprobs = choose(records, sampling)
+    drawn = records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
+    return Rows(epochs, positions, *drawn, alternatives, records, totals, time.monotonic())
+
+
 def group_rows(keys: Sequence[_Key]) -> dict[_Key, list[int]]:
     """Returns the indexes at which each key stands."""
     runs = defaultdict[_Key, list[int]](list)
@@ -75,6 +99,11 @@ class Cursor:
         self._sequence = sequence
         self._id, self._commit_after, runs_ahead, self._exclusive, drafts = terms
         self._metrics = metrics
+        start = sequence.start
+        self.sampling = pack_sampling(
+            start.noise_key, start.temperature, start.top_k, start.top_p, start.min_p
+        )
+        """The sequence's SAMPLING record, in which each row fills in the position."""
         self._committed = sequence.length
         """How many of its tokens the worker knows to be final."""
         self._epoch = 0
@@ -87,38 +116,18 @@ class Cursor:
 
     def take(self, run: Sequence[int], rows: Rows) -> bool:
         """Give the sequence its rows' tokens that hold. Returns whether `settle` is urgent."""
-        sequence, masking, urgent = self._sequence, self._masking, False
-        epochs, positions, guesses, tokens, logprobs, alternatives, records, totals, now = rows
+        sequence = self._sequence
         try:
-            for row in run:
-                guess, token = guesses[row], tokens[row]
-                if epochs[row] != self._epoch or sequence.ended:
-                    continue
-                if positions[row] != sequence.length:
-                    raise ProtocolError(f"it proposed position {positions[row]} out of order")
-                if guess == NO_TOKEN:
-                    sequence.fail(ServerError("the model's logits are not finite for this request"))
-                    continue
-                if masking and not masking.holds(records, totals, row, token):
-                    self._epoch += 1
-                    self._metrics.grammar_misses.inc()
-                    masking.advance(now)
-                    continue
-                top_logprobs = alternatives.get(row) if alternatives else None
-                sequence.accept(token, logprobs[row], top_logprobs, now)
-                if masking:
-                    masking.advance(now)
-                if token != guess:
-                    self._epoch += 1
-                    self._overruled = urgent = True
-                    self._metrics.rewinds.inc()
-            urgent = urgent or bool(masking and masking.has_draft())
+            if tokens := self._plain_tokens(run, rows):
+                sequence.accept_run(tokens, rows.now)
+            elif self._take_each(run, rows):
+                return True
         except ProtocolError:
             raise
         except Exception:
-            log.exception("a reply failed at token id %d", token)
+            log.exception("a reply failed at the token ids %s", [rows.tokens[row] for row in run])
             sequence.fail(ServerError(INTERNAL_ERROR))
-        return urgent or sequence.length - self._committed >= self._commit_after
+        return sequence.length - self._committed >= self._commit_after
 
     def settle(self, commands: wire.AttachRequest) -> None:
         """Tell the worker which tokens are final, so that it can run on and cache them."""
@@ -139,3 +148,46 @@ class Cursor:
             self._committed = sequence.length
         if masking:
             masking.add_draft(self._id, commands)
+
+    def _plain_tokens(self, run: Sequence[int], rows: Rows) -> tuple[int, ...]:
+        """Returns the rows' tokens, unless any of them needs more than to be accepted."""
+        sequence, count = self._sequence, len(run)
+        if count < _SHORTEST_RUN or self._masking or sequence.needs_logprobs or sequence.ended:
+            return ()
+        pick = itemgetter(*run)
+        tokens: tuple[int, ...] = pick(rows.tokens)
+        plain = (
+            tokens == pick(rows.guesses)
+            and NO_TOKEN not in tokens
+            and pick(rows.epochs).count(self._epoch) == count
+            and pick(rows.positions) == tuple(range(sequence.length, sequence.length + count))
+        )
+        return tokens if plain else ()
+
+    def _take_each(self, run: Sequence[int], rows: Rows) -> bool:
+        """Returns whether the worker is owed a rewind or a grammar's draft."""
+        sequence, masking, urgent = self._sequence, self._masking, False
+        epochs, positions, guesses, tokens, logprobs, alternatives, records, totals, now = rows
+        for row in run:
+            guess, token = guesses[row], tokens[row]
+            if epochs[row] != self._epoch or sequence.ended:
+                continue
+            if positions[row] != sequence.length:
+                raise ProtocolError(f"it proposed position {positions[row]} out of order")
+            if guess == NO_TOKEN:
+                sequence.fail(ServerError("the model's logits are not finite for this request"))
+                continue
+            if masking and not masking.holds(records, totals, row, token):
+                self._epoch += 1
+                self._metrics.grammar_misses.inc()
+                masking.advance(now)
+                continue
+            top_logprobs = alternatives.get(row) if alternatives else None
+            sequence.accept(token, logprobs[row], top_logprobs, now)
+            if masking:
+                masking.advance(now)
+            if token != guess:
+                self._epoch += 1
+                self._overruled = urgent = True
+                self._metrics.rewinds.inc()
+        return urgent or bool(masking and masking.has_draft())

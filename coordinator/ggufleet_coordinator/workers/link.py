@@ -3,26 +3,23 @@
 import asyncio
 import itertools
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggufleet.errors import RequestError
 from ggufleet.rpc.status import ServerError
-from ggufleet.sampling import SAMPLING, SHORTLIST, choose, pack_sampling
+from ggufleet.sampling import SHORTLIST
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.workers.cursor import (
     COMMIT_SECONDS,
     Cursor,
     ProtocolError,
-    Rows,
     Terms,
+    draw_rows,
     group_rows,
 )
 from ggufleet_coordinator.workers.occupancy import Occupancy
@@ -40,8 +37,6 @@ _RELEASE_SECONDS = 0.001
 """A release waits this long, so that the reply's last piece leaves first. Where steps are
 gathered it waits for the next commits instead."""
 
-_NO_SAMPLING = bytes(SAMPLING.itemsize)
-
 
 @dataclass(slots=True, eq=False)
 class Seat:
@@ -50,26 +45,11 @@ class Seat:
     id: int
     sequence: TokenSequence
     cursor: Cursor
-    sampling: bytes
-    """The sequence's SAMPLING record, in which each step fills in the position."""
     exclusive_until: int
     """The length at which a crash suspect is cleared, or 0 for any other sequence."""
-    begun: bool = False
     vacated: bool = False
     withdrawn: bool = False
     """Whether it was vacated by a preemption, so that its sequence goes on elsewhere."""
-
-
-class Drawn(NamedTuple):
-    """The columns of one event's Proposals, and the tokens that were drawn from them."""
-
-    ids: list[int]
-    seats: list[Seat | None]
-    epochs: list[int]
-    positions: list[int]
-    records: NDArray[np.void]
-    tokens: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
 
 
 class Link:
@@ -116,6 +96,8 @@ class Link:
         self._ids = itertools.count(1)
         self._seats: dict[int, Seat] = {}
         self._unstarted: dict[int, Seat] = {}
+        self._unbegun: dict[int, Seat] = {}
+        """The seats that have yet to get a row."""
         self._unsettled: dict[int, Seat] = {}
         """The seats that owe the worker a commit, a rewind, a mask or a release."""
         self._suspects: dict[int, Seat] = {}
@@ -148,24 +130,18 @@ class Link:
 
         An `exclusive` run lasts until the sequence is past all that a lost worker can have guessed.
         """
-        start = sequence.start
-        sequence.max_length = start.max_length = min(sequence.wanted_length, self.context)
+        sequence.max_length = sequence.start.max_length = min(sequence.wanted_length, self.context)
         sequence.arithmetic = self.arithmetic
-        sampling = pack_sampling(
-            start.noise_key, start.temperature, start.top_k, start.top_p, start.min_p
-        )
         exclusive_until = sequence.length + self._run_ahead + 1 if exclusive else 0
         able = wire.CAPABILITY_GRAMMAR_RUN_AHEAD in self.capabilities and self._run_ahead > 0
         drafts = wire.CAPABILITY_GRAMMAR_DRAFTS in self.capabilities
         terms = Terms(
             self._new_id(sequence), self._commit_after, able and not exclusive, exclusive, drafts
         )
-        seat = Seat(
-            terms.id, sequence, self._new_cursor(sequence, terms), sampling, exclusive_until
-        )
+        seat = Seat(terms.id, sequence, self._new_cursor(sequence, terms), exclusive_until)
         if exclusive:
             self._suspects[seat.id] = seat
-        self._seats[seat.id] = self._unstarted[seat.id] = seat
+        self._seats[seat.id] = self._unstarted[seat.id] = self._unbegun[seat.id] = seat
         self.occupancy.add(sequence)
         sequence.on_change = partial(self._changed, seat)
         self._commands_due.set()
@@ -190,10 +166,7 @@ class Link:
 
     def handle_event(self, event: wire.AttachResponse) -> None:
         if event.HasField("proposals"):
-            self._sample(event.proposals)
-            if not self._commit_timer:
-                loop = asyncio.get_running_loop()
-                self._commit_timer = loop.call_later(COMMIT_SECONDS, self._commands_due.set)
+            self._take(event.proposals)
         elif event.HasField("scores") and (seat := self._seats.get(event.scores.id)):
             if event.scores.position not in seat.sequence.prompt_logprobs_due[:1]:
                 raise ProtocolError(f"it scored position {event.scores.position} out of order")
@@ -245,22 +218,22 @@ class Link:
     def _new_cursor(self, sequence: TokenSequence, terms: Terms) -> Cursor:
         return Cursor(sequence, terms, self._metrics)
 
-    def _sample(self, proposals: wire.Proposals) -> None:
-        """Draw the binding token for every row. A sequence may have several, in order."""
-        ids, epochs, positions = proposals.ids[:], proposals.epochs[:], proposals.positions[:]
-        seats, packed = list(map(self._seats.get, ids)), proposals.records
-        count, totals = len(packed) / SHORTLIST.itemsize, len(proposals.totals) or len(ids)
-        if not len(ids) == len(epochs) == len(positions) == totals == count:
+    def _take(self, proposals: wire.Proposals) -> None:
+        """A sequence may have several rows, in order."""
+        count = len(proposals.ids)
+        records, totals = (
+            len(proposals.records) / SHORTLIST.itemsize,
+            len(proposals.totals) or count,
+        )
+        if not count == len(proposals.epochs) == len(proposals.positions) == totals == records:
             raise ProtocolError("its proposals are malformed; is it of another release?")
-        records = np.frombuffer(packed, SHORTLIST)
-        settings = bytearray().join([seat.sampling if seat else _NO_SAMPLING for seat in seats])
-        sampling = np.frombuffer(settings, SAMPLING)
-        sampling["position"] = positions
-        tokens, logprobs = choose(records, sampling)
         for draft in proposals.drafts:
             if seat := self._seats.get(draft.id):
                 self._count(seat.sequence, draft)
-        self._deliver(proposals, Drawn(ids, seats, epochs, positions, records, tokens, logprobs))
+        if self._unbegun:
+            for id in sorted(self._unbegun.keys() & proposals.ids[:]):
+                self._begin(id, proposals.cached_tokens.get(id, 0))
+        self._deliver(proposals)
 
     def _count(self, sequence: TokenSequence, draft: wire.CheckedDraft) -> None:
         position, drafted, accepted = draft.position, draft.drafted, draft.accepted
@@ -269,18 +242,21 @@ class Link:
             raise ProtocolError(f"it counted drafts for position {position} that cannot be")
         sequence.count_drafts(position, drafted, accepted)
 
-    def _deliver(self, proposals: wire.Proposals, drawn: Drawn) -> None:
-        """Give each sequence its rows."""
-        _, seats, epochs, positions, records, tokens, logprobs = drawn
-        columns = epochs, positions, records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
-        totals = proposals.totals[:] or [math.inf] * len(seats)
-        rows = Rows(*columns, dict(proposals.alternatives), records, totals, time.monotonic())
+    def _deliver(self, proposals: wire.Proposals) -> None:
+        """Draw a token for every row, and give each sequence its own."""
+        seats = list(map(self._seats.get, proposals.ids[:]))
+        rows = draw_rows(
+            [seat.cursor if seat else None for seat in seats],
+            proposals.epochs[:],
+            proposals.positions[:],
+            np.frombuffer(proposals.records, SHORTLIST),
+            proposals.totals[:] or [math.inf] * len(seats),
+            dict(proposals.alternatives),
+        )
         accepted = 0
         for seat, run in group_rows(seats).items():
             if seat is None or seat.vacated:
                 continue
-            if not seat.begun:
-                self._begin(seat, proposals)
             length = seat.sequence.length
             if seat.cursor.take(run, rows):
                 self._commands_due.set()
@@ -289,11 +265,14 @@ class Link:
             if seat.exclusive_until and not seat.vacated:
                 self._clear_if_past(seat)
         self._metrics.generation_tokens.inc(accepted)
+        if not self._commit_timer:
+            loop = asyncio.get_running_loop()
+            self._commit_timer = loop.call_later(COMMIT_SECONDS, self._commands_due.set)
 
-    def _begin(self, seat: Seat, proposals: wire.Proposals) -> None:
-        seat.begun = True
-        self.occupancy.begin(seat.sequence)
-        seat.sequence.begin(proposals.cached_tokens.get(seat.id, 0))
+    def _begin(self, id: int, cached_tokens: int) -> None:
+        if seat := self._unbegun.pop(id, None):
+            self.occupancy.begin(seat.sequence)
+            seat.sequence.begin(cached_tokens)
 
     def _changed(self, seat: Seat) -> None:
         if seat.sequence.ended:
@@ -311,6 +290,7 @@ class Link:
         seat.vacated = True
         del self._seats[seat.id]
         self.occupancy.remove(seat.sequence)
+        self._unbegun.pop(seat.id, None)
         self._suspects.pop(seat.id, None)
         if seat is self._exclusive_run:
             self._exclusive_run = None

@@ -54,6 +54,8 @@ class _PrefixIndex:
     chosen_at: int = 0
 
     def pages_of(self, keys: Sequence[int]) -> int:
+        if not keys or keys[0] not in self.keys:
+            return 0
         return bisect_left(keys, True, key=lambda key: key not in self.keys)
 
     def add(self, keys: Sequence[int], kv_tokens: int) -> None:
@@ -78,16 +80,17 @@ class Affinity:
         if len(links) == 1:
             return links[0]
         keys = _page_keys(sequence)
-        least = min(link.shared_load for link in links)
-        indexes = {link: self._index(link) for link in links if not _much_busier(link, least)}
+        loads = {link: link.shared_load for link in links}
+        least = min(loads.values())
+        indexes = {
+            link: self._index(link)
+            for link, load in loads.items()
+            if not _much_busier(load, least, link.capacity)
+        }
         # Ties rotate, or an idle fleet would keep all its conversations in one cache.
         link = min(
             indexes,
-            key=lambda each: (
-                -indexes[each].pages_of(keys),
-                each.shared_load,
-                indexes[each].chosen_at,
-            ),
+            key=lambda each: (-indexes[each].pages_of(keys), loads[each], indexes[each].chosen_at),
         )
         indexes[link].chosen_at = next(self._clock)
         indexes[link].add(keys, link.status.kv_tokens)
@@ -97,18 +100,17 @@ class Affinity:
         self._index(link).add(_page_keys(sequence), link.status.kv_tokens)
 
     def _index(self, link: Link) -> _PrefixIndex:
-        if link not in self._indexes:
-            self._indexes[link] = _PrefixIndex()
-        return self._indexes[link]
+        if (index := self._indexes.get(link)) is None:
+            index = self._indexes[link] = _PrefixIndex()
+        return index
 
 
 ROUTERS: dict[Routing, Callable[[], Router]] = {"affinity": Affinity, "round-robin": RoundRobin}
 
 
-def _much_busier(link: Link, least: float) -> bool:
+def _much_busier(load: float, least: float, capacity: int) -> bool:
     """Each whole unit of load is a round of waiting, which no prefix is worth."""
-    load = link.shared_load
-    return load > 2 * least + _SPARE_SEQUENCES / link.capacity or int(load) > int(least)
+    return load > 2 * least + _SPARE_SEQUENCES / capacity or int(load) > int(least)
 
 
 def _page_keys(sequence: TokenSequence) -> list[int]:

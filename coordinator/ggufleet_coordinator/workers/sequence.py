@@ -54,6 +54,10 @@ class TokenSequence(ABC):
         """Commit a token that arrived at the monotonic time `now`. It may end the sequence."""
         raise NotImplementedError
 
+    def accept_run(self, tokens: Sequence[int], now: float) -> None:
+        """The same for several with no mask or logprobs. Those past its end are dropped."""
+        raise NotImplementedError
+
     def accept_prompt_logprobs(self, scores: Scores) -> None:
         """Take the first of `prompt_logprobs_due`. That may end the sequence."""
         raise NotImplementedError
