@@ -9,7 +9,7 @@ from ggufleet.v1.worker_pb2 import AttachResponse
 
 def join_proposals(events: Iterable[AttachResponse]) -> list[AttachResponse]:
     """Returns the events in order, with consecutive Proposals as one. It alters those it joins."""
-    joined = []
+    joined: list[AttachResponse] = []
     for proposes, run in groupby(events, lambda event: event.HasField("proposals")):
         joined += [_join(*run)] if proposes else run
     return joined

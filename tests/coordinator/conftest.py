@@ -68,6 +68,7 @@ def worker(pair):
     """The one mock behind `coordinator`."""
     worker, _ = pair
     worker.sequences.clear()
+    worker.steps_per_event = 1
     worker.say()
     return worker
 

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import TokenType
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
+from ggufleet.proposals import join_proposals
 from ggufleet.rpc.server import SERVER_OPTIONS, bind
 from ggufleet.sampling import NO_TOKEN, SHORTLIST
 from ggufleet.v1 import worker_pb2 as wire
@@ -101,6 +102,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
         self.breaches = []
         """Commands that broke the protocol."""
         self.command_messages = self.beats = 0
+        self.steps_per_event = 1
         self.scripts = []
         """For the next Starts, one each, ahead of what `say` has set."""
         self._told = []
@@ -178,6 +180,10 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
                 if ended.is_set():
                     return
                 events = self._step(live) if ready else []
+                for _ in range(self.steps_per_event - 1):
+                    if len(events) == 1:
+                        first, *others = self._step(live)
+                        events = [*join_proposals([*events, first]), *others]
             for message in events:
                 if message is DIE:
                     self.hello.instance = secrets.token_hex()

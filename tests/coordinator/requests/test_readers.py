@@ -60,10 +60,16 @@ def test_cancels_around_the_last_token_each_end_one_request(coordinator, worker,
     assert coordinator.metric("request_success_total") == before + 30
 
 
-@pytest.mark.parametrize("wrong", [(), range(240, 520)], ids=["right guesses", "wrong guesses"])
+@pytest.mark.parametrize(
+    ("wrong", "steps"),
+    [((), 1), (range(240, 520), 1), ((), 7)],
+    ids=["right guesses", "wrong guesses", "joined steps"],
+)
 def test_a_stalled_reader_is_paused_and_catches_up_in_one_message(
-    coordinator, worker, client, wrong
+    coordinator, worker, client, wrong, steps
 ):
+    worker.steps_per_event = steps
+
     def stands_still_while_another_runs():
         before = worker.sequences[0].committed
         assert client.stream_generate("x").result().text == "b" * 50

@@ -6,14 +6,15 @@ import pytest
 
 from ggufleet import RequestError, ServerError
 from ggufleet.sampling import NO_TOKEN, noise_key
-from ggufleet.v1.worker_pb2 import Failure
-from tests.coordinator.mock_worker import CACHED_TOKENS, CONTEXT, D_Y, E_N, LOGPROB, X_E
+from ggufleet.v1.worker_pb2 import AttachResponse, Failure, Proposals
+from tests.coordinator.mock_worker import CACHED_TOKENS, CONTEXT, D_Y, E_N, LOGPROB, X_E, _record
 from tests.coordinator.processes import eventually
 from tests.tiny import END_OF_TEXT, IM_END, IM_START
 
 
-@pytest.fixture(params=["whole", "streamed"])
-def generate(request, client):
+@pytest.fixture(params=["whole", "streamed", "streamed in runs"])
+def generate(request, worker, client):
+    worker.steps_per_event = 5 if request.param == "streamed in runs" else 1
     if request.param == "whole":
         return client.generate
     return lambda *prompt, **options: client.stream_generate(*prompt, **options).result()
@@ -113,6 +114,38 @@ def test_a_wrong_guess_is_rewound_and_never_seen(worker, coordinator, generate, 
     assert sequence.rewinds == wrong
     assert sequence.tokens[1 : sequence.committed] == [*b"abcdef" * 10, IM_END]
     assert coordinator.metric("rewinds_total") == rewinds + len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "count"),
+    [
+        ({}, "abcd", 5),
+        ({"stop_ids": [ord("c")]}, "ab", 3),
+        ({"stop": ["bc"]}, "a", 3),
+        ({"max_tokens": 2}, "ab", 2),
+    ],
+)
+def test_a_reply_ends_in_the_middle_of_an_event(worker, coordinator, client, options, text, count):
+    def counts():
+        names = "generation_tokens_total", "inter_token_latency_seconds_count"
+        return [coordinator.metric(name) for name in names]
+
+    tokens, gaps = counts()
+    script = [*b"abcd", IM_END, *b"ef"]
+    with ThreadPoolExecutor(1) as threads:
+        reply = threads.submit(lambda: client.stream_generate([1], **options).result())
+        eventually(lambda: worker.sequences)
+        rows = Proposals(
+            ids=[worker.sequences[0].start.id] * len(script),
+            epochs=[0] * len(script),
+            positions=range(1, 1 + len(script)),
+            records=b"".join(_record(token, token) for token in script),
+        )
+        worker.sequences[0].tokens += script
+        worker.tell(AttachResponse(proposals=rows))
+        assert (reply.result().text, reply.result().token_ids) == (text, script[:count])
+    assert counts() == [tokens + count, gaps + count - 1]
+    assert released(worker).committed == 1 + count
 
 
 def test_commits_are_batched(worker, client):
