@@ -199,7 +199,7 @@ def plan_turns(count: int, tokens: int, rng: random.Random) -> list[Turn]:
         options: ChatOptions = {
             "seed": rng.getrandbits(32),
             "max_tokens": rng.randint(tokens // 2, 3 * tokens // 2),
-            "logprobs": True,
+            "logprobs": index % 3 > 0,  # Without them, tokens are accepted in runs.
             **STYLES[style],
         }
         if style == "schema":
