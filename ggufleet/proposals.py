@@ -11,7 +11,8 @@ def join_proposals(events: Iterable[AttachResponse]) -> list[AttachResponse]:
     """Returns the events in order, with consecutive Proposals as one. It alters those it joins."""
     joined: list[AttachResponse] = []
     for proposes, run in groupby(events, lambda event: event.HasField("proposals")):
-        joined += [_join(*run)] if proposes else run
+        alike = list(run)
+        joined += [_join(*alike)] if proposes else alike
     return joined
 
 
