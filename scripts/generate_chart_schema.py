@@ -10,7 +10,7 @@ from ggufleet_cli.commands.coordinator import coordinator
 from ggufleet_cli.commands.worker import worker
 
 TARGET = Path(__file__).resolve().parent.parent / "helm/files/flags.json"
-WORKER_VARIABLES = ["cuda-kernels", "instructions", "kernel-cache"]
+WORKER_VARIABLES = ["cuda-kernels", "instructions", "kernel-cache", "peer-copies"]
 """These have no flag, but the chart passes every setting as a variable."""
 
 

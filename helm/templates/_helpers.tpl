@@ -73,8 +73,8 @@ imagePullSecrets: {{ toJson (first .).Values.imagePullSecrets }}
 {{- range $flag, $value := mergeOverwrite (dict "log-format" "json") (first .) (last .).settings }}
 - name: GGUFLEET_{{ $flag | replace "-" "_" | upper }}
   {{- if kindIs "slice" $value }}{{ $value = join "," $value }}{{ end }}
-  {{- /* Helm's YAML reads a bare off as false. */}}
-  {{- if and (eq $flag "speculate") (eq (toString $value) "false") }}{{ $value = "off" }}{{ end }}
+  {{- /* Helm's YAML reads a bare off as false. Switches take either word, and choices only off. */}}
+  {{- if and (kindIs "bool" $value) (not $value) }}{{ $value = "off" }}{{ end }}
   value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
 {{- end }}
 {{- include "ggufleet.items" (last .).env }}

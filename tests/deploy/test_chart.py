@@ -9,6 +9,7 @@ import tomllib
 import pytest
 import yaml
 
+from ggufleet_cli.commands.worker import worker as worker_command
 from tests.deploy.tools import ROOT, render, run
 
 EVERYTHING = "--values", "tests/deploy/everything.yaml"
@@ -74,10 +75,15 @@ def test_a_worker_is_told_to_use_all_the_gpus_that_it_takes():
     assert worker["variables"]["GGUFLEET_DEVICE"] == "cuda:0,1,2"
 
 
-def test_speculation_is_turned_off_by_a_word_that_yaml_takes_for_false(tmp_path):
-    (values := tmp_path / "values.yaml").write_text("worker: {settings: {speculate: off}}")
-    worker = container(render("--values", values), "worker-default")
-    assert worker["variables"]["GGUFLEET_SPECULATE"] == "off"
+def test_any_setting_is_turned_off_by_a_word_that_yaml_takes_for_false(tmp_path, monkeypatch):
+    settings = "speculate: off, peer-copies: off, prefix-cache: false, cpu-experts: no"
+    (values := tmp_path / "values.yaml").write_text(f"worker: {{settings: {{{settings}}}}}")
+    variables = container(render("--values", values), "worker-default")["variables"]
+    assert variables["GGUFLEET_PEER_COPIES"] == "off"
+    for name in ("GGUFLEET_SPECULATE", "GGUFLEET_PREFIX_CACHE", "GGUFLEET_CPU_EXPERTS"):
+        monkeypatch.setenv(name, variables[name])
+    read = worker_command.make_context("worker", ["model.gguf"]).params
+    assert (read["speculate"], read["prefix_cache"], read["cpu_experts"]) == ("off", False, False)
 
 
 @pytest.mark.parametrize(("cpu", "processes"), [("500m", "1"), ("4500m", "4"), (32, "8")])
