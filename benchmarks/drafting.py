@@ -1,7 +1,7 @@
 """Measure what a step with an MTP block's drafts costs, as a client of one stream sees it.
 
     python -m benchmarks.synthetic qwen35-27b Q4_K_M mtp.gguf --mtp
-    python -m benchmarks.drafting mtp.gguf [--loss tg1,tg32]
+    python -m benchmarks.drafting mtp.gguf [--loss tg1,tg32,tg128]
 
 A step costs the same whether its drafts are right or wrong, so random weights can time it. They say
 nothing of acceptance, and so nothing of speed-ups. Their drafts fail, so `--loss` also gives what
@@ -59,9 +59,8 @@ def step_seconds(replies: list[Reply]) -> float:
     )
 
 
-def compare_steps(off: str, mtp: str, repeats: int) -> Iterator[str]:
+def compare_steps(plain: list[Reply], drafting: list[Reply]) -> Iterator[str]:
     """Prints the figures, and yields any faults."""
-    plain, drafting = reply_to_each(off, repeats), reply_to_each(mtp, repeats)
     drafts = sum(each.finish.drafted_tokens for each in drafting) / sum(map(count_steps, drafting))
     before, after = step_seconds(plain), step_seconds(drafting)
     print(
@@ -77,9 +76,8 @@ def compare_steps(off: str, mtp: str, repeats: int) -> Iterator[str]:
         yield f"a step with drafts takes more than {MOST_STEP_RATIO} times as long"
 
 
-def compare_rates(off: str, auto: str, case: Case, repeats: int) -> Iterator[str]:
+def compare_rates(case: Case, before: float, after: float) -> Iterator[str]:
     """Prints the figures, and yields any fault."""
-    before, after = measure(off, case, repeats), measure(auto, case, repeats)
     loss = 1 - after / before
     print(f"{case.name}: {before:,} tokens/s off, {after:,} auto, a loss of {loss:.1%}", flush=True)
     if loss > MOST_LOSS:
@@ -87,7 +85,7 @@ def compare_rates(off: str, auto: str, case: Case, repeats: int) -> Iterator[str
 
 
 def fleet(args: argparse.Namespace, mode: Speculate, cases: list[Case]) -> LocalFleet:
-    """Two workers share the device, so each takes no more memory than its cases need."""
+    """A worker that is no larger than its cases need starts sooner."""
     streams = max(case.streams for case in cases)
     context = 3 * max(case.least_context for case in cases)  # The first stream gets a head start.
     worker = WorkerSettings(
@@ -115,14 +113,18 @@ def main() -> None:
     args = parser.parse_args()
 
     cases = [_ONE_STREAM, *args.loss]
-    with fleet(args, "off", cases) as plain:
-        with fleet(args, "mtp", [_ONE_STREAM]) as drafting:
-            off = plain.wait_ready().grpc
-            faults = [*compare_steps(off, drafting.wait_ready().grpc, args.repeats)]
-        if args.loss:
-            with fleet(args, "auto", cases) as auto:
-                for case in args.loss:
-                    faults += compare_rates(off, auto.wait_ready().grpc, case, args.repeats)
+    # One at a time, since a GPU has no room for the recurrent state of two workers' 128 streams.
+    with fleet(args, "off", cases) as off:
+        address = off.wait_ready().grpc
+        plain = reply_to_each(address, args.repeats)
+        rates = [measure(address, case, args.repeats) for case in args.loss]
+    with fleet(args, "mtp", [_ONE_STREAM]) as mtp:
+        faults = [*compare_steps(plain, reply_to_each(mtp.wait_ready().grpc, args.repeats))]
+    if args.loss:
+        with fleet(args, "auto", cases) as auto:
+            address = auto.wait_ready().grpc
+            for case, before in zip(args.loss, rates, strict=True):
+                faults += compare_rates(case, before, measure(address, case, args.repeats))
     sys.exit("\n".join(faults) or None)
 
 
