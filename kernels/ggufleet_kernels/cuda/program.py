@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -44,9 +45,10 @@ class Kernel:
     name: str
     defines: tuple[tuple[str, str], ...]
 
-    @classmethod
-    def of(cls, name: str, **defines: Define) -> "Kernel":
-        return cls(name, tuple(sorted((key, _literal(value)) for key, value in defines.items())))
+    @staticmethod
+    @lru_cache(maxsize=1024, typed=True)  # Every layer asks again, and 1 is not spelt as 1.0 is.
+    def of(name: str, **defines: Define) -> "Kernel":
+        return Kernel(name, tuple(sorted((key, _literal(value)) for key, value in defines.items())))
 
 
 PROBE = Kernel("probe", ())
