@@ -10,22 +10,20 @@ from ggufleet.errors import DeviceError
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity, warm_up_step
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cpu.cores import Cores
 from ggufleet_kernels.cpu.drafting import DraftRecorder
-from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
-from ggufleet_kernels.cpu.packing import pack
+from ggufleet_kernels.cpu.packing import pack_all
 from ggufleet_kernels.cpu.pool import Pool
 from ggufleet_kernels.cpu.proposals import Proposer
 from ggufleet_kernels.cpu.recorder import state_bytes
 from ggufleet_kernels.cpu.runner import Runner
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
-from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, guess_places, needs_passes
 from ggufleet_kernels.draft_states import DraftStates
 from ggufleet_kernels.drafter import Drafter, DraftInventory
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.ops import Forward
-from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.weights import Floats
 
 
@@ -42,13 +40,10 @@ class CpuBackend:
     gpu_uuid = None
 
     def __init__(self, threads: int | None = None, instructions: str | None = None) -> None:
-        threads = count_threads(threads)
-        self._instructions = choose_instruction_set(instructions)
-        plural = "s" * (threads > 1)
-        self.description = f"cpu ({self._instructions.name}, {threads} thread{plural})"
-        self.processors = [(0, Processor("cpu", self._instructions.name))]
-        self._pool = Pool(threads, self._instructions)
-        self._proposer = Proposer(self._pool, self._instructions)
+        self._cores = cores = Cores.choose(threads, instructions)
+        self.description, self.processors = cores.description, [(0, cores.processor)]
+        self._pool = Pool(cores.threads, cores.instructions)
+        self._proposer = Proposer(self._pool, self._cores.instructions)
         self._storage = Storage()
         self._pending: deque[Step] = deque()
         self._samples = 0
@@ -57,7 +52,7 @@ class CpuBackend:
     def compile(self, forward: Forward, capacity: Capacity, drafter: Drafter | None = None) -> None:
         inventory, drafting = Inventory(), DraftInventory(drafter)
         forward(inventory)
-        storage, instructions = self._storage, self._instructions
+        storage, instructions = self._storage, self._cores.instructions
         states = state_bytes(inventory.delta_nets + drafting.delta_nets)
         shape = CacheShape(inventory.attentions, states, capacity, drafting.attentions)
         storage.reserve_weights(
@@ -74,8 +69,7 @@ class CpuBackend:
             self._draft_pass = Runner(recorder, instructions, drafter.forward)
 
     def upload(self) -> None:
-        weights = list(self._storage.weights.items())
-        self._pool.map(lambda index: pack(*weights[index]), len(weights))
+        pack_all(self._storage.weights, self._cores.threads)
 
     def warm_up(self) -> CacheLayout:
         self.submit(warm_up_step(self._layout))

@@ -20,7 +20,7 @@ from ggufleet_kernels.cpu.native.rows import (
     padded,
     record_bytes,
 )
-from ggufleet_kernels.cpu.pool import Call, Job
+from ggufleet_kernels.cpu.program import Call, Job
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.weights import Activation, Floats, Matrix, Norm
 

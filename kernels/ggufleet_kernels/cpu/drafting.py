@@ -9,7 +9,7 @@ from ggufleet.step import STATE_RING
 from ggufleet_kernels.cpu.builder import Matmul, Rows, pad
 from ggufleet_kernels.cpu.inputs import PASS_ROWS
 from ggufleet_kernels.cpu.native.pairs import store_normed
-from ggufleet_kernels.cpu.pool import Call, Job
+from ggufleet_kernels.cpu.program import Call, Job
 from ggufleet_kernels.cpu.recorder import Recorder, Stream
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.drafter import Pairing

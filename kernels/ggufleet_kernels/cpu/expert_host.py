@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cpu.background import Background
 from ggufleet_kernels.cpu.builder import Builder, Rows
+from ggufleet_kernels.cpu.cores import Cores
 from ggufleet_kernels.cpu.mixture import Mixture
-from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.mailbox import announce, answer, await_request
 from ggufleet_kernels.cpu.native.rows import Form
-from ggufleet_kernels.cpu.packing import pack, packed_bytes
-from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program, from_libc
+from ggufleet_kernels.cpu.packing import pack_all, packed_bytes
+from ggufleet_kernels.cpu.program import Call, Job, Program, from_libc
 from ggufleet_kernels.cpu.storage import Storage
-from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.mailbox import Mailbox
 from ggufleet_kernels.weights import Experts
@@ -34,11 +33,9 @@ class ExpertHost:
     """The threads and memory that all the GPUs of a worker share. Steps run in turn."""
 
     def __init__(self, threads: int | None = None) -> None:
-        threads = count_threads(threads)
-        self.instructions = choose_instruction_set(None)
-        self.description = f"cpu ({self.instructions.name}, {threads} thread{'s' * (threads > 1)})"
-        self.packers = Pool(threads, self.instructions)
-        self.threads = Background(threads, self.instructions)
+        self.cores = cores = Cores.choose(threads)
+        self.description, self.instructions = cores.description, cores.instructions
+        self.threads = Background(cores.threads, cores.instructions)
         # One byte would send many more tokens to other experts than float32 does.
         self.storage = Storage(Form.TWO_BYTES)
         self._services: list[ExpertService] = []
@@ -65,7 +62,6 @@ class ExpertHost:
         for service in self._services:
             service.abandon()
         self.threads.close()
-        self.packers.close()
         for service in self._services:
             service.close()
         self._services, self.storage = [], Storage()
@@ -79,7 +75,7 @@ class ExpertService:
         self._host, self._box = host, memory.view(mailbox.dtype)
         matrices = [matrix for experts in mailbox.mixtures for matrix in experts.routed]
         host.storage.reserve_weights(matrices)
-        self._weights = [(matrix, host.storage.weights[matrix]) for matrix in matrices]
+        self._weights = {matrix: host.storage.weights[matrix] for matrix in matrices}
 
         self._finished, self._announcing = os.pipe()  # a byte for each step
         self._poll = select.poll()
@@ -98,7 +94,7 @@ class ExpertService:
         self._program = Program(builder.phases, host.instructions)
 
     def upload(self) -> None:
-        self._host.packers.map(lambda index: pack(*self._weights[index]), len(self._weights))
+        pack_all(self._weights, self._host.cores.threads)
 
     def start(self, rows: int) -> None:
         """Has the threads answer each layer of a step, after the steps that were started before."""

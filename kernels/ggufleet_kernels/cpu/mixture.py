@@ -14,7 +14,7 @@ from ggufleet_kernels.cpu.native.experts import (
     sort_by_expert,
 )
 from ggufleet_kernels.cpu.native.rows import SPAN, padded
-from ggufleet_kernels.cpu.pool import Call, Job
+from ggufleet_kernels.cpu.program import Call, Job
 from ggufleet_kernels.weights import Experts, Floats
 
 

@@ -2,6 +2,8 @@
 
 import math
 import mmap
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +23,11 @@ def packed_shape(matrix: Matrix) -> tuple[int, int, int]:
 
 def packed_bytes(matrix: Matrix) -> int:
     return math.prod(packed_shape(matrix))
+
+
+def pack_all(weights: Mapping[Matrix, NDArray[np.uint8]], threads: int) -> None:
+    with ThreadPoolExecutor(threads, "ggufleet-packer") as packers:
+        list(packers.map(pack, weights, weights.values()))
 
 
 def pack(matrix: Matrix, packed: NDArray[np.uint8]) -> None:

@@ -1,75 +1,14 @@
-"""The threads that run kernels, and the jobs that they are given."""
+"""The threads of a back end, among them the one that calls it."""
 
-import ctypes
-import functools
-import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ggufleet_kernels.cpu.native.compiler import address_of
-from ggufleet_kernels.cpu.native.dispatch import JOB, counters_bytes, dispatch
+from ggufleet_kernels.cpu.background import Background
+from ggufleet_kernels.cpu.native.dispatch import JOB
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
-from ggufleet_kernels.cpu.native.ir import F32, I64, POINTER, Type
-from ggufleet_kernels.cpu.native.kernel import Kernel
-
-Argument = NDArray[Any] | ctypes.c_void_p | int | float
-
-# Calls through this type release the GIL.
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 3)
-
-
-class Call:
-    """A kernel and its arguments, which it keeps alive."""
-
-    def __init__(
-        self, function: Callable[..., None], *constants: Hashable, **arguments: Argument
-    ) -> None:
-        types, slots = zip(*map(_slot, arguments.values()), strict=True)
-        self.kernel = Kernel(function, constants, tuple(zip(arguments, types, strict=True)))
-        self.slots = np.frombuffer(b"".join(slots), np.int64)
-        self._arguments = arguments
-
-
-@dataclass(frozen=True)
-class Job:
-    """A job has one task, which makes the call, for each of `parts` parts of every `tile` rows."""
-
-    call: Call
-    parts: int = 1
-    tile: int = 1
-
-
-class Program:
-    """Compiled phases. The jobs of a phase run together, once the phase before is done."""
-
-    def __init__(self, phases: Sequence[Sequence[Job]], instructions: InstructionSet) -> None:
-        self._jobs = [job for phase in phases for job in phase]
-        self._table = np.zeros(len(self._jobs), JOB)
-        self._table["function"] = [address_of(job.call.kernel, instructions) for job in self._jobs]
-        self._table["arguments"] = [job.call.slots.ctypes.data for job in self._jobs]
-        self._table["tile"] = [job.tile for job in self._jobs]
-        self._parts = np.array([job.parts for job in self._jobs])
-        self._table["phase_jobs"] = [len(phase) for phase in phases for _ in phase]
-        self._last = 0, self._number_tasks(0)
-
-    def table(self, rows: int) -> NDArray[np.void]:
-        """Returns the JOB records for this many rows, which are as a rule those of the last run."""
-        if rows != self._last[0]:
-            self._last = rows, self._number_tasks(rows)
-        return self._last[1]
-
-    def _number_tasks(self, rows: int) -> NDArray[np.void]:
-        table = self._table.copy()
-        table["tiles"] = -(-rows // table["tile"])
-        tasks = table["tiles"] * self._parts
-        table["end"] = tasks.cumsum()
-        table["first"] = table["end"] - tasks
-        return table
+from ggufleet_kernels.cpu.program import Program, dispatching, load
 
 
 class Pool:
@@ -78,7 +17,8 @@ class Pool:
     def __init__(self, threads: int, instructions: InstructionSet) -> None:
         self._threads = threads
         self._runs = 0
-        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "ggufleet-cpu")
+        self._helpers = Background(threads - 1, instructions)
+        self._mappers = ThreadPoolExecutor(max(threads - 1, 1), "ggufleet-numpy")
         call, self._counters = dispatching(np.zeros(0, JOB), threads)
         self._dispatch = load(call.kernel, instructions)
 
@@ -87,13 +27,8 @@ class Pool:
         # end finds nothing to do, and need not be waited for.
         call, self._counters = dispatching(program.table(rows), self._threads)
         self._runs += 1
-
-        def work() -> None:
-            self._dispatch(call.slots.ctypes.data, 0, rows, 0)
-
-        for _ in range(self._threads - 1):
-            self._helpers.submit(work)
-        work()
+        self._helpers.post(call, self._counters, rows)
+        self._dispatch(call.slots.ctypes.data, 0, rows, 0)
 
     def progress(self) -> tuple[int, bytes]:
         """Returns a value that changes whenever a task is taken or done. Any thread may ask."""
@@ -107,46 +42,12 @@ class Pool:
             for index in indices:
                 function(index)
 
-        helping = [self._helpers.submit(work) for _ in range(min(self._threads, count) - 1)]
+        helping = [self._mappers.submit(work) for _ in range(min(self._threads, count) - 1)]
         work()
         for helper in helping:
             if not helper.cancel():
                 helper.result()
 
     def close(self) -> None:
-        self._helpers.shutdown()
-
-
-def dispatching(table: NDArray[np.void], threads: int) -> tuple[Call, NDArray[np.int64]]:
-    """Returns the call that each thread of one run makes, and that run's counters."""
-    counters = np.zeros(counters_bytes(threads) // 8, np.int64)
-    call = Call(
-        dispatch,
-        jobs=table,
-        count=len(table),
-        counters=counters,
-        threads=threads,
-        give_way=from_libc("sched_yield"),
-    )
-    return call, counters
-
-
-@functools.cache
-def from_libc(name: str) -> ctypes.c_void_p:
-    """Returns a function's address. Kernels link to no library, so they take it as an argument."""
-    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p)
-
-
-def load(kernel: Kernel, instructions: InstructionSet) -> Callable[[int, int, int, int], None]:
-    """Returns the kernel as a function of (its arguments' address, row, rows, part)."""
-    return _Function(address_of(kernel, instructions))
-
-
-def _slot(argument: Argument) -> tuple[Type, bytes]:
-    if isinstance(argument, np.ndarray):
-        return POINTER, struct.pack("P", argument.ctypes.data)
-    if isinstance(argument, ctypes.c_void_p):
-        return POINTER, bytes(argument)
-    if isinstance(argument, float):
-        return F32, struct.pack("f4x", argument)
-    return I64, struct.pack("q", argument)
+        self._helpers.close()
+        self._mappers.shutdown()

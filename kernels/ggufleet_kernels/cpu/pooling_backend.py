@@ -7,17 +7,16 @@ import numpy as np
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Capacity
+from ggufleet_kernels.cpu.cores import Cores
 from ggufleet_kernels.cpu.inputs import PASS_ROWS
-from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
-from ggufleet_kernels.cpu.packing import pack
-from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.packing import pack_all
+from ggufleet_kernels.cpu.pool import Pool
 from ggufleet_kernels.cpu.pooling_recorder import PoolingRecorder
+from ggufleet_kernels.cpu.program import Program
 from ggufleet_kernels.cpu.storage import Storage
-from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.pooling_backend import PackedStep
 from ggufleet_kernels.pooling_ops import PoolingForward, list_matrices
-from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.weights import Floats
 
 
@@ -27,11 +26,9 @@ class CpuPoolingBackend:
     gpu_uuid = None
 
     def __init__(self, threads: int | None = None, instructions: str | None = None) -> None:
-        threads = count_threads(threads)
-        self._instructions = choose_instruction_set(instructions)
-        self.description = f"cpu ({self._instructions.name}, {threads} thread{'s' * (threads > 1)})"
-        self.processors = [(0, Processor("cpu", self._instructions.name))]
-        self._pool = Pool(threads, self._instructions)
+        self._cores = cores = Cores.choose(threads, instructions)
+        self.description, self.processors = cores.description, [(0, cores.processor)]
+        self._pool = Pool(cores.threads, cores.instructions)
         self._storage = Storage()
         self._pending: deque[PackedStep] = deque()
 
@@ -45,11 +42,10 @@ class CpuPoolingBackend:
                 f"the model needs {needed >> 20} MiB, but {allowed >> 20} MiB may be used; lower "
                 "--context, raise --memory-fraction, free some memory or choose a smaller file"
             )
-        self._layers = Program(self._recorder.layers.phases, self._instructions)
+        self._layers = Program(self._recorder.layers.phases, self._cores.instructions)
 
     def upload(self) -> None:
-        weights = list(self._storage.weights.items())
-        self._pool.map(lambda index: pack(*weights[index]), len(weights))
+        pack_all(self._storage.weights, self._cores.threads)
 
     def warm_up(self) -> None:
         self.submit(PackedStep.warm_up())

@@ -13,7 +13,7 @@ from ggufleet_kernels.cpu.native.packed import (
     encode_gelu,
     rotate_heads,
 )
-from ggufleet_kernels.cpu.pool import Call, Job
+from ggufleet_kernels.cpu.program import Call, Job
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.pooling_backend import PackedStep
 from ggufleet_kernels.pooling_ops import Embeddings, Pooler, StreamNorm

@@ -7,7 +7,8 @@ from ggufleet.sampling import PROPOSAL, propose
 from ggufleet.step import Step
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.native.screen import screen
-from ggufleet_kernels.cpu.pool import Call, Pool, load
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.program import Call, load
 from ggufleet_kernels.weights import Floats
 
 

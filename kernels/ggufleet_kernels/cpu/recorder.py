@@ -24,7 +24,7 @@ from ggufleet_kernels.cpu.native.rows import (
     soft_cap,
     sum_normed,
 )
-from ggufleet_kernels.cpu.pool import Call, Job
+from ggufleet_kernels.cpu.program import Call, Job
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.weights import (
     Activation,

@@ -12,7 +12,8 @@ from ggufleet_kernels.cpu.drafting import DraftRecorder
 from ggufleet_kernels.cpu.inputs import PASS_ROWS
 from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.native.rows import copy_row
-from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.program import Call, Job, Program
 from ggufleet_kernels.draft_passes import lanes_of
 from ggufleet_kernels.drafter import DraftOps
 from ggufleet_kernels.weights import Floats

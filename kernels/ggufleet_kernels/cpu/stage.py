@@ -7,18 +7,17 @@ from ggufleet.cache_layout import CacheLayout
 from ggufleet.step import Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cache_shape import CacheShape
+from ggufleet_kernels.cpu.cores import Cores
 from ggufleet_kernels.cpu.crossing import CrossingRecorder
-from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.rows import Form
-from ggufleet_kernels.cpu.packing import pack, packed_bytes
-from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.packing import pack_all, packed_bytes
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.program import Program
 from ggufleet_kernels.cpu.proposals import Proposer
 from ggufleet_kernels.cpu.recorder import state_bytes
 from ggufleet_kernels.cpu.storage import Storage, out_of_memory
-from ggufleet_kernels.cpu.threads import count_threads
 from ggufleet_kernels.host_memory import available_memory
 from ggufleet_kernels.inventory import Inventory
-from ggufleet_kernels.processor import Processor
 from ggufleet_kernels.split.parts import Part
 from ggufleet_kernels.split.placement import Needs
 from ggufleet_kernels.split.stage import Inbox, Ports, Signal
@@ -42,11 +41,9 @@ class CpuStage:
     target = None
 
     def __init__(self, threads: int | None = None, instructions: str | None = None) -> None:
-        threads = count_threads(threads)
-        self._instructions = choose_instruction_set(instructions)
-        self.description = f"cpu ({self._instructions.name}, {threads} thread{'s' * (threads > 1)})"
-        self.processors = [(0, Processor("cpu", self._instructions.name))]
-        self._pool = Pool(threads, self._instructions)
+        self._cores = cores = Cores.choose(threads, instructions)
+        self.description, self.processors = cores.description, [(0, cores.processor)]
+        self._pool = Pool(cores.threads, cores.instructions)
         self._storage = Storage(Form.TWO_BYTES)
         self._proposals: dict[int, NDArray[np.void]] = {}  # by flight
         self._samples = 0
@@ -70,14 +67,13 @@ class CpuStage:
         self._storage.reserve_weights(matrices)
         self._recorder = CrossingRecorder(self._storage, shape, layout)
         self._logits: Floats = self._part(self._recorder)
-        self._layers = Program(self._recorder.layers.phases, self._instructions)
+        self._layers = Program(self._recorder.layers.phases, self._cores.instructions)
         if not self._part.sends:
-            self._head = Program(self._recorder.head.phases, self._instructions)
-            self._proposer = Proposer(self._pool, self._instructions)
+            self._head = Program(self._recorder.head.phases, self._cores.instructions)
+            self._proposer = Proposer(self._pool, self._cores.instructions)
 
     def upload(self) -> None:
-        weights = list(self._storage.weights.items())
-        self._pool.map(lambda index: pack(*weights[index]), len(weights))
+        pack_all(self._storage.weights, self._cores.threads)
 
     def connect(self, sender: str | None, following: Ports | None) -> Ports:
         capacity, inbox = self._capacity, None

@@ -17,7 +17,8 @@ from ggufleet_kernels.cpu.native import maths
 from ggufleet_kernels.cpu.native.compiler import assembly
 from ggufleet_kernels.cpu.native.instructions import INSTRUCTION_SETS, choose_instruction_set
 from ggufleet_kernels.cpu.native.ir import F32, I16
-from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.program import Call, Job, Program
 from ggufleet_kernels.cpu.recorder import Recorder
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.inventory import Inventory

@@ -16,7 +16,8 @@ from ggufleet_kernels.cpu.native.formats import FORMATS
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.rows import Form
 from ggufleet_kernels.cpu.packing import pack
-from ggufleet_kernels.cpu.pool import Pool, Program
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.program import Program
 from ggufleet_kernels.cpu.recorder import Recorder
 from ggufleet_kernels.cpu.storage import Storage
 from ggufleet_kernels.weights import Matrix, Norm

@@ -10,8 +10,9 @@ from gguf import GGMLQuantizationType as Type
 
 from ggufleet_kernels.cpu.native.instructions import usable_instruction_sets
 from ggufleet_kernels.cpu.native.ir import VOID
-from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program
+from ggufleet_kernels.cpu.pool import Pool
 from ggufleet_kernels.cpu.pooling_backend import CpuPoolingBackend
+from ggufleet_kernels.cpu.program import Call, Job, Program
 from tests.kernels import pooling
 
 

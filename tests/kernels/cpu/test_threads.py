@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -11,10 +12,13 @@ import pytest
 from ggufleet import cores
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cpu.backend import CpuBackend
+from ggufleet_kernels.cpu.background import Background
 from ggufleet_kernels.cpu.native.instructions import choose_instruction_set
 from ggufleet_kernels.cpu.native.ir import I64
-from ggufleet_kernels.cpu.pool import Call, Job, Pool, Program, dispatching, load
+from ggufleet_kernels.cpu.pool import Pool
+from ggufleet_kernels.cpu.program import Call, Job, Program, dispatching, load
 from ggufleet_kernels.cpu.threads import count_threads
+from tests.coordinator.processes import eventually
 from tests.driver import drive, read
 
 
@@ -113,14 +117,36 @@ def test_one_thread_does_the_stretches_of_those_that_never_come(rows):
     assert all((each == 1).all() for phase in visits for each in phase)
 
 
+def test_runs_that_are_started_ahead_go_in_order_and_are_then_let_go():
+    instructions = choose_instruction_set(None)
+    a, b = found = np.arange(60).reshape(2, 30)
+    x, y = expected = found.copy()
+    programs = [
+        Program([[Job(Call(add_mirrored, source=source, target=target), 3)]], instructions)
+        for source, target in [(a, b), (b, a)]
+    ]
+    with closing(Background(3, instructions)) as threads:
+        call, counters = dispatching(programs[0].table(0), 3)
+        threads.post(call, counters, 0)
+        first = weakref.ref(call)
+        del call
+        for _ in range(500):
+            for program in programs:
+                threads.start(program, 10)
+            y += x[::-1]
+            x += y[::-1]
+        eventually(lambda: threads.start(programs[0], 0) or first() is None)
+    np.testing.assert_array_equal(found, expected)
+
+
 def test_an_idle_back_end_uses_no_cpu_and_a_closed_one_has_no_threads(tiny_model):
     before = set(threading.enumerate())
     with drive(CpuBackend(3), read(tiny_model)) as driver:
         driver.logits([range(100)])
-        helpers = set(threading.enumerate()) - before
+        helpers = set(threading.enumerate()) - before  # two for kernels, and up to two for NumPy
         clocks = [time.pthread_getcpuclockid(helper.ident) for helper in helpers]
         used = sum(map(time.clock_gettime, clocks))
         time.sleep(0.3)
-        assert 1 <= len(helpers) <= 2
+        assert 2 <= len(helpers) <= 4
         assert sum(map(time.clock_gettime, clocks)) - used < 0.01
     assert not any(helper.is_alive() for helper in helpers)

@@ -6,7 +6,6 @@ is its alone, and then steals from the others. No thread ever waits for another 
 work already taken, so one that is late or has lost its core is simply left out.
 """
 
-import struct
 from collections.abc import Callable
 
 import numpy as np
@@ -17,9 +16,6 @@ from ggufleet_kernels.cpu.native.kernel import Task
 _FIELDS = "function", "arguments", "tile", "tiles", "first", "end", "phase_jobs"
 JOB = np.dtype([(name, np.int64) for name in _FIELDS])
 """Tasks `first` to `end` cover [part, tile of rows]. The job's phase has `phase_jobs` jobs."""
-
-RUN_FORMAT = "PqP"
-"""For `take_runs`: the arguments of `dispatch`, the rows, and a count of the threads that left."""
 
 _APART = 128  # bytes between counters, since processors fetch cache lines in pairs
 
@@ -90,18 +86,6 @@ def _exchange(counter: Value, old: Value, new: Value) -> Value:
     code = counter.code
     pair = code.emit(I64, f"cmpxchg {counter}, {old}, {new} monotonic monotonic")
     return code.emit(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")
-
-
-def take_runs(task: Task, *, pipe: Value, read: Value, dispatch: Value) -> None:
-    """Works on each run that comes through the pipe, until that is closed."""
-    code, size = task.code, struct.calcsize(RUN_FORMAT)
-    run, got = code.allocate(I64, size // 8), Variable(code.value(size))
-    with code.repeat_while(lambda: (got.get() < 0) | (got.get() > 0)):  # a signal gives -1
-        got.set(code.call(read, I64, pipe.to(I32), run, code.value(size)))
-        with code.when(got.get() > 0):
-            zero = code.value(0)
-            code.call(dispatch, VOID, run.load(POINTER, 0), zero, run.load(I64, 1), zero)
-            code.emit(I64, f"atomicrmw add {run.load(POINTER, 2)}, i64 1 release")
 
 
 def wait_while(task: Task, condition: Callable[[], Value], give_way: Value) -> None:
