@@ -54,6 +54,21 @@ def test_a_worker_gets_as_many_gpus_as_its_model_needs(place, model, sizes, flag
     assert place(sizes, [replace(model, **flags)]) == expected
 
 
+@pytest.mark.parametrize(
+    ("sizes", "speculate", "expected"),
+    [
+        ((3, 3), "lookup", ["cuda:0", "cuda:1"]),
+        ((3, 3), "auto", ["cuda:0,1"]),
+        ((3, 3, 4), "mtp", ["cuda:2"]),
+        ((2, 3), "mtp", ["cuda:1"]),  # whose worker says what would fit
+    ],
+)
+def test_an_mtp_block_counts_on_one_gpu(place, tmp_path, sizes, speculate, expected):
+    """The model takes 2.2 GiB, and 2.75 with its block."""
+    path = write_hollow(tmp_path / "model.gguf", "qwen35moe-35b", layers=4, vocab=1024, mtp=True)
+    assert place(sizes, [WorkerSettings(path, max_batch_tokens=8, speculate=speculate)]) == expected
+
+
 def test_models_that_share_gpus_fit_their_shares(place, model, tiny_model):
     models, claims = [model, WorkerSettings(tiny_model)], {model.model: 2, tiny_model: 1}
     assert place((4, 4), models, claims, 2) == ["cuda:0,1"] * 4

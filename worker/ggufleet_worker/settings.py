@@ -1,12 +1,13 @@
 """What an operator can set on a worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 from ggufleet.errors import GgufleetError
 from ggufleet.step import PAGE_TOKENS
 from ggufleet_kernels.backend import KvType
+from ggufleet_kernels.devices import first_device
 
 Speculate = Literal["auto", "off", "lookup", "mtp", "draft", "grammar"]
 
@@ -79,9 +80,19 @@ class WorkerSettings:
     cpu_experts: bool = False
     """Whether the CPU runs the routed experts of the layers that are on GPUs."""
 
+    def resolved(self) -> Self:
+        """With `device` as "cpu", "cuda:N" or "cuda:N,M", or a DeviceError if it cannot be used."""
+        return replace(self, device=first_device(self.device, self.gpu_layers))
+
     def layers_on_gpus(self, layers: int) -> int | None:
         """`gpu_layers` for a model with so many, or None if that leaves the CPU none."""
         return None if self.gpu_layers is None or self.gpu_layers >= layers else self.gpu_layers
+
+    @property
+    def needs_one_device(self) -> bool:
+        """Whether they ask for a drafter that a split model cannot run."""
+        drafts = self.draft_model is not None and self.speculate in ("auto", "draft")
+        return drafts or self.speculate == "mtp"
 
     def splits(self, layers: int) -> bool:
         """Whether they divide a model with so many layers among several devices."""

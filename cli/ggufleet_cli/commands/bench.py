@@ -1,7 +1,6 @@
 import json
 import logging
 import time
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -14,7 +13,6 @@ from ggufleet_cli.flags import find_model, flag, log_flag, model_argument
 from ggufleet_cli.logs import LogStyle
 from ggufleet_cli.measure import Case, measure, parse_case
 from ggufleet_cli.supervisor.local_fleet import LocalFleet
-from ggufleet_kernels.devices import first_device
 from ggufleet_worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -49,8 +47,7 @@ def bench(
     """
     chosen = [parse_case(name.strip()) for name in cases.split(",")]
     coordinator_flags, worker_flags = settings.split(flags)
-    worker = WorkerSettings(find_model(model), port=0, speculate="off", **worker_flags)
-    worker = replace(worker, device=first_device(worker.device, worker.gpu_layers))
+    worker = WorkerSettings(find_model(model), port=0, speculate="off", **worker_flags).resolved()
 
     began = time.perf_counter()
     with LocalFleet([worker], logs, port=0, worker_wait_seconds=0, **coordinator_flags) as fleet:

@@ -50,16 +50,20 @@ def group_devices(
     from ggufleet_kernels.split.parts import Outline
     from ggufleet_kernels.split.planner import Planner
     from ggufleet_worker.engine.startup import read_for_serving
+    from ggufleet_worker.speculation.setup import load_drafter
 
     planners: list[tuple[Planner, int | None]] = []
+    may_split = True
     for each in models:
         if not pooling_type(file := read_model(each.model)):  # Those are never split.
-            *_, model, capacity = read_for_serving(each, file)
+            _, vocabulary, model, capacity = read_for_serving(each, file)
+            drafter = load_drafter(each, file, vocabulary, model)
             share = claims.get(each.model, 1) / sum(claims.get(m.model, 1) for m in models)
             capacity = replace(capacity, memory_fraction=capacity.memory_fraction * share)
-            planner = Planner(Outline(model.forward), capacity, each.cpu_experts)
+            planner = Planner(Outline(model.forward), capacity, each.cpu_experts, drafter)
             planners.append((planner, each.gpu_layers))
-    groups = group_gpus(gpus, lambda group: all(holds(*each, group) for each in planners))
+            may_split &= not each.needs_one_device
+    groups = group_gpus(gpus, lambda gpus: all(holds(*each, gpus) for each in planners), may_split)
 
     indices = [[gpu.device.removeprefix("cuda:") for gpu in group] for group in groups]
     devices = [f"cuda:{','.join(each)}" for each in indices]

@@ -14,13 +14,18 @@ def holds(planner: Planner, gpu_layers: int | None, gpus: Sequence[GpuRoom]) -> 
     return planner.fits(gpus, first_gpu_layer(planner.outline, gpu_layers), least)
 
 
-def group_gpus(gpus: Sequence[GpuRoom], suffice: _Suffice) -> list[list[GpuRoom]]:
+def group_gpus(
+    gpus: Sequence[GpuRoom], suffice: _Suffice, may_split: bool = True
+) -> list[list[GpuRoom]]:
     """A GPU that suffices is a group. The rest are grouped in order, since neighbours share links.
 
     Those left over join the last such group, and else go unused. If no group suffices, all make
-    one, whose worker then runs with a small cache or says what would fit.
+    one, whose worker then runs with a small cache or says what would fit. Without `may_split`
+    no GPUs are joined, and that worker gets the largest.
     """
     alone = [gpu for gpu in gpus if suffice([gpu])]
+    if not may_split:
+        return [[gpu] for gpu in alone or [max(gpus, key=lambda gpu: gpu.free)]]
     groups: list[list[GpuRoom]] = []
     waiting: list[GpuRoom] = []
     for gpu in gpus:

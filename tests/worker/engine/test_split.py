@@ -120,9 +120,19 @@ def test_no_layers_or_all_on_gpus_is_no_split(faulty_model, gpu_layers):
     assert not WorkerSettings(faulty_model, "cuda", gpu_layers=gpu_layers).splits(2)
 
 
+@pytest.mark.parametrize(
+    ("device", "gpu_layers", "expected"),
+    [("auto", None, "cuda:1"), ("cuda", 0, "cpu"), ("cuda:2, cuda:1", 4, "cuda:2,1")],
+)
+def test_settings_resolve_their_device(faulty_model, monkeypatch, device, gpu_layers, expected):
+    monkeypatch.setattr(devices, "_usable_gpus", lambda: ["cuda:1", "cuda:2"])
+    assert WorkerSettings(faulty_model, device, gpu_layers=gpu_layers).resolved().device == expected
+
+
 @pytest.mark.parametrize("split", [{"device": "cuda:0,1"}, {"device": "cuda", "gpu_layers": 1}])
 @pytest.mark.parametrize("flag", ["--speculate mtp", "--draft-model"])
-def test_a_drafter_on_the_device_is_refused_by_name(faulty_model, split, flag):
+def test_a_drafter_on_the_device_is_refused_by_name(faulty_model, monkeypatch, split, flag):
+    monkeypatch.setattr(devices, "_usable_gpus", lambda: ["cuda:0", "cuda:1"])
     drafter = {"speculate": "mtp"} if "mtp" in flag else {"draft_model": faulty_model}
     with (
         pytest.raises(GgufleetError, match=f"{flag} needs the whole model on one device"),

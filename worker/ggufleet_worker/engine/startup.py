@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from hashlib import sha256
 from importlib.metadata import version
 from itertools import groupby
@@ -26,7 +25,7 @@ from ggufleet.v1.worker_pb2 import (
     Hello,
 )
 from ggufleet_kernels.backend import Capacity
-from ggufleet_kernels.devices import find_devices, open_backend
+from ggufleet_kernels.devices import open_backend
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_kernels.processor import Processors
 from ggufleet_kernels.split.holdings import holdings_of
@@ -72,11 +71,10 @@ def open_engine(settings: WorkerSettings, file: ModelFile | None = None) -> Iter
 
     The calling thread owns the back end, so it is the one that must call `Engine.run`.
     """
+    settings = settings.resolved()
     seconds: dict[str, float] = {}
     with timed(seconds, "read"):
         file, vocabulary, model, capacity = read_for_serving(settings, file)
-        if settings.device == "auto" and settings.splits(len(model.layers)):  # only with a GPU
-            settings = replace(settings, device=find_devices("auto")[0])
         drafter = load_drafter(settings, file, vocabulary, model)
         fingerprint = _fingerprint(file, settings)  # now: the upload lets go of the pages it reads
     gpu_layers = settings.layers_on_gpus(len(model.layers))
