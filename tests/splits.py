@@ -6,7 +6,7 @@ import pytest
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cpu.stage import CpuStage
-from ggufleet_kernels.devices import find_devices
+from ggufleet_kernels.devices import allows_peer_copies, find_devices
 from ggufleet_kernels.split.pipeline import Pipeline
 from ggufleet_kernels.split.placement import Share
 
@@ -24,7 +24,7 @@ def open_stage(kind):
     index = int(first_gpu().removeprefix("cuda:"))
     from ggufleet_kernels.cuda.stage import CudaStage
 
-    return CudaStage(index)
+    return CudaStage(index, None, allows_peer_copies())
 
 
 def split(kinds, cuts):

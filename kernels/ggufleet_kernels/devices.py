@@ -59,6 +59,14 @@ def stage_devices(device: str) -> list[str]:
     return [f"cuda:{index}" for index in re.findall(r"[0-9]+", device)] or [device]
 
 
+def allows_peer_copies() -> bool:
+    """Whether a split's GPUs may write to each other's memory. Some boards only claim they can."""
+    choice = os.environ.get("GGUFLEET_PEER_COPIES") or "auto"
+    if choice not in ("auto", "off"):
+        raise DeviceError(f"GGUFLEET_PEER_COPIES is {choice!r}; use auto or off")
+    return choice == "auto"
+
+
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
     """Whether the hardware is there, which can be told with no driver and no Python package."""
     for device in root.glob("sys/bus/pci/devices/*"):
@@ -84,7 +92,7 @@ def open_backend(
         from ggufleet_kernels.cpu.backend import CpuBackend
 
         return CpuBackend(threads)
-    experts = None
+    experts, peer_copies = None, allows_peer_copies()
     if cpu_experts:
         from ggufleet_kernels.cpu.expert_host import ExpertHost
 
@@ -93,7 +101,7 @@ def open_backend(
     if len(indices) > 1 or gpu_layers:
         from ggufleet_kernels.split.opening import open_pipeline
 
-        return open_pipeline(indices, threads, gpu_layers, experts)
+        return open_pipeline(indices, threads, gpu_layers, experts, peer_copies)
     from ggufleet_kernels.cuda.backend import CudaBackend
 
     return CudaBackend(indices[0], experts)

@@ -67,3 +67,10 @@ def test_a_bad_device_is_refused_even_if_no_layer_would_run_on_it():
     assert devices.first_device("cuda:7", gpu_layers=0) == "cpu"
     with pytest.raises(DeviceError, match="unknown device 'gpu'"):
         devices.first_device("gpu", gpu_layers=0)
+
+
+def test_a_bad_choice_of_peer_copies_is_refused_before_any_gpu_is_opened(monkeypatch):
+    monkeypatch.setattr(devices, "_usable_gpus", lambda: ["cuda:7"])
+    monkeypatch.setenv("GGUFLEET_PEER_COPIES", "no")
+    with pytest.raises(DeviceError, match="GGUFLEET_PEER_COPIES is 'no'; use auto or off"):
+        devices.open_backend("cuda:7,7")

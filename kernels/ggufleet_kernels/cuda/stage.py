@@ -45,7 +45,8 @@ class _Done:
 class CudaStage:
     """A Stage with a context of its own, so that two on one GPU share nothing, as on two."""
 
-    def __init__(self, index: int, experts: "ExpertHost | None" = None) -> None:
+    def __init__(self, index: int, experts: "ExpertHost | None", peer_copies: bool) -> None:
+        self._peer_copies = peer_copies
         self.device, self.expert_host = f"cuda:{index}", experts
         self._runner = Runner(index, experts, own_context=True)
         self._gpu = self._runner.gpu
@@ -147,7 +148,8 @@ class CudaStage:
         """In its own memory if the sender can copy straight to that, and else in pinned memory."""
         gpu, flights = self._gpu, self._capacity.flights
         nbytes = flights * crossing_rows(self._plan.storage, crossing).nbytes
-        if sender != "cpu" and gpu.takes_peer_copies(int(sender.removeprefix("cuda:"))):
+        from_peer = self._peer_copies and sender != "cpu"
+        if from_peer and gpu.takes_peer_copies(int(sender.removeprefix("cuda:"))):
             self._runner.memory["workspace"] += nbytes
             return Inbox(gpu.allocate(nbytes, "inbox"), peer=gpu.peer)
         memory = gpu.pinned(nbytes, np.uint8)

@@ -23,6 +23,7 @@ def open_pipeline(
     threads: int | None,
     gpu_layers: int | None,
     experts: "ExpertHost | None",
+    peer_copies: bool,
 ) -> Pipeline:
     """A stage on each of these GPUs, after one on the CPU if there are `gpu_layers`."""
     stages: list[Stage] = []
@@ -33,7 +34,7 @@ def open_pipeline(
             stages.append(CpuStage(threads))
             on_failure.callback(stages[-1].close)
         for index in indices:
-            stages.append(CudaStage(index, experts))
+            stages.append(CudaStage(index, experts, peer_copies))
             on_failure.callback(stages[-1].close)
         on_failure.pop_all()
     return Pipeline(stages, partial(_place, stages, gpu_layers, bool(experts)))
