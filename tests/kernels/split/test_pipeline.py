@@ -70,7 +70,17 @@ def test_a_split_changes_no_bit(kind, name, tmp_path):
 @pytest.mark.parametrize("name", CUTS)
 def test_the_cpu_before_a_gpu_is_accurate_and_has_the_same_bits_under_any_load(name, tmp_path):
     backend = split(["cpu"] + ["cuda"] * len(CUTS[name]), CUTS[name])
-    model = variant(name, tmp_path)
+    check_accuracy_and_bits(backend, variant(name, tmp_path))
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_layers_and_experts_may_both_be_on_the_cpu(gpus, tmp_path):
+    backend = open_backend(",".join([first_gpu()] * gpus), 2, gpu_layers=3, cpu_experts=True)
+    check_accuracy_and_bits(backend, variant("qwen3.5-moe", tmp_path))
+    assert [share.cpu_experts for share in backend.placement] == [False, *[True] * gpus]
+
+
+def check_accuracy_and_bits(backend, model):
     with drive(backend, model, **LIMITS["cuda"]) as driver:
         crowded = driver.logits(SEQUENCES, CHUNKS["cuda"])
         (alone,) = driver.logits(SEQUENCES[:1], [[8, 1]])
