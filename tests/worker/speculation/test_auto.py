@@ -107,3 +107,16 @@ def test_a_model_stops_drafting_while_it_fails_and_is_tried_again(cost, tiny_cos
     assert 2 < play(speculator, sequence, 0.7, 200).mean() < 5
     assert 0 < np.count_nonzero(play(speculator, sequence, 0, 1100)[100:]) < 25
     assert play(speculator, sequence, 0.95, 300)[200:].mean() > 5
+
+
+def test_a_trial_whose_row_needs_a_larger_graph_is_rarer(cost, tiny_cost):
+    def trials(streams):
+        speculator = Speculator([MtpDrafts(Cost(tiny_cost, 2e-4, 4e-6), lanes=streams)], cost)
+        sequences, count = [decoding(TEXT, id) for id in range(streams)], 0
+        for _ in range(1000):
+            for draft in (drafts := speculator.offer(sequences).drafts):
+                speculator.review(draft, 0)
+            count += len(drafts) == 1
+        return count
+
+    assert trials(127) > 4 * trials(128) > 0

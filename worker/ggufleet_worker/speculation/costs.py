@@ -7,6 +7,7 @@ few rows on an H100 and on one Xeon core. An estimate that is off changes speed,
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_worker.model.weight_reads import WeightReads
 
@@ -22,9 +23,10 @@ class Device(NamedTuple):
     run: float  # a sequence with drafts, on the host
     switch: float  # a step with any drafts
     wait: float  # the device's idle time, if a step is read before the next is scheduled
+    padding: float = 0  # a row that a step's graph has to spare, as a share of one that is used
 
 
-GPU = Device(0, 3.3e-13, 15e-6, 4e-15, sample=6e-6, run=15e-6, switch=1e-4, wait=3e-4)
+GPU = Device(0, 3.3e-13, 15e-6, 4e-15, sample=6e-6, run=15e-6, switch=1e-4, wait=3e-4, padding=1)
 # A CPU computes only while it is waited for, so waiting costs it nothing.
 CPU = Device(4e-4, 6e-11, 20e-6, 1.3e-11, sample=1e-4, run=15e-6, switch=1e-4, wait=0)
 
@@ -57,13 +59,17 @@ class Prices:
     run: float = 0
     switch: float = 0
     wait: float = 0
+    padding: float = 0  # all the spare rows of the larger graph, if one more row needs that
 
     @classmethod
     def under_load(cls, cost: StepCost, sequences: int) -> "Prices":
         """The more sequences share a step, the more tokens its time is worth."""
         device, step = cost.device, cost.seconds(sequences)
         second, row = sequences / step, cost.seconds(sequences + 1) - step
-        return cls(second, *(second * s for s in (row, device.run, device.switch, device.wait)))
+        added = Size.holding(sequences + 1, True).rows - Size.holding(sequences, True).rows
+        padding = max(added - 1, 0) * cost.row_seconds * device.padding
+        seconds = row, device.run, device.switch, device.wait, padding
+        return cls(second, *(second * each for each in seconds))
 
     def trim(
         self, most: int, acceptance: float, *, behind: int = 0, surcharge: float = 0

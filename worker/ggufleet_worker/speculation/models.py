@@ -90,7 +90,7 @@ class ModelDrafts(DraftSource):
         self._credit += _TRIAL_SHARE * count
         price = prices.second * self._pass_seconds(1) + self._backlog_price(sequence, prices)
         overhead = prices.switch + prices.wait
-        price += prices.row + overhead
+        price += prices.row + prices.padding + overhead
         if not ((self._encouraged or self._credit >= price) and sequence.draft_room()):
             return []
         self._credit, self._encouraged = min(self._credit - price, 0), False
