@@ -1,31 +1,31 @@
 """Turns a step's Drafting into passes of the drafter, each a step of its own.
 
 A back end keeps an array of guesses, into which a token `~i` points. The model's fill the first
-Capacity.samples places, drafts as many after those, and a Lookahead's the last third. So no draft
+Capacity.samples places, drafts as many after those, and a Lookahead's the other half. So no draft
 has to reach the host before the next pass, or the model, reads it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.step import PAGE_TOKENS, Drafting, Step
+from ggufleet.step import Drafting, Step
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.draft_states import DraftStates
 from ggufleet_kernels.drafter import Drafter
 
 Ints = NDArray[np.int32]
 Runs = NDArray[np.intp]  # indexes into a step's sequences
+Drawn = Mapping[tuple[int, int], list[int]]
+"""The places of a run's first drafts, by its lane and the position of the token before them."""
 
 NO_DRAFTS: Ints = np.empty(0, np.int32)
 
-_LOOKAHEAD_ROWS = 32  # A pass of more takes longer than the host does.
-
 
 def guess_places(capacity: Capacity) -> int:
-    return 3 * capacity.samples
+    return 4 * capacity.samples
 
 
 def lanes_of(step: Step) -> Ints:
@@ -40,59 +40,11 @@ def needs_passes(step: Step) -> bool:
     return drafting is not None and bool(len(drafting.backlog) or drafting.counts.any())
 
 
-class Lookahead:
-    """A pass of an MTP block that keeps a GPU busy while the host reads a step with drafts.
-
-    The next step starts from one of each run's guesses, and only the host decides which. A pass
-    takes as long for a few rows as for one, so this draws the first draft after each of them.
-    """
-
-    def __init__(self, step: Step, capacity: Capacity) -> None:
-        assert step.drafting
-        (runs,) = step.drafting.counts.nonzero()
-        starts, lanes = step.starts[runs] + 1, lanes_of(step)[runs]
-        firsts = _proposals(step)[(step.counts.cumsum() - step.counts)[runs]]
-        counts = step.counts[runs]
-        sampling = step.sampling[firsts + counts - 1]
-        # A run's last guess may lie past its page table.
-        last = starts + counts - 1
-        counts -= (last % PAGE_TOKENS == 0) | (last == capacity.context)
-
-        rows = np.arange(counts.sum(), dtype=np.int32)
-        depths = rows - (counts.cumsum(dtype=np.int32) - counts).repeat(counts)
-        positions = starts.repeat(counts) + depths
-        sampling = _for_a_pass(sampling.repeat(counts))
-        sampling["position"] += positions - (last - 1).repeat(counts)
-        self.step = Step(
-            tokens=~(firsts.repeat(counts) + depths),
-            counts=counts,
-            starts=starts,
-            pages=step.pages,
-            page_offsets=step.page_offsets[runs],
-            sampled_rows=rows,
-            sampling=sampling,
-            adjustments=step.adjustments,
-            masks=step.masks,
-            drafting=Drafting(NO_DRAFTS, lanes),
-        )
-        self.first_guess = 2 * capacity.samples
-        inputs = zip(lanes.repeat(counts).tolist(), positions.tolist(), strict=True)
-        self.places = {each: self.first_guess + row for row, each in enumerate(inputs)}
-        """Of the drafts, by the lane and the position of the token before."""
-
-    @staticmethod
-    def pays(step: Step, drafter: Drafter | None) -> bool:
-        if not (drafter and drafter.follows and step.drafting):
-            return False
-        counts = step.drafting.counts
-        return bool(0 < counts.sum() + np.count_nonzero(counts) <= _LOOKAHEAD_ROWS)
-
-
 class DraftPasses:
     """Pass j draws the j-th draft of each run that has so many. The first also reads any backlog.
 
     Passes are made one at a time, so that a device can run each while the host makes the next.
-    A run leaves out the first if the `lookahead` of the step just before has drawn that draft.
+    A run leaves out those whose drafts the Lookahead of the step just before has `drawn`.
     """
 
     def __init__(
@@ -101,7 +53,7 @@ class DraftPasses:
         drafter: Drafter | None,
         first_draft: int,
         states: DraftStates,
-        lookahead: Lookahead | None = None,
+        drawn: Drawn | None = None,
     ) -> None:
         assert step.drafting
         assert drafter, "a step asks for drafts, and no drafter was compiled"
@@ -111,22 +63,26 @@ class DraftPasses:
         self._first_rows = step.counts.cumsum(dtype=np.int32) - step.counts
         self._first_draft = first_draft
         self._tokens = step.tokens.copy()
-        self._drawn = np.zeros(len(step.counts), bool)  # whether a run has its first draft
-        if lookahead:
-            for run in step.drafting.counts.nonzero()[0]:
-                if place := lookahead.places.get((lanes_of(step)[run], step.starts[run])):
-                    self._tokens[self._first_rows[run] + 1], self._drawn[run] = ~place, True
+        self._drawn = np.zeros(len(step.counts), np.int32)  # how many drafts each run has
+        if drawn:
+            counts, lanes = step.drafting.counts, lanes_of(step)
+            for run in counts.nonzero()[0].tolist():
+                places = drawn.get((lanes[run], step.starts[run]), [])[: counts[run]]
+                for row, place in enumerate(places, self._first_rows[run] + 1):
+                    self._tokens[row] = ~place
+                self._drawn[run] = len(places)
 
     def __iter__(self) -> Iterator[tuple[Step, int]]:
         """Yields each pass, with the place of its first guess."""
         step, counts = self._step, self._drafting.counts
-        proposals, lanes, place = _proposals(step), lanes_of(step), self._first_draft
+        backlog = len(self._drafting.backlog)
+        if not (backlog or np.count_nonzero(counts > self._drawn)):
+            return
+        proposals, lanes, place = proposals_of(step), lanes_of(step), self._first_draft
         for depth in range(max(counts.max(), 1)):
-            (runs,) = (counts > depth).nonzero()
-            if depth == 0:
-                runs = runs[~self._drawn[runs]]
-                if not (len(runs) or len(self._drafting.backlog)):
-                    continue
+            (runs,) = ((self._drawn <= depth) & (depth < counts)).nonzero()
+            if not (len(runs) or (depth == 0 and backlog)):
+                continue
             rows = self._first_rows[runs] + depth
             each = Step(
                 tokens=self._tokens[rows],
@@ -135,13 +91,13 @@ class DraftPasses:
                 pages=step.pages,
                 page_offsets=step.page_offsets[runs],
                 sampled_rows=np.arange(len(runs), dtype=np.int32),
-                sampling=_for_a_pass(step.sampling[proposals[rows]]),
+                sampling=for_a_pass(step.sampling[proposals[rows]]),
                 adjustments=step.adjustments,
                 masks=step.masks,
                 drafting=Drafting(NO_DRAFTS, ~lanes[runs] if depth else lanes[runs]),
             )
             reading = runs
-            if depth == 0 and len(self._drafting.backlog):
+            if depth == 0 and backlog:
                 each, reading = self._after_backlog(each, runs)
             if self._states:
                 each = replace(each, states=self._states.records(step.states[reading], each))
@@ -171,14 +127,14 @@ class DraftPasses:
         ), runs
 
 
-def _proposals(step: Step) -> Ints:
+def proposals_of(step: Step) -> Ints:
     """Returns the proposal of each row that is sampled."""
     proposals = np.empty(len(step.tokens), np.int32)
     proposals[step.sampled_rows] = np.arange(len(step.sampled_rows))
     return proposals
 
 
-def _for_a_pass(sampling: NDArray[np.void]) -> NDArray[np.void]:
+def for_a_pass(sampling: NDArray[np.void]) -> NDArray[np.void]:
     """Changes `sampling` in place. A pass lacks a row's earlier drafts, so penalties skip them."""
     np.minimum(sampling["input_in_reply"], 1, out=sampling["input_in_reply"])
     sampling["alternatives"] = 0

@@ -13,9 +13,12 @@ from ggufleet.sampling import ADJUSTMENT, make_sampling, propose
 from ggufleet.step import Drafting
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cpu.backend import CpuBackend
+from ggufleet_kernels.cuda.attention_tasks import TaskLimits
+from ggufleet_kernels.cuda.inputs import StepInputs
 from ggufleet_kernels.devices import open_backend
-from ggufleet_kernels.draft_passes import DraftPasses, Lookahead
+from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses
 from ggufleet_kernels.drafter import Drafter
+from ggufleet_kernels.lookahead import Lookahead
 from ggufleet_worker.model import load_draft_model, load_mtp
 from tests.driver import Tables, drive, make_step, read
 from tests.families import VARIANTS, write_variant
@@ -28,49 +31,75 @@ LANES = [5, 0, 9]
 HOT = 6  # At this temperature the noise, which drafts share, makes about half of them right.
 
 
+def picked(step, rows, tokens):
+    """Some of a Lookahead's later rows, as a pass."""
+    return replace(
+        step,
+        tokens=tokens,
+        counts=step.counts[rows],
+        starts=step.starts[rows],
+        page_offsets=step.page_offsets[rows],
+        sampled_rows=step.sampled_rows[: len(rows)],
+        sampling=step.sampling[rows],
+        drafting=Drafting(NO_DRAFTS, step.drafting.lanes[rows]),
+    )
+
+
 class LookingAhead(CpuBackend):
     """Runs a Lookahead where a GPU would, so that it is tested without one."""
 
-    lookahead = None
+    drawn = None
 
     def compile(self, forward, capacity, drafter=None):
         super().compile(forward, capacity, drafter)
         self.capacity = capacity
 
     def collect(self):
-        step, passes = self._pending[0], partial(DraftPasses, lookahead=self.lookahead)
+        step, passes = self._pending[0], partial(DraftPasses, drawn=self.drawn)
         with patch("ggufleet_kernels.cpu.backend.DraftPasses", passes):
             proposals = super().collect()
-        self.lookahead = None
+        self.drawn = None
         if Lookahead.pays(step, self._drafter):
-            self.lookahead = Lookahead(step, self.capacity)
-            self._propose(self._draft_pass, self.lookahead.step, self.lookahead.first_guess)
+            ahead, results = Lookahead(step, self.capacity), (proposals["guess"], self.drafts())
+            self._propose(self._draft_pass, ahead.first, ahead.first_guess)
+            for rows, tokens, first_guess in ahead.later_passes(*map(list, results)):
+                self._propose(self._draft_pass, picked(ahead.later, rows, tokens), first_guess)
+            self.drawn = ahead.drawn
         return proposals
 
 
 def watch_passes(backend):
-    """Returns a dict that gets the latest logits of an MTP block, by lane and position."""
-    found = {}
+    """Returns a dict that gets an MTP block's logits for the last step, by lane and position."""
+    found, ahead = {}, {}
 
-    def note(step, logits):
-        runs = zip(step.drafting.lanes, step.starts, step.counts, strict=True)
-        rows = [(lane, start + i) for lane, start, count in runs for i in range(count)]
-        found.update(zip(rows, logits[: len(rows)].copy(), strict=True))
+    def note(rows, logits, first_guess):
+        early = first_guess >= 2 * LIMITS["sequences"]  # a Lookahead's, for the next step
+        (ahead if early else found).update(zip(rows, logits[: len(rows)].copy(), strict=True))
+
+    def submit(step):
+        found.clear()
+        found.update(ahead)
+        ahead.clear()
+        type(backend).submit(backend, step)
 
     def on_cpu(runner, step, first_guess):
         proposals = CpuBackend._propose(backend, runner, step, first_guess)
         if first_guess:
-            note(step, runner.logits)
+            runs = zip(step.drafting.lanes, step.starts, step.counts, strict=True)
+            rows = [(lane, start + i) for lane, start, count in runs for i in range(count)]
+            note(rows, runner.logits, first_guess)
         return proposals
 
-    def on_gpu(step, *places):
-        type(backend._runner).queue_pass(backend._runner, step, *places)
-        note(step, backend._runner.logits(len(step.tokens)))
+    def on_gpu(inputs, size, flight, first_guess):
+        type(backend._runner)._run_pass(backend._runner, inputs, size, flight, first_guess)
+        rows = list(zip(inputs.lanes, inputs.positions, strict=True))
+        note(rows, backend._runner.logits(len(rows)), first_guess)
 
+    backend.submit = submit
     if isinstance(backend, CpuBackend):
         backend._propose = on_cpu
     else:
-        backend._runner.queue_pass = on_gpu
+        backend._runner._run_pass = on_gpu
     return found
 
 
@@ -169,20 +198,60 @@ def test_an_mtp_blocks_drafts_change_no_bit(variant, device, tmp_path):
     assert drafted == [whole[: len(own)] for own, whole in zip(drafted, plain, strict=True)]
 
 
-def test_a_lookahead_spares_the_first_pass_but_for_a_guess_past_the_pages():
-    capacity, drafter = Capacity(context=44, batch_tokens=16, sequences=16), Drafter(print, print)
+def lookahead_after(starts, counts, accepted):
+    """Returns a Lookahead whose runs have so many drafts accepted, and its later passes."""
+    runs = [([1], start, [0, 1, 2]) for start in starts]
+    step = step_of(runs, counts, lanes=LANES[: len(runs)])
+    ahead = Lookahead(step, Capacity(context=44, batch_tokens=32, sequences=16))
+    by_row = [
+        int(i < n) for count, n in zip(counts, accepted, strict=True) for i in range(count + 1)
+    ]
+    guesses = np.array(by_row)[step.sampled_rows].tolist()
+    return ahead, list(ahead.later_passes(guesses, [1] * sum(counts)))
 
-    def step_at(*starts):
-        return step_of([([1], start, [0, 1, 2]) for start in starts], [2] * 3, lanes=LANES)
 
-    def first_pass(*starts):
-        passes = DraftPasses(step_at(*starts), drafter, capacity.samples, None, lookahead)
-        return next(iter(passes))[0].starts.tolist()
+@pytest.mark.parametrize(
+    ("start", "count", "accepted", "early", "late"),
+    [
+        (5, 3, 0, [6, 7, 8], []),
+        (5, 3, 3, [9, 10, 11], []),
+        (5, 1, 1, [7], []),
+        (5, 5, 2, [8, 9, 10], [11, 12]),
+        (2, 7, 5, [8, 9], [10, 11, 12, 13, 14]),  # The scheduler would have room for only two.
+        (12, 3, 1, [14, 15], [16]),  # the end of its pages
+        (12, 3, 3, [], [16, 17, 18]),
+        (40, 3, 2, [43], [44, 45]),  # and of the context
+    ],
+)
+def test_a_lookahead_leaves_the_next_step_only_the_passes_that_it_could_not_make(
+    start, count, accepted, early, late
+):
+    ahead, later = lookahead_after([start], [count], [accepted])
+    assert [ahead.later.starts[each.rows[0]] for each in later] == early[1:]
 
-    lookahead = Lookahead(step_at(5, 13, 41), capacity)
-    assert lookahead.step.counts.tolist() == [3, 2, 2]
-    assert first_pass(8, 14, 42) == [9, 15, 43]
-    assert first_pass(6, 16, 42) == [16]
+    def passes(start):
+        step = step_of([([1], start, [0, 1, 2])], [count], lanes=LANES[:1])
+        each = DraftPasses(step, Drafter(print, print), 16, None, ahead.drawn)
+        return [own.starts[0] for own, _ in each]
+
+    assert passes(start + 1 + accepted) == late
+    assert len(passes(start + accepted)) == count  # as after a rewind
+
+
+def test_rows_that_were_laid_out_ahead_are_packed_as_they_would_be_alone():
+    ahead, passes = lookahead_after([5, 12, 30], [3, 3, 2], [2, 1, 0])
+    assert [len(each.rows) for each in passes] == [3, 1]
+
+    def inputs_of(step):
+        return StepInputs.of(step, {None: TaskLimits(1, 33)}, 64, with_lanes=True)
+
+    def words(inputs):
+        out = np.empty(1000, np.int32)
+        return out[: inputs.pack(out, 7, 9)].tolist()
+
+    for rows, tokens, _ in passes:
+        alone = inputs_of(picked(ahead.later, rows, tokens))
+        assert words(inputs_of(ahead.later).only(rows, tokens)) == words(alone)
 
 
 def draft_models(folder, served, drafting):

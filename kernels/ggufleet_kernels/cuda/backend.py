@@ -16,9 +16,10 @@ from ggufleet_kernels.cuda.gpu import device_errors
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan
 from ggufleet_kernels.cuda.runner import Runner
-from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, Lookahead, needs_passes
+from ggufleet_kernels.draft_passes import NO_DRAFTS, DraftPasses, Drawn, needs_passes
 from ggufleet_kernels.draft_states import DraftStates
 from ggufleet_kernels.drafter import Drafter
+from ggufleet_kernels.lookahead import Lookahead
 from ggufleet_kernels.ops import Forward
 from ggufleet_kernels.split.choice import ways_to_split
 from ggufleet_kernels.split.planner import GpuRoom
@@ -42,7 +43,7 @@ class CudaBackend:
         self._submitted = 0
         # Each step, with its half of the host buffers and its drafts' places there.
         self._pending: deque[tuple[Step, int, NDArray[np.int32]]] = deque()
-        self._lookahead: Lookahead | None = None
+        self._drawn: Drawn | None = None
         self._samples = 0
         self._drafts = NO_DRAFTS
 
@@ -75,7 +76,7 @@ class CudaBackend:
         with device_errors("starting a step"):
             if needs_passes(step):
                 first, states = self._capacity.samples, self._draft_states
-                passes = DraftPasses(step, self._drafter, first, states, self._lookahead)
+                passes = DraftPasses(step, self._drafter, first, states, self._drawn)
                 for each, first_guess in passes:
                     runner.queue_pass(each, half, first_guess)
                 step, places = passes.drafted_step()
@@ -83,19 +84,15 @@ class CudaBackend:
             runner.done[half].record(self.gpu.stream)
         self._submitted += 1
         self._pending.append((step, half, places))
-        self._lookahead = None
+        self._drawn = None
 
     def collect(self) -> NDArray[np.void]:
         step, half, places = self._pending.popleft()
         self._samples = len(step.sampled_rows)
         with device_errors("running a step"):
             if not self._pending and Lookahead.pays(step, self._drafter):
-                self._lookahead = ahead = Lookahead(step, self._capacity)
-                self._runner.queue_pass(ahead.step, 1 - half, ahead.first_guess)
-            self._runner.wait(half)
-        proposals: NDArray[np.void] = self._runner.proposals[half]
-        self._drafts = np.maximum(proposals["guess"][places], 0) if len(places) else NO_DRAFTS
-        return proposals[: self._samples].copy()
+                return self._wait_looking_ahead(step, half, places)
+            return self._wait(half, places)
 
     def drafts(self) -> NDArray[np.int32]:
         return self._drafts
@@ -112,3 +109,22 @@ class CudaBackend:
 
     def close(self) -> None:
         self._runner.close()
+
+    def _wait(self, half: int, places: NDArray[np.int32]) -> NDArray[np.void]:
+        self._runner.wait(half)
+        proposals: NDArray[np.void] = self._runner.proposals[half]
+        self._drafts = np.maximum(proposals["guess"][places], 0) if len(places) else NO_DRAFTS
+        return proposals[: self._samples].copy()
+
+    def _wait_looking_ahead(
+        self, step: Step, half: int, places: NDArray[np.int32]
+    ) -> NDArray[np.void]:
+        runner, ahead = self._runner, Lookahead(step, self._capacity)
+        runner.queue_pass(ahead.first, 1 - half, ahead.first_guess)
+        later = ahead.later and runner.lay_out_passes(ahead.later, len(ahead.first.counts))
+        proposals = self._wait(half, places)
+        for each in ahead.later_passes(proposals["guess"].tolist(), self._drafts.tolist()):
+            assert later
+            runner.queue_rows(later.only(each.rows, each.tokens), 1 - half, each.first_guess)
+        self._drawn = ahead.drawn
+        return proposals

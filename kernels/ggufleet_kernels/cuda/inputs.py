@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,48 +37,93 @@ def step_words(shape: CacheShape, vocabulary_size: int) -> int:
     return _HEADER_WORDS + rows + len(shape.windows) * group + sequences + adjustments
 
 
-def pack_step(
-    step: Step,
-    limits: Mapping[int | None, TaskLimits],
-    parts: int,
-    out: Ints,
-    *,
-    first_proposal: int,
-    first_guess: int,
-    with_lanes: bool,
-) -> int:
-    """Fills the front of `out`, and returns how many words that took.
+class StepInputs(NamedTuple):
+    """The arrays of a packed step, in their order there."""
 
-    `limits` has an entry for each cache group, by its window and in order.
-    """
-    sequence: Ints | slice = slice(None)
-    positions = step.starts
-    if len(step.tokens) > len(step.counts):
-        sequence, place = expand(step.counts)
-        positions = step.starts[sequence] + place
-    page, within = np.divmod(positions, PAGE_TOKENS)
+    tokens: Ints
+    positions: Ints
+    sampled_rows: Ints
+    sampling: Ints  # [proposal, word]
+    pages: Ints
+    adjustments: Ints
+    masks: Ints  # [mask, word]
+    runs: Ints
+    lanes: Ints
+    groups: list[tuple[Ints, Ints]]  # the rows' slots, and attention's tasks
+    sequences: int
+    long_runs: int
 
-    runs, long_runs = _runs(step)
-    arrays = [
-        *(step.tokens, positions, step.sampled_rows, _words(step.sampling), step.pages),
-        *(_words(step.adjustments), _words(step.masks), runs),
-        lanes_of(step)[sequence] if with_lanes else runs[:0],
-    ]
-    sizes = [len(step.tokens), len(step.counts), len(step.sampled_rows), step.masks.shape[1]]
-    task_counts = []
-    for window, own in limits.items():
-        tasks = plan_attention(step, window, own, parts)
-        pages = step.pages[step.table_offsets(window)[sequence] + page]
-        arrays += pages * PAGE_TOKENS + within, _words(tasks)
-        task_counts.append(len(tasks))
+    @classmethod
+    def of(
+        cls, step: Step, limits: Mapping[int | None, TaskLimits], parts: int, *, with_lanes: bool
+    ) -> "StepInputs":
+        """`limits` has an entry for each cache group, by its window and in order."""
+        sequence: Ints | slice = slice(None)
+        positions = step.starts
+        if len(step.tokens) > len(step.counts):
+            sequence, place = expand(step.counts)
+            positions = step.starts[sequence] + place
+        page, within = np.divmod(positions, PAGE_TOKENS)
 
-    first = _HEADER_WORDS + _GROUP_WORDS * len(limits)
-    *offsets, end = accumulate(map(len, arrays), initial=first)
-    header = [*sizes, long_runs, first_proposal, first_guess, *offsets[:9]]
-    for group in zip(offsets[9::2], offsets[10::2], task_counts, strict=True):
-        header += group
-    np.concatenate((header, *arrays), out=out[:end], casting="same_kind")
-    return end
+        groups = []
+        for window, own in limits.items():
+            pages = step.pages[step.table_offsets(window)[sequence] + page]
+            groups.append((pages * PAGE_TOKENS + within, plan_attention(step, window, own, parts)))
+        runs, long_runs = _runs(step)
+        return cls(
+            step.tokens,
+            positions,
+            step.sampled_rows,
+            _words(step.sampling).reshape(-1, SAMPLING.itemsize // 4),
+            step.pages,
+            _words(step.adjustments),
+            step.masks.view(np.int32),
+            runs,
+            lanes_of(step)[sequence] if with_lanes else runs[:0],
+            groups,
+            len(step.counts),
+            long_runs,
+        )
+
+    def only(self, rows: Ints, tokens: Ints) -> "StepInputs":
+        """Some rows of an MTP block's pass, whose runs each have one, with other tokens.
+
+        This takes a fraction of the time that `of` does.
+        """
+        numbers = self.sampled_rows[: len(rows)]
+        renumbered = np.full(len(self.tokens), -1, np.int32)
+        renumbered[rows] = numbers
+        groups = []
+        for slots, all_tasks in self.groups:
+            tasks = all_tasks.copy()
+            tasks[:, 0] = owners = renumbered[tasks[:, 0]]
+            groups.append((slots[rows], tasks[owners >= 0]))
+        return self._replace(
+            tokens=tokens,
+            positions=self.positions[rows],
+            sampled_rows=numbers,
+            sampling=self.sampling[rows],
+            lanes=self.lanes[rows],
+            groups=groups,
+            sequences=len(rows),
+        )
+
+    def pack(self, out: Ints, first_proposal: int, first_guess: int) -> int:
+        """Fills the front of `out`, and returns how many words that took."""
+        arrays = [
+            *(self.tokens, self.positions, self.sampled_rows, self.sampling.ravel(), self.pages),
+            *(self.adjustments, self.masks.ravel(), self.runs, self.lanes),
+        ]
+        for slots, tasks in self.groups:
+            arrays += slots, tasks.ravel()
+        first = _HEADER_WORDS + _GROUP_WORDS * len(self.groups)
+        *offsets, end = accumulate(map(len, arrays), initial=first)
+        sizes = len(self.tokens), self.sequences, len(self.sampled_rows), self.masks.shape[1]
+        header = [*sizes, self.long_runs, first_proposal, first_guess, *offsets[:9]]
+        for *own, (_, tasks) in zip(offsets[9::2], offsets[10::2], self.groups, strict=True):
+            header += *own, len(tasks)
+        np.concatenate((header, *arrays), out=out[:end], casting="same_kind")
+        return end
 
 
 def outgrow_ring(step: Step) -> NDArray[np.bool_]:

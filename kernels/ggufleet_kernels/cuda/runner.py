@@ -13,8 +13,8 @@ from ggufleet_kernels.cuda.attention_tasks import TaskLimits, most_parts
 from ggufleet_kernels.cuda.compiler import compile_all
 from ggufleet_kernels.cuda.gpu import Gpu, device_errors
 from ggufleet_kernels.cuda.identity import gpu_uuid
-from ggufleet_kernels.cuda.inputs import pack_step
-from ggufleet_kernels.cuda.layout import TILE, round_up
+from ggufleet_kernels.cuda.inputs import StepInputs
+from ggufleet_kernels.cuda.layout import TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.memory import fixed_memory
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.upload import upload_weights
@@ -91,8 +91,8 @@ class Runner:
 
     def copy_in(self, step: Step, flight: int) -> Size:
         size, first = Size.of(step), flight * self.proposals.shape[1]
-        limits = self._plan.task_limits[size]
-        self._write(step, limits, self._inputs[flight], first, step.first_guess)
+        inputs = self._lay_out(step, self._plan.task_limits[size])
+        self._write(inputs, self._inputs[flight], first, step.first_guess)
         return size
 
     def replay(self, size: Size, rows: int) -> None:
@@ -104,9 +104,20 @@ class Runner:
     def queue_pass(self, step: Step, flight: int, first_guess: int) -> None:
         """Copies in a pass of the drafter, and runs it."""
         size = Size.holding(len(step.tokens), True) if self._plan.follows else Size.of(step)
-        first = flight * self.proposals.shape[1] + first_guess
-        self._write(step, self._plan.draft_task_limits[size], self._pass_inputs, first, first_guess)
-        self.gpu.replay(self._draft_graphs[size])
+        inputs = self._lay_out(step, self._plan.draft_task_limits[size])
+        self._run_pass(inputs, size, flight, first_guess)
+
+    def lay_out_passes(self, step: Step, rows: int) -> StepInputs:
+        """For passes of an MTP block that each take `only` up to so many of the step's rows."""
+        limits = self._plan.draft_task_limits[Size.holding(rows, True)]
+        waves = ceil_div(len(step.tokens), rows)  # Each pass has the GPU to itself.
+        return self._lay_out(
+            step, {w: TaskLimits(1, waves * own.fill) for w, own in limits.items()}
+        )
+
+    def queue_rows(self, inputs: StepInputs, flight: int, first_guess: int) -> None:
+        """Runs one of those."""
+        self._run_pass(inputs, Size.holding(len(inputs.tokens), True), flight, first_guess)
 
     def wait(self, flight: int) -> None:
         """Waits for the oldest step, whose event in `done` has been recorded."""
@@ -129,22 +140,17 @@ class Runner:
         self.gpu.close()
         self.memory, self._experts = {}, None
 
+    def _lay_out(self, step: Step, limits: Mapping[int | None, TaskLimits]) -> StepInputs:
+        parts = most_parts(self._plan.storage.capacity)
+        return StepInputs.of(step, limits, parts, with_lanes=self._plan.follows)
+
+    def _run_pass(self, inputs: StepInputs, size: Size, flight: int, first_guess: int) -> None:
+        first = flight * self.proposals.shape[1] + first_guess
+        self._write(inputs, self._pass_inputs, first, first_guess)
+        self.gpu.replay(self._draft_graphs[size])
+
     def _write(
-        self,
-        step: Step,
-        limits: Mapping[int | None, TaskLimits],
-        staging: NDArray[np.int32],
-        first_proposal: int,
-        first_guess: int,
+        self, inputs: StepInputs, staging: NDArray[np.int32], first_proposal: int, first_guess: int
     ) -> None:
-        storage = self._plan.storage
-        words = pack_step(
-            step,
-            limits,
-            most_parts(storage.capacity),
-            staging,
-            first_proposal=first_proposal,
-            first_guess=first_guess,
-            with_lanes=self._plan.follows,
-        )
-        self.gpu.write(storage.step.address, staging[:words])
+        words = inputs.pack(staging, first_proposal, first_guess)
+        self.gpu.write(self._plan.storage.step.address, staging[:words])
