@@ -1,7 +1,7 @@
 """Measure what a step with an MTP block's drafts costs, as a client of one stream sees it.
 
     python -m benchmarks.synthetic qwen35-27b Q4_K_M mtp.gguf --mtp
-    python -m benchmarks.drafting mtp.gguf [--loss tg1,tg32,tg128]
+    python -m benchmarks.drafting mtp.gguf [--loss tg1,tg32@8,tg128@8]
 
 A step costs the same whether its drafts are right or wrong, so random weights can time it. They say
 nothing of acceptance, and so nothing of speed-ups. Their drafts fail, so `--loss` also gives what
