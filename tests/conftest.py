@@ -12,6 +12,9 @@ from tests.tiny import write_tiny_model
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# They would inherit nohup's ignoring of SIGHUP too. A handler that does nothing is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
