@@ -26,7 +26,7 @@ SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIG
 CUT_LINK = "cut link"
 
 _PATIENCE_SECONDS = 180
-_LOGS = LogStyle("error", stamped=True)
+_LOGS = LogStyle("warning", stamped=True)  # which says why a coordinator gave up on a worker
 
 
 class Fleet:
