@@ -102,12 +102,9 @@ class Gpu:
         return Peer(self._index, self._context.handle)
 
     def takes_peer_copies(self, sender: int) -> bool:
-        """Whether that GPU can write to this one's memory. Some boards only claim that it can."""
-        choice = os.environ.get("GGUFLEET_PEER_COPIES") or "auto"
-        if choice not in ("auto", "off"):
-            raise DeviceError(f"GGUFLEET_PEER_COPIES is {choice!r}; use auto or off")
-        if choice == "off" or sender == self._index:
-            return choice != "off"
+        """Whether the driver says that this GPU's memory can be written by that one."""
+        if sender == self._index:
+            return True
         (possible,) = _checked(cu.cuDeviceCanAccessPeer(sender, self._index))
         return bool(possible)
 
