@@ -68,7 +68,7 @@ def main() -> None:
         service.upload()
         box = memory.view(mailbox.dtype)[0]
         box["inputs"] = np.random.default_rng().standard_normal(len(box["inputs"]), np.float32)
-        print(f"{path.name} on {host.description}: medians, after a step to warm up.\n")
+        print(f"{path.name} on {host.cores.description}: medians, after a step to warm up.\n")
         print("| Rows | ms a layer | GB/s of weights |\n|--:|--:|--:|")
         for rows in args.rows:
             time_step(service, box, mixtures, rows)

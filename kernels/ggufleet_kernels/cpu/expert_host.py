@@ -34,7 +34,6 @@ class ExpertHost:
 
     def __init__(self, threads: int | None = None) -> None:
         self.cores = cores = Cores.choose(threads)
-        self.description, self.instructions = cores.description, cores.instructions
         self.threads = Background(cores.threads, cores.instructions)
         # One byte would send many more tokens to other experts than float32 does.
         self.storage = Storage(Form.TWO_BYTES)
@@ -91,7 +90,7 @@ class ExpertService:
             builder.phase(Job(Call(answer, answered=box["answered"]), tile=mailbox.rows))
         call = Call(announce, pipe=self._announcing, write=from_libc("write"))
         builder.phase(Job(call, tile=mailbox.rows))
-        self._program = Program(builder.phases, host.instructions)
+        self._program = Program(builder.phases, host.cores.instructions)
 
     def upload(self) -> None:
         pack_all(self._weights, self._host.cores.threads)

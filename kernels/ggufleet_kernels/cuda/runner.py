@@ -40,8 +40,8 @@ class Runner:
             self._progress = self.gpu.pinned(1, np.uint64)
         self.description = f"cuda:{index} ({self.gpu.name})"
         if experts:
-            self.description += f" with experts on {experts.description}"
-        host = Processor("cpu", experts.instructions.name) if experts else None
+            self.description += f" with experts on {experts.cores.description}"
+        host = experts.cores.processor if experts else None
         self.processors = [(0, Processor("cuda", self.gpu.name, host))]
         self.gpu_uuid = gpu_uuid(index)
         self.memory: dict[str, int] = {}  # Nothing is allocated after `allocate`.

@@ -84,7 +84,7 @@ def make_speculator(
 def _check_split(settings: WorkerSettings, model: Model, file: ModelFile) -> None:
     """A drafter's passes would have to run on the last stage before a step can enter the first."""
     mode = settings.speculate
-    if mode == "mtp" or (settings.draft_model and mode in ("auto", "draft")):
+    if settings.needs_one_device:
         flag = "--speculate mtp" if mode == "mtp" else "--draft-model"
         raise ModelError(
             f"{flag} needs the whole model on one device, and this one is split; leave it out, "
