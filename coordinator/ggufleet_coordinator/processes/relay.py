@@ -9,12 +9,12 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from ggufleet.errors import GgufleetError
 from ggufleet.v1 import worker_pb2 as wire
+from ggufleet_coordinator.metrics import ModelMetrics
 from ggufleet_coordinator.processes.protocol import ROW, FrontEndApi, NewSequence
 from ggufleet_coordinator.settings import MAX_PROCESSES
 from ggufleet_coordinator.workers.cursor import Cursor, ProtocolError, Terms
@@ -125,14 +125,20 @@ class RelayCursor(Cursor):
 class RelayLink(Link):
     """A Link whose sequences are all SequenceCopies."""
 
-    fault: str | None = None
-    """What a front end found wrong with the worker's rows. Its next event ends the link."""
-    _commits_due: asyncio.TimerHandle | None = None
-
-    @cached_property
-    def _owners(self) -> dict[int, Owner]:
+    def __init__(
+        self,
+        address: str,
+        hello: wire.Hello,
+        status: wire.Status,
+        run_ahead: int,
+        metrics: ModelMetrics,
+    ) -> None:
+        super().__init__(address, hello, status, run_ahead, metrics)
+        self.fault: str | None = None
+        """What a front end found wrong with the worker's rows. Its next event ends the link."""
+        self._owners: dict[int, Owner] = {}
         """By its index, each front end that has had a seat here."""
-        return {}
+        self._commits_due: asyncio.TimerHandle | None = None
 
     def handle_event(self, event: wire.AttachResponse) -> None:
         if self.fault:

@@ -96,8 +96,6 @@ class Link:
         self._ids = itertools.count(1)
         self._seats: dict[int, Seat] = {}
         self._unstarted: dict[int, Seat] = {}
-        self._unbegun: dict[int, Seat] = {}
-        """The seats that have yet to get a row."""
         self._unsettled: dict[int, Seat] = {}
         """The seats that owe the worker a commit, a rewind, a mask or a release."""
         self._suspects: dict[int, Seat] = {}
@@ -141,7 +139,7 @@ class Link:
         seat = Seat(terms.id, sequence, self._new_cursor(sequence, terms), exclusive_until)
         if exclusive:
             self._suspects[seat.id] = seat
-        self._seats[seat.id] = self._unstarted[seat.id] = self._unbegun[seat.id] = seat
+        self._seats[seat.id] = self._unstarted[seat.id] = seat
         self.occupancy.add(sequence)
         sequence.on_change = partial(self._changed, seat)
         self._commands_due.set()
@@ -230,9 +228,11 @@ class Link:
         for draft in proposals.drafts:
             if seat := self._seats.get(draft.id):
                 self._count(seat.sequence, draft)
-        if self._unbegun:
-            for id in sorted(self._unbegun.keys() & proposals.ids[:]):
-                self._begin(id, proposals.cached_tokens.get(id, 0))
+        if starting := self.occupancy.starting:
+            for seat in map(self._seats.get, sorted(set(proposals.ids[:]))):
+                if seat and seat.sequence in starting:
+                    self.occupancy.begin(seat.sequence)
+                    seat.sequence.begin(proposals.cached_tokens.get(seat.id, 0))
         self._deliver(proposals)
 
     def _count(self, sequence: TokenSequence, draft: wire.CheckedDraft) -> None:
@@ -269,11 +269,6 @@ class Link:
             loop = asyncio.get_running_loop()
             self._commit_timer = loop.call_later(COMMIT_SECONDS, self._commands_due.set)
 
-    def _begin(self, id: int, cached_tokens: int) -> None:
-        if seat := self._unbegun.pop(id, None):
-            self.occupancy.begin(seat.sequence)
-            seat.sequence.begin(cached_tokens)
-
     def _changed(self, seat: Seat) -> None:
         if seat.sequence.ended:
             self._vacate(seat)
@@ -290,7 +285,6 @@ class Link:
         seat.vacated = True
         del self._seats[seat.id]
         self.occupancy.remove(seat.sequence)
-        self._unbegun.pop(seat.id, None)
         self._suspects.pop(seat.id, None)
         if seat is self._exclusive_run:
             self._exclusive_run = None
