@@ -238,10 +238,16 @@ def test_sessions_and_stored_responses_are_shared(site, clients):
 
 def test_a_front_end_dies_and_nothing_is_lost(site, clients):
     coordinator, mock = site.coordinator, site.mock
-    site.keys.write_text("main main\nnew new\n")
+
+    def replace_keys(text):
+        """A busy disk can leave a file empty for long enough to be read and complained of."""
+        (draft := site.keys.with_suffix(".new")).write_text(text)
+        draft.replace(site.keys)
+
+    replace_keys("main main\nnew new\n")
     time.sleep(1)
     assert all(client.models() for client in clients("new"))
-    site.keys.write_text("broken")
+    replace_keys("broken")
     eventually(lambda: "What was read before stays in use" in coordinator.log())
 
     mock.say(b"abc")
