@@ -13,7 +13,8 @@ another way, and that of the calm run in none.
 
 A rollout replaces the workers one by one with those of another file under the same name, and the
 next one rolls back. Its wave is sent again as each worker stops, and every stream must be wholly
-one file's. It counts only if the last old worker had streams to finish.
+one file's. Just as the last old worker is told to stop, it freezes or loses its links for longer
+than --silence-seconds, or is left in peace. The rollout counts only if it had streams to finish.
 
 A call that is refused as overload before its first piece is logged, and sent again after its retry
 delay. Any other failure is a lost stream.
@@ -68,6 +69,8 @@ STYLES: dict[str, ChatOptions] = {
 _WORKERS = 3
 _SLOTS = 40
 _KEYS = "streams streams priority=batch\nburst burst\n"
+_MISHAPS = CUT_LINK, "freeze", None
+"""What befalls the last old worker, in one rollout after another."""
 _MOST_TRIES = 10
 _MOST_LEAD = 40
 """The first fault comes before the streams have this many tokens each."""
@@ -175,7 +178,7 @@ async def preempt(fleet: Fleet, victim: int) -> int:
 
 
 async def roll_out(
-    fleet: Fleet, turns: Sequence[Turn], model: Path
+    fleet: Fleet, turns: Sequence[Turn], model: Path, mishap: str | None
 ) -> tuple[int, list[list[Outcome]]]:
     """Returns how many streams the old workers had when they were stopped, and every outcome."""
     await fleet.load_spares(model)
@@ -184,7 +187,8 @@ async def roll_out(
         await waves[0].advance(0)
         for index in sorted(fleet.workers):
             waves.append(await stack.enter_async_context(start_wave(fleet, turns)))
-            held.append(await fleet.replace_worker(index))
+            last = index == max(fleet.workers)
+            held.append(await fleet.replace_worker(index, mishap if last else None))
         return held[-1] and sum(held), [await wave.outcomes() for wave in waves]
 
 
@@ -298,7 +302,8 @@ async def storm(
         await fleet.start(coordinators=2)
         if faults == [ROLLOUT]:
             old, new = models if fleet.model == models[0] else models[::-1]
-            held, waves = await roll_out(fleet, turns, new)
+            mishap = _MISHAPS[len(tally.moved[ROLLOUT]) % len(_MISHAPS)]
+            held, waves = await roll_out(fleet, turns, new, mishap)
             for outcomes in waves:
                 yield Try(turns, outcomes, (old, new))
             if tally.count(ROLLOUT, held):

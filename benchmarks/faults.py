@@ -95,6 +95,7 @@ class Fleet:
         else:
             os.kill(self.workers[index].pid, SIGNALS[kind])
         await _until(f"the {kind} is noticed", partial(self._attached, operator.le))
+        await _until("its streams have moved", self._none_is_leaving)
         return await self._failovers() - before
 
     async def load_spares(self, model: Path) -> None:
@@ -104,13 +105,28 @@ class Fleet:
         for spare in self._spares:
             await asyncio.to_thread(ready, spare)
 
-    async def replace_worker(self, index: int) -> int:
-        """Stop a worker with SIGTERM and put a spare in its place. Returns its streams then."""
-        old = self.workers[index]
+    async def replace_worker(self, index: int, mishap: str | None = None) -> int:
+        """Stop a worker with SIGTERM and put a spare in its place. Returns its streams then.
+
+        A `mishap`, "freeze" or CUT_LINK, has the coordinators lose it just as it is told to stop.
+        """
+        old, relay = self.workers[index], self._relays[index]
         streams = await read(old, "num_requests_running")
-        await asyncio.to_thread(old.stop, self._settings[index].grace_seconds)
+        if mishap == CUT_LINK:
+            relay.targets = []
+            relay.reset()
+        elif mishap:
+            os.kill(old.pid, SIGNALS[mishap])
+        stop = partial(old.stop, self._settings[index].grace_seconds)
+        stopped = asyncio.get_running_loop().run_in_executor(None, stop)
+        if mishap:
+            await asyncio.sleep(1.25 * self._coordinator.silence_seconds)
+            relay.targets = [ready(old).grpc]
+            if mishap != CUT_LINK:
+                os.kill(old.pid, signal.SIGCONT)
+        await stopped
         self.workers[index] = self._spares.pop(0)
-        self._relays[index].targets = [ready(self.workers[index]).grpc]
+        relay.targets = [ready(self.workers[index]).grpc]
         return streams
 
     def kill_coordinator(self, index: int) -> None:
@@ -153,6 +169,10 @@ class Fleet:
 
     async def _failovers(self) -> int:
         return sum([await read(each, "failovers_total") for each in self.coordinators.values()])
+
+    async def _none_is_leaving(self) -> bool:
+        coordinators = self.coordinators.values()
+        return not any([await read(each, "workers", state="leaving") for each in coordinators])
 
     async def _attached(self, compare: Callable[[int, int], bool]) -> bool:
         """Compare each coordinator's count of attached workers with the number of healthy ones."""

@@ -132,12 +132,18 @@ class AttachRequest(_message.Message):
     BATCHES_FIELD_NUMBER: _builtins.int
     GATHER_SECONDS_FIELD_NUMBER: _builtins.int
     GATHER_TOKENS_FIELD_NUMBER: _builtins.int
+    DISMISS_FIELD_NUMBER: _builtins.int
     gather_seconds: _builtins.float
     """Until the next commands, the worker may leave this long between Proposals, and join the steps
     in between into one. A sequence's first row, or any other event, ends the wait.
     """
     gather_tokens: _builtins.int
     """It also ends once the sequences have about this many rows each."""
+    dismiss: _builtins.bool
+    """A last message, with nothing else in it: this coordinator needs the worker no longer. If a
+    stream with `x-drain: finish` ends without it, the worker does not stop until another has begun
+    or some seconds have passed.
+    """
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Start]:
         """Sequences to begin."""
@@ -190,10 +196,11 @@ class AttachRequest(_message.Message):
         batches: _abc.Iterable[Global___InputBatch] | None = ...,
         gather_seconds: _builtins.float = ...,
         gather_tokens: _builtins.int = ...,
+        dismiss: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "gather_seconds", b"gather_seconds", "gather_tokens", b"gather_tokens", "grammar_drafts", b"grammar_drafts", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "commit_ids", b"commit_ids", "commit_lengths", b"commit_lengths", "dismiss", b"dismiss", "gather_seconds", b"gather_seconds", "gather_tokens", b"gather_tokens", "grammar_drafts", b"grammar_drafts", "masks", b"masks", "proceeds", b"proceeds", "releases", b"releases", "rewinds", b"rewinds", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -679,7 +686,7 @@ class Status(_message.Message):
     """
     finishing: _builtins.bool
     """The worker was asked to stop, but serves this stream until its grace period is over, which
-    `draining` then says. Send it no new requests, and hang up when it has nothing left to finish.
+    `draining` then says. Send it no new requests, and `dismiss` it when no stream needs it.
     """
     @_builtins.property
     def memory(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:

@@ -32,6 +32,7 @@ class WorkerServiceServicer:
         When the stream ends, the worker frees every sequence that came over it.
         A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
         With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+        It then takes such a stream for as long as it runs, though its health is NOT_SERVING.
         A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
         coordinator that knows nothing of Hello.pooling would send it chats.
         """

@@ -38,6 +38,7 @@ class WorkerServiceStub:
     When the stream ends, the worker frees every sequence that came over it.
     A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
     With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+    It then takes such a stream for as long as it runs, though its health is NOT_SERVING.
     A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
     coordinator that knows nothing of Hello.pooling would send it chats.
     """
@@ -52,6 +53,7 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     When the stream ends, the worker frees every sequence that came over it.
     A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
     With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+    It then takes such a stream for as long as it runs, though its health is NOT_SERVING.
     A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
     coordinator that knows nothing of Hello.pooling would send it chats.
     """
@@ -69,6 +71,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         When the stream ends, the worker frees every sequence that came over it.
         A worker with a token wants it as `authorization: Bearer` metadata, or says UNAUTHENTICATED.
         With the metadata `x-drain: finish`, a worker that is asked to stop may send Status.finishing.
+        It then takes such a stream for as long as it runs, though its health is NOT_SERVING.
         A pooling worker wants the metadata `x-pooling: 1`, or says FAILED_PRECONDITION, since a
         coordinator that knows nothing of Hello.pooling would send it chats.
         """

@@ -101,7 +101,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
         """Every one that it was ever given."""
         self.breaches = []
         """Commands that broke the protocol."""
-        self.command_messages = self.beats = 0
+        self.command_messages = self.beats = self.dismissals = 0
         self.steps_per_event = 1
         self.scripts = []
         """For the next Starts, one each, ahead of what `say` has set."""
@@ -140,15 +140,22 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
             self._changed.notify_all()
 
     def set_loading(self, loading):
-        statuses = health_pb2.HealthCheckResponse
+        self._loading, statuses = loading, health_pb2.HealthCheckResponse
         self._health.set(
             "ggufleet.v1.WorkerService", statuses.NOT_SERVING if loading else statuses.SERVING
         )
+
+    def finish(self):
+        """Act as after SIGTERM, but never exit."""
+        self.status.finishing = True
+        self.set_loading(True)
 
     def stop(self):
         self._server.stop(0).wait()
 
     def Attach(self, requests, context):
+        if self._loading and not self.status.finishing:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "it is loading")
         live = {}
         ended = threading.Event()
 
@@ -193,6 +200,7 @@ class MockWorker(worker_pb2_grpc.WorkerServiceServicer):
 
     def _obey(self, request, live):
         self.command_messages += 1
+        self.dismissals += request.dismiss
         for start in request.starts:
             if self._run_ahead is not None:
                 start.run_ahead = self._run_ahead

@@ -1,7 +1,9 @@
 """Mishaps for a worker on any back end. A worker's prelude calls them before it starts."""
 
 import itertools
+import os
 import signal
+import time
 from collections import deque
 from dataclasses import replace
 
@@ -32,6 +34,22 @@ def die_after(steps):
         backend.submit = fatal_submit
 
     _before_serving(doom)
+
+
+def hold_after(steps, flag):
+    """The worker's later steps will seem to go on for as long as the file `flag` exists."""
+
+    def slow_down(backend):
+        submit, numbers = backend.submit, itertools.count()
+
+        def held_submit(step):
+            while next(numbers) >= steps and os.path.exists(flag):
+                time.sleep(0.01)
+            submit(step)
+
+        backend.submit, backend.progress = held_submit, time.monotonic
+
+    _before_serving(slow_down)
 
 
 def _before_serving(change):

@@ -13,8 +13,9 @@ logging.basicConfig(level="INFO")
 sys.path.insert(0, {root!r})
 from tests.worker import faults
 faults.install({hold_upload})
-from ggufleet_worker.service import watchdog
+from ggufleet_worker.service import attach, watchdog
 watchdog._CLOSING_SECONDS = {closing_seconds}
+attach._RETURN_SECONDS = {return_seconds}
 """
 
 
@@ -25,11 +26,12 @@ class Launcher(ExitStack):
         super().__init__()
         self.model = model
 
-    def worker(self, hold_upload=False, closing_seconds=5, **settings):
+    def worker(self, hold_upload=False, closing_seconds=5, return_seconds=10, **settings):
         prelude = _PRELUDE.format(
             root=str(Path(__file__).parents[2]),
             hold_upload=hold_upload,
             closing_seconds=closing_seconds,
+            return_seconds=return_seconds,
         )
         usual = {"model": self.model, "device": "cpu", "threads": 1}
         server = Server("worker", prelude, **usual | settings)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ggufleet.rpc.server import Addresses
 
 _EXIT_SECONDS = 5.0
+_INSIST_SECONDS = 0.5
 
 
 class Child:
@@ -63,11 +64,15 @@ class Child:
         self.addresses = message
 
     def stop(self, grace_seconds: float = 0.0) -> None:
-        """Ask the child to end, and kill it if it takes too long or the wait is interrupted."""
+        """Ask the child to end, and kill it if it takes too long or the wait is interrupted.
+
+        It is asked again after `grace_seconds`, or a worker might wait for a coordinator to return.
+        """
         try:
-            self._process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(grace_seconds + _EXIT_SECONDS)
+            for seconds in (grace_seconds + _INSIST_SECONDS, _EXIT_SECONDS - _INSIST_SECONDS):
+                self._process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(seconds)
         finally:
             self._process.kill()
             self._process.wait()

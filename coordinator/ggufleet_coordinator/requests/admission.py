@@ -89,6 +89,7 @@ class RequestQueue:
         self._max_waiting = max_waiting
         self._waiting: dict[str, dict[Ticket, None]] = {}
         """By caller and oldest first, the requests that have no token yet."""
+        pool.waiting_callers = self._waiting
         self._waiting_total = 0
         self._unplaced: dict[TokenSequence, Ticket] = {}
         """The first choice of each request that has yet to be handed to a worker."""

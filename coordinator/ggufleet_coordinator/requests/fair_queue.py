@@ -61,7 +61,7 @@ class FairQueue:
     ) -> None:
         """Queue a sequence for the next `release`. See Entry for `order` and `near`."""
         if not self._entries:
-            self._pool.on_join = self._spread
+            self._pool.on_join, self._pool.admitted = self._spread, self._entries
             self._round_due = self._loop.call_later(_ROUND_SECONDS, self._round)
         account = self._shares.open(caller, policy)
         entry = self._entries[sequence] = Entry(sequence, account, order, near)

@@ -4,7 +4,9 @@ import asyncio
 import enum
 import logging
 import time
+import weakref
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -16,6 +18,7 @@ from ggufleet.v1.worker_pb2_grpc import WorkerServiceStub
 from ggufleet_coordinator.settings import CoordinatorSettings
 from ggufleet_coordinator.workers.crash_suspects import Disconnect
 from ggufleet_coordinator.workers.cursor import ProtocolError
+from ggufleet_coordinator.workers.departure import Departure
 from ggufleet_coordinator.workers.dialer import Dialer
 from ggufleet_coordinator.workers.intake import Inbox
 from ggufleet_coordinator.workers.link import Link
@@ -25,14 +28,18 @@ from ggufleet_coordinator.workers.pools import Pool, Pools
 log = logging.getLogger(__name__)
 
 _AttachCall = grpc.aio.StreamStreamCall[wire.AttachRequest, wire.AttachResponse]
+_ENDED = grpc.aio.AioRpcError, asyncio.InvalidStateError
+"""What a write raises once the stream has ended, which its reader reports."""
 
 _WORKER_SERVICE = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
 _HEALTH_SECONDS = 5.0
 _HELLO_SECONDS = 30.0
+_DISMISS_SECONDS = 0.5
 _SILENCE_CHECKS = 25
 """How often a stream is checked within the silence that it is allowed."""
 _FIRST_RETRY_SECONDS = 0.02
 _LAST_RETRY_SECONDS = 0.5
+_LOADING = "is still loading"
 _DRAINING = "is stopping"
 _RETIRED = "is no longer wanted"
 
@@ -78,6 +85,10 @@ class Connection:
         self._logged = ""
         self._retired = False
         self._silent_checks = 0
+        self._departure: Departure | None = None
+        self._last_pool: Callable[[], Pool | None] = lambda: None
+        self._parted = False
+        """Whether the last stream ended by agreement."""
 
     @property
     def health(self) -> str:
@@ -92,7 +103,7 @@ class Connection:
     async def run(self) -> None:
         """Keep dialling until this is cancelled, or is retired and has no sequences left."""
         retry = _FIRST_RETRY_SECONDS
-        while not self._retired:
+        while not self._retired or (self._is_missed() and not self._parted):
             began = time.monotonic()
             state, problem = await self._attempt()
             lasting = state is State.REFUSED or (
@@ -116,26 +127,41 @@ class Connection:
         self._quiet, self._logged = False, logged
 
     def retire(self) -> None:
-        """Give the worker no more requests, and hang up once it has finished those it has."""
+        """Give the worker no more requests, and hang up once no stream needs it."""
         self._retired = True
-        if self.attached:
+        self._begin_departure(stopping=False)
+
+    def _begin_departure(self, *, stopping: bool) -> None:
+        if self.attached and self._departure:
             self._pools.retire(*self.attached)
+            self._departure.begin(stopping=stopping)
+
+    def _is_missed(self) -> bool:
+        """Whether streams wait for a worker with the file that this one last had."""
+        pool = self._last_pool()
+        return pool is not None and pool.stranded
 
     async def _attempt(self) -> tuple[State, str]:
         # A new channel resolves the name again, and has no backoff of its own to wait out.
         async with self._dialer.open(self.address, self._name) as channel:
+            unready = False
             try:
                 request = health_pb2.HealthCheckRequest(service=_WORKER_SERVICE)
                 check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
                 reply = await check(request, timeout=_HEALTH_SECONDS)
-                if reply.status != health_pb2.HealthCheckResponse.SERVING:
-                    return State.LOADING, "is still loading"
+                # A worker that is stopping is not ready either, but unlike one that loads it lets a
+                # coordinator attach. One that has been let go is left to exit.
+                unready = reply.status != health_pb2.HealthCheckResponse.SERVING
+                if unready and self._parted and not self._is_missed():
+                    return State.LOADING, _LOADING
                 call = WorkerServiceStub(channel).Attach(
                     metadata=(*self._dialer.metadata, FINISH_ON_DRAIN, KNOWS_POOLING)
                 )
                 return State.UNREACHABLE, await self._attach(call)
             except grpc.aio.AioRpcError as error:
                 log.debug("worker %s: %s", self.address, error.details())
+                if unready:
+                    return State.LOADING, _LOADING
                 if refusal := self._dialer.refusal(error):
                     return State.REFUSED, refusal
                 return State.UNREACHABLE, self._dialer.absence(error)
@@ -157,42 +183,52 @@ class Connection:
             raise ProtocolError("it did not begin with a Hello and a Status")
         if unfit := self._unfit(second.status):
             return unfit[1]
-        if second.status.finishing:
-            return _DRAINING
-        await self._set_state(State.LOADING, "is still loading")
+        await self._set_state(State.LOADING, _LOADING)
         pool = await self._pools.pool_for(first.hello)
-        if self._retired:
+        if self._retired and not pool.stranded:
+            self._parted = True
             return _RETIRED
         link = (PoolingLink if first.hello.HasField("pooling") else self._pools.link_type)(
             self.address, first.hello, second.status, self._settings.run_ahead, pool.metrics
         )
-        self.attached = pool, link
-        self._pools.join(pool, link)
+        self.attached, self._last_pool = (pool, link), weakref.ref(pool)
+        self._departure = departure = Departure(pool, link)
+        if leaving := self._retired or second.status.finishing:
+            departure.begin(stopping=second.status.finishing)
+        self._pools.join(pool, link, retired=leaving)
         disconnect = Disconnect.AGREED  # if this is cancelled
-        inbox = Inbox(link, self._pools.intake)
-        reader = asyncio.create_task(self._read(pool, link, inbox, call))
-        watcher = asyncio.create_task(self._watch(link))
-        sender = asyncio.create_task(_send_commands(link, call))
+        inbox, writing = Inbox(link, self._pools.intake), asyncio.Lock()
+        ends = [
+            asyncio.create_task(self._read(departure, inbox, call)),
+            asyncio.create_task(self._watch()),
+            asyncio.create_task(_await_departure(departure)),
+        ]
+        sender = asyncio.create_task(_send_commands(link, call, writing))
         try:
             log.info("worker %s serves %s on %s", self.address, pool.name, link.device)
             await self._set_state(State.ATTACHED, "")
-            await asyncio.wait([reader, watcher, sender], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([*ends, sender], return_when=asyncio.FIRST_COMPLETED)
             disconnect = Disconnect.FAULTY  # if the reader, the sender or the inbox raises
             if sender.done():
                 sender.result()
-                await asyncio.wait([reader, watcher], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             inbox.finish()
-            disconnect, problem = (reader if reader.done() else watcher).result()
+            disconnect, problem = next(filter(asyncio.Task.done, ends)).result()
             return problem
         finally:
-            for task in (reader, watcher, sender):
-                task.cancel()
-            inbox.drain()  # Its sequences are about to be another worker's.
-            self.attached = None
-            self._pools.leave(pool, link, disconnect)
+            self._parted = disconnect is Disconnect.AGREED
+            try:
+                if self._parted:
+                    await _dismiss(call, writing)
+            finally:
+                for task in (*ends, sender):
+                    task.cancel()
+                inbox.drain()  # Its sequences are about to be another worker's.
+                self.attached = self._departure = None
+                self._pools.leave(pool, link, disconnect)
 
     async def _read(
-        self, pool: Pool, link: Link, inbox: Inbox, call: _AttachCall
+        self, departure: Departure, inbox: Inbox, call: _AttachCall
     ) -> tuple[Disconnect, str]:
         try:
             while isinstance(event := await call.read(), wire.AttachResponse):
@@ -202,25 +238,17 @@ class Connection:
                     continue
                 if unfit := self._unfit(event.status):
                     return unfit
-                if event.status.finishing and not await self._let_finish(pool, link):
-                    return Disconnect.AGREED, _DRAINING
+                if event.status.finishing and not departure.stopping:
+                    log.info("worker %s is stopping, and gets no more requests", self.address)
+                    self._begin_departure(stopping=True)
+                    await self._on_change()
         except grpc.aio.AioRpcError as error:
             log.debug("worker %s: %s", self.address, error.details())
             return Disconnect.BROKEN, "does not answer"
         return Disconnect.BROKEN, "closed its stream"
 
-    async def _let_finish(self, pool: Pool, link: Link) -> bool:
-        """Whether a worker that is stopping has sequences that no other could go on with alike."""
-        if not link.load or pool.has_heir(link):
-            return False
-        if link in pool.links:
-            log.info("worker %s is stopping, and first finishes its streams", self.address)
-            self._pools.retire(pool, link)
-            await self._on_change()
-        return True
-
-    async def _watch(self, link: Link) -> tuple[Disconnect, str]:
-        """Returns when the worker has been silent for too long, or is retired and idle.
+    async def _watch(self) -> tuple[Disconnect, str]:
+        """Returns when the worker has been silent for too long.
 
         It counts checks and not seconds, so that a stall of this process condemns no worker.
         """
@@ -229,8 +257,6 @@ class Connection:
         while self._silent_checks < _SILENCE_CHECKS - 1:
             await asyncio.sleep(seconds / _SILENCE_CHECKS)
             self._silent_checks += 1
-            if self._retired and not link.load:
-                return Disconnect.AGREED, _RETIRED
         return Disconnect.BROKEN, f"has been silent for {seconds:g} s"
 
     def _unfit(self, status: wire.Status) -> tuple[Disconnect, str] | None:
@@ -246,9 +272,23 @@ class Connection:
         await self._on_change()
 
 
-async def _send_commands(link: Link, call: _AttachCall) -> None:
-    try:
+async def _send_commands(link: Link, call: _AttachCall, writing: asyncio.Lock) -> None:
+    with suppress(*_ENDED):
         while True:
-            await call.write(await link.next_commands())
-    except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-        return  # The stream has ended, which its reader reports.
+            commands = await link.next_commands()
+            async with writing:
+                await call.write(commands)
+
+
+async def _await_departure(departure: Departure) -> tuple[Disconnect, str]:
+    await departure.wait()
+    return Disconnect.AGREED, _DRAINING if departure.stopping else _RETIRED
+
+
+async def _dismiss(call: _AttachCall, writing: asyncio.Lock) -> None:
+    """A worker would take a plain hang-up for a cut link, and wait for us before it stops."""
+    with suppress(TimeoutError, *_ENDED):
+        async with asyncio.timeout(_DISMISS_SECONDS), writing:
+            await call.write(wire.AttachRequest(dismiss=True))
+            await call.done_writing()  # This ends the stream of a worker that knows no dismissal.
+            await call.code()

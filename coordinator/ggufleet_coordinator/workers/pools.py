@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from ggufleet.rpc.status import ServerError, UnavailableError
 from ggufleet.v1.worker_pb2 import Hello
@@ -32,6 +32,10 @@ class Pool(ModelFile):
         """The workers that take new sequences."""
         self.on_join: Callable[[Link], None] | None = None
         """Tells the queue of a new worker, which has been given all that was waiting for one."""
+        self.admitted: Collection[TokenSequence] = ()
+        """The queue's sequences, whether they are on a worker, wait for one or are preempted."""
+        self.waiting_callers: Collection[str] = ()
+        """Those with a request that has no token yet, such as a resume whose grammar compiles."""
         self._retired: list[Link] = []
         self._patience = settings.worker_wait_seconds
         self._router = ROUTERS[settings.routing]()
@@ -42,6 +46,15 @@ class Pool(ModelFile):
     def unplaced(self) -> int:
         """How many sequences wait for a worker to come."""
         return len(self._unplaced)
+
+    @property
+    def stranded(self) -> bool:
+        """Whether a sequence that has begun waits for a worker. No other file can go on with it."""
+        return any(sequence.has_reply for sequence in self._unplaced)
+
+    def depends_on(self, link: Link) -> bool:
+        """Whether a sequence that has begun would go to `link` if it were placed now."""
+        return any(each.has_reply and link in self.hosts(each) for each in self.admitted)
 
     def is_finishing(self, sequence: TokenSequence) -> bool:
         return any(sequence in link.occupancy for link in self._retired)
@@ -84,13 +97,13 @@ class Pool(ModelFile):
         sequence.lose_worker()
         return True
 
-    def add(self, link: Link) -> None:
+    def add(self, link: Link, *, retired: bool = False) -> None:
         self._suspects.record_attach(link)
         link.on_leave = self._left
-        self.links.append(link)
+        (self._retired if retired else self.links).append(link)
         self._recount()
         self._place_again([each for each in self._unplaced if self.hosts(each)])
-        if self.on_join:
+        if self.on_join and not retired:
             self.on_join(link)
 
     def retire(self, link: Link) -> None:
@@ -198,12 +211,12 @@ class Pools(Catalog[Pool]):
         await self._load_vocabulary(pool, hello)
         return pool
 
-    def join(self, pool: Pool, link: Link) -> None:
+    def join(self, pool: Pool, link: Link, *, retired: bool = False) -> None:
         self._links.add(link)
         link.count_busy_workers = self._count_busy
-        pool.add(link)
+        pool.add(link, retired=retired)
         self._choose_serving(pool.name)
-        if len(pool.links) == 1 and any(p.links for p in self.files(pool.name) if p is not pool):
+        if pool.links == [link] and any(p.links for p in self.files(pool.name) if p is not pool):
             log.warning(
                 "workers serve different files as %s; the file with the most workers gets new "
                 "requests and the others stand by, unless each gets a name of its own",

@@ -191,7 +191,7 @@ def test_a_stopping_worker_finishes_its_streams_until_it_has_an_heir(fleet, join
     old, _ = join(b"o", **OLD), join(b"new", IM_END, **NEW)
     fleet.await_workers(attached=1, standby=1)
     finished, moved = begin(fleet.client), begin(fleet.client)
-    old.status.finishing = True
+    old.finish()
     eventually(lambda: fleet.here.metric("workers", state="leaving") == 1)
     assert fleet.client.generate("x").text == "new"
     old.go_on(old.sequences[0], *b"ld", IM_END)

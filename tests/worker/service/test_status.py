@@ -7,11 +7,12 @@ import grpc
 import numpy as np
 import pytest
 
+from ggufleet.rpc.channel import FINISH_ON_DRAIN
 from ggufleet.sampling import make_sampling
 from ggufleet.step import Step
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.settings import WorkerSettings
-from tests.coordinator.processes import free_port
+from tests.coordinator.processes import eventually, free_port
 from tests.worker.faults import CRAWL, DEAF, RESUME
 from tests.worker.peer import Peer, prompt
 from tests.worker.probes import get, serving
@@ -74,6 +75,38 @@ def test_a_drain_is_announced_to_every_coordinator(launch):
         peer.hear_out()
         assert [status for status in peer.statuses if status.draining] == [peer.statuses[-1]]
         assert not peer.failures
+    assert worker.process.wait(60) == 0
+
+
+def test_a_drain_awaits_a_coordinator_that_was_cut_off_until_it_is_dismissed(launch):
+    worker = launch.worker(grace_seconds=600, return_seconds=600)
+    launch.peer(worker, metadata=[FINISH_ON_DRAIN]).close()
+    eventually(lambda: " left" in worker.log())
+    worker.process.terminate()
+    eventually(lambda: "stopping" in worker.log())
+    with pytest.raises(grpc.RpcError, match="the worker is stopping"):
+        Peer(worker.address)  # as of release 0.1.0
+
+    back = launch.peer(worker, metadata=[FINISH_ON_DRAIN])
+    while len(back.statuses) < 8:  # An idle worker stays too.
+        back.listen()
+    assert all(status.finishing for status in back.statuses)
+    back.start(prompt(5, seed=1), 5)
+    back.row()
+    back.send(dismiss=True)
+    back.hear_out()
+    assert back.statuses[-1].draining
+    assert worker.process.wait(60) == 0
+
+
+@pytest.mark.parametrize("bound", ["grace_seconds", "return_seconds"])
+def test_a_drain_gives_up_on_a_coordinator_that_stays_away(launch, bound):
+    worker = launch.worker(**{"grace_seconds": 600, "return_seconds": 600, bound: 0.5})
+    peer = launch.peer(worker, metadata=[FINISH_ON_DRAIN])
+    worker.process.terminate()
+    while not (peer.statuses and (peer.statuses[-1].finishing or peer.statuses[-1].draining)):
+        peer.listen()
+    peer.close()
     assert worker.process.wait(60) == 0
 
 

@@ -19,8 +19,9 @@ from ggufleet_worker.service.outbox import Outbox
 log = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 0.2
-_HANG_UP_SECONDS = 1.0
-"""An idle worker that drains waits this long for a frozen coordinator, or a Start on its way."""
+_RETURN_SECONDS = 10.0
+"""A worker that drains waits this long for a coordinator whose stream broke. It may be the only one
+left with the file that the coordinator's sequences began on."""
 
 
 class WorkerService(WorkerServiceServicer):
@@ -29,16 +30,18 @@ class WorkerService(WorkerServiceServicer):
     def __init__(self, token: str | None) -> None:
         self.engine: BaseEngine | None = None
         self.draining = False
-        """Once this is set, no more streams begin."""
-        self._grace_ends = self._busy_at = 0.0
+        """Once this is set, only streams that may finish begin, and only in the grace period."""
+        self._grace_ends = 0.0
         self._keys = Keys({"coordinator": token}) if token else None
         self._outboxes: dict[Outbox, bool] = {}
         """For each stream, whether its coordinator can let a draining worker finish."""
+        self._awaited: list[float] = []
+        """For each stream that broke and has had no successor, when the wait for one ends."""
+        self._counting = threading.Lock()
 
     def drain(self, grace_seconds: float) -> None:
         """Tell every coordinator at once. The streams that may not finish end now."""
-        self._busy_at = time.monotonic()
-        self._grace_ends, self.draining = self._busy_at + grace_seconds, True
+        self._grace_ends, self.draining = time.monotonic() + grace_seconds, True
         for outbox, may_finish in self._outboxes.copy().items():
             if self.engine and may_finish and grace_seconds:
                 outbox.put(self._heartbeat(self.engine))
@@ -46,13 +49,14 @@ class WorkerService(WorkerServiceServicer):
                 outbox.put(None)
 
     def finishing(self) -> bool:
-        """Whether a coordinator still needs this draining worker, within its grace period."""
-        if not (self.engine and any(self._outboxes.copy().values())):
-            return False
-        status, now = self.engine.status(), time.monotonic()
-        if status.running or status.waiting:
-            self._busy_at = now
-        return now < min(self._grace_ends, self._busy_at + _HANG_UP_SECONDS)
+        """Whether a coordinator may still need this draining worker, within its grace period.
+
+        Being idle says nothing: a coordinator may hold a sequence that is preempted or on its way.
+        """
+        now = time.monotonic()
+        with self._counting:
+            needed = any(self._outboxes.values()) or now < max(self._awaited, default=0)
+        return needed and now < self._grace_ends
 
     def Attach(
         self, requests: Iterator[AttachRequest], context: grpc.ServicerContext
@@ -62,12 +66,13 @@ class WorkerService(WorkerServiceServicer):
                 grpc.StatusCode.UNAUTHENTICATED,
                 "the token is missing or wrong; give both sides one --worker-token-file",
             )
-        if self.draining:
+        peer, offers = context.peer(), set(map(tuple, context.invocation_metadata()))
+        may_finish = FINISH_ON_DRAIN in offers
+        if not self._serves(may_finish):
             context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is stopping")
         engine = self.engine
         if engine is None:
             context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is still loading its model")
-        peer, offers = context.peer(), set(map(tuple, context.invocation_metadata()))
         if engine.hello.HasField("pooling") and KNOWS_POOLING not in offers:
             context.abort(
                 grpc.StatusCode.FAILED_PRECONDITION,
@@ -75,26 +80,36 @@ class WorkerService(WorkerServiceServicer):
             )
         # Run-ahead bounds this queue: a coordinator that reads nothing can commit nothing.
         outbox = Outbox()
-        may_finish = FINISH_ON_DRAIN in offers
-        self._outboxes[outbox] = may_finish
+        with self._counting:
+            self._outboxes[outbox] = may_finish
+            del self._awaited[-1:]
         stream = engine.attach(outbox.put)
 
         # The reader cleans up, since it sees every kind of end and the writer may be stuck.
         def read() -> None:
             log.info("a coordinator attached from %s", peer)
+            dismissed = False
             try:
                 with suppress(grpc.RpcError):
                     for request in requests:
+                        if dismissed := request.dismiss:
+                            break
                         outbox.follow(request)
                         engine.command(stream, request)
             finally:
                 engine.detach(stream)
-                del self._outboxes[outbox]
+                with self._counting:
+                    del self._outboxes[outbox]
+                    if may_finish and not dismissed:
+                        self._awaited.append(time.monotonic() + _RETURN_SECONDS)
                 outbox.put(None)
                 log.info("the coordinator at %s left", peer)
 
         threading.Thread(target=read, name=f"commands-{stream}", daemon=True).start()
         return self._write(engine, outbox, may_finish)
+
+    def _serves(self, may_finish: bool) -> bool:
+        return not self.draining or (may_finish and time.monotonic() < self._grace_ends)
 
     def _heartbeat(self, engine: BaseEngine) -> AttachResponse:
         status = engine.status()
@@ -109,7 +124,7 @@ class WorkerService(WorkerServiceServicer):
         due = 0.0
         while True:
             if (left := due - time.monotonic()) <= 0:
-                if self.draining and not (may_finish and time.monotonic() < self._grace_ends):
+                if not self._serves(may_finish):
                     break
                 yield self._heartbeat(engine)
                 due = time.monotonic() + _BEAT_SECONDS
