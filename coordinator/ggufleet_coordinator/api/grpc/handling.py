@@ -22,6 +22,7 @@ from ggufleet.rpc.status import (
     task_is_cancelled,
 )
 from ggufleet_coordinator.api.auth import Gate
+from ggufleet_coordinator.api.tracebacks import drop_tracebacks
 from ggufleet_coordinator.requests import validation
 from ggufleet_coordinator.requests.bounds import CallerSemaphores
 from ggufleet_coordinator.requests.context import current_request
@@ -132,6 +133,7 @@ class RpcHandlers(grpc.aio.ServerInterceptor):
                 call.status = status_of(error)
                 details = str(error)[:_MAX_DETAIL_CHARACTERS]
                 trailers = error_trailers(error)
+                drop_tracebacks(error)
             except (Exception, asyncio.CancelledError):
                 # gRPC cancels this task when the call is over. Any other CancelledError that
                 # escaped would leave the caller waiting for ever.

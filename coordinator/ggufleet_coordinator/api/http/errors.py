@@ -19,6 +19,7 @@ from ggufleet.rpc.status import (
     UnauthenticatedError,
     status_of,
 )
+from ggufleet_coordinator.api.tracebacks import drop_tracebacks
 from ggufleet_coordinator.requests.context import current_request
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,7 @@ def report(failure: BaseException, names: FieldNames | None = None) -> HttpError
         log.error("an HTTP request failed", exc_info=failure, extra=extra)
         return HttpError(500, INTERNAL_ERROR, None, None, {})
 
+    drop_tracebacks(failure)
     request.status = status_of(failure)
     status = 422 if failure.code == SCHEMA_VIOLATION else _HTTP_STATUSES.get(request.status, 500)
     code = None if failure.code in (GgufleetError.code, RequestError.code) else failure.code
