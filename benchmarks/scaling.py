@@ -27,7 +27,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -40,7 +40,7 @@ from ggufleet.errors import GgufleetError
 from ggufleet.hub import DEFAULT_MODEL
 from ggufleet_worker.settings import WorkerSettings
 
-CASES = "grpc:4 grpc:16 http:16 grpc:32 core:1 core:8 core:16 flood:16 two:24x64 pair:24x64"
+CASES = "grpc:4 grpc:16 http:16 grpc:32 core:1 core:12 core:16 flood:16 two:24x64 pair:24x64"
 OVERLOAD = 2
 
 _CORES_OF_EACH = {"core": [1], "release": [1], "flood": [1], "two": [2], "pair": [2, 2]}
@@ -292,8 +292,10 @@ def main() -> None:
     kinds = [case.kind for case in args.cases]
     if "release" in kinds and not (args.release and (args.release / "coordinator").is_dir()):
         parser.error("a release case needs a checkout in --release")
-    if "flood" in kinds and "core" not in kinds[: kinds.index("flood")]:
-        parser.error("a flood case needs a core case before it")
+    for index, case in enumerate(args.cases):
+        # With fewer workers it might be they that limit the peak, which would flatter the flood.
+        if case.kind == "flood" and replace(case, kind="core") not in args.cases[:index]:
+            parser.error("a flood case needs a core case of the same size before it")
     if args.clients < 2 or args.clients % 2:
         parser.error("--clients must be even, for two coordinators to get the same load")
     if any(case.workers * case.streams < args.clients for case in args.cases):
