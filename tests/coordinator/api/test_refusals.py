@@ -25,15 +25,15 @@ BODIES = {
 WEIGH_GARBAGE = f"""
 import gc, signal
 from google.protobuf.message import Message
-def size(thing):
+def is_large(thing):
     if isinstance(thing, Message):
-        return thing.ByteSize()
-    return len(thing) if isinstance(thing, (bytes, bytearray, str)) else 0
+        return thing.ByteSize() >= {LARGE}
+    return isinstance(thing, (bytes, bytearray, str)) and len(thing) >= {LARGE}
 def weigh(*_):
     gc.set_debug(gc.DEBUG_SAVEALL)
     gc.collect()
     gc.set_debug(0)
-    holders = [each for each in gc.garbage if max(map(size, [0, *gc.get_referents(each)])) >= {LARGE}]
+    holders = [each for each in gc.garbage if any(map(is_large, gc.get_referents(each)))]
     print("holders:", [getattr(each, "f_code", type(each)) for each in holders], flush=True)
     del holders, gc.garbage[:]
     gc.collect()
