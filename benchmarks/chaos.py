@@ -14,7 +14,8 @@ another way, and that of the calm run in none.
 A rollout replaces the workers one by one with those of another file under the same name, and the
 next one rolls back. Its wave is sent again as each worker stops, and every stream must be wholly
 one file's. Just as the last old worker is told to stop, it freezes or loses its links for longer
-than --silence-seconds, or is left in peace. The rollout counts only if it had streams to finish.
+than --silence-seconds, or a front end dies, or nothing happens. The rollout counts only if that
+worker had streams to finish.
 
 A call that is refused as overload before its first piece is logged, and sent again after its retry
 delay. Any other failure is a lost stream.
@@ -37,7 +38,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.faults import CUT_LINK, SIGNALS, Fleet, open_fleet, read
+from benchmarks.faults import CUT_LINK, FRONT_END_KILL, SIGNALS, Fleet, open_fleet, read
 from benchmarks.servers import ready
 from ggufleet import AsyncClient, OverloadedError, Reply
 from ggufleet.client.options import ChatOptions
@@ -47,7 +48,6 @@ from ggufleet_worker.settings import WorkerSettings
 from tests.tiny import write_tiny_model
 
 COORDINATOR_KILL = "coordinator kill"
-FRONT_END_KILL = "front-end kill"
 PREEMPTION = "preemption"
 ROLLOUT = "rollout"
 FAULTS = (*SIGNALS, CUT_LINK, PREEMPTION, FRONT_END_KILL, COORDINATOR_KILL, ROLLOUT)
@@ -69,7 +69,7 @@ STYLES: dict[str, ChatOptions] = {
 _WORKERS = 3
 _SLOTS = 40
 _KEYS = "streams streams priority=batch\nburst burst\n"
-_MISHAPS = CUT_LINK, "freeze", None
+_MISHAPS = CUT_LINK, "freeze", FRONT_END_KILL, None
 """What befalls the last old worker, in one rollout after another."""
 _MOST_TRIES = 10
 _MOST_LEAD = 40

@@ -24,6 +24,7 @@ from ggufleet_worker.settings import WorkerSettings
 
 SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "drain": signal.SIGTERM}
 CUT_LINK = "cut link"
+FRONT_END_KILL = "front-end kill"
 
 _PATIENCE_SECONDS = 180
 _LOGS = LogStyle("warning", stamped=True)  # which says why a coordinator gave up on a worker
@@ -108,21 +109,24 @@ class Fleet:
     async def replace_worker(self, index: int, mishap: str | None = None) -> int:
         """Stop a worker with SIGTERM and put a spare in its place. Returns its streams then.
 
-        A `mishap`, "freeze" or CUT_LINK, has the coordinators lose it just as it is told to stop.
+        The `mishap` "freeze" or CUT_LINK has the coordinators lose it just as it is told to stop.
+        With FRONT_END_KILL, some of its streams lose their front end.
         """
         old, relay = self.workers[index], self._relays[index]
         streams = await read(old, "num_requests_running")
         if mishap == CUT_LINK:
             relay.targets = []
             relay.reset()
-        elif mishap:
+        elif mishap == "freeze":
             os.kill(old.pid, SIGNALS[mishap])
         stop = partial(old.stop, self._settings[index].grace_seconds)
         stopped = asyncio.get_running_loop().run_in_executor(None, stop)
-        if mishap:
+        if mishap == FRONT_END_KILL:
+            await self.kill_front_end()
+        elif mishap:
             await asyncio.sleep(1.25 * self._coordinator.silence_seconds)
             relay.targets = [ready(old).grpc]
-            if mishap != CUT_LINK:
+            if mishap == "freeze":
                 os.kill(old.pid, signal.SIGCONT)
         await stopped
         self.workers[index] = self._spares.pop(0)

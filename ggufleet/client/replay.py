@@ -8,6 +8,7 @@ from ggufleet.aliases import keep_old_names
 from ggufleet.client.streams import join_pieces
 from ggufleet.rpc.status import ServerError
 from ggufleet.v1.inference_pb2 import Reply, ToolCall
+from ggufleet.v1.session_pb2 import StreamContinueSessionRequest
 
 _Part = TypeVar("_Part", str, list[int])
 
@@ -17,9 +18,13 @@ _LOGPROBS = ("logprobs", "tokens", "prompt")
 
 
 class ReplayFilter:
-    """The StreamProgress of a session's turn, whose retry starts from the first token again."""
+    """The StreamProgress of a session's turn, whose retry starts from the first token again.
 
-    def __init__(self) -> None:
+    It fills in the `request`'s origin, so that the retry goes to the same file of the model.
+    """
+
+    def __init__(self, request: StreamContinueSessionRequest | None = None) -> None:
+        self._request = request
         self._delivered = defaultdict[int, list[Reply]](list)
         self._to_skip: dict[int, Reply] = {}
         """By choice, what the reader already has and this attempt has not yet replayed."""
@@ -35,6 +40,8 @@ class ReplayFilter:
     def rewind(self) -> None:
         delivered = self._delivered.items()
         self._to_skip = {choice: join_pieces(choice, pieces) for choice, pieces in delivered}
+        if self._request is not None and self._to_skip:
+            self._request.origin = next(iter(self._to_skip.values())).opening.origin
 
 
 def _drop_common_prefix(piece: Reply, known: Reply) -> tuple[Reply, Reply]:

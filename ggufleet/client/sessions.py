@@ -87,8 +87,8 @@ class Sessions:
         """Like `chat`, piece by piece. Cancelled before the reply is complete, it is no turn."""
         kind, attempts = wire.StreamContinueSessionRequest, self._attempts(timeout)
         request = _turn(kind, session_id, request_id, messages, options)
-        send = _sender("StreamContinueSession", request)
-        return Stream(ResumingCall(send, attempts, ReplayFilter(), request.chat.options.n or 1))
+        send, choices = _sender("StreamContinueSession", request), request.chat.options.n or 1
+        return Stream(ResumingCall(send, attempts, ReplayFilter(request), choices))
 
     def get(self, session_id: str, *, timeout: float | None = None) -> Session:
         """The session, without any turn that is under way."""
@@ -171,7 +171,7 @@ class AsyncSessions:
         kind, attempts = wire.StreamContinueSessionRequest, self._attempts(timeout)
         request = _turn(kind, session_id, request_id, messages, options)
         send, choices = _sender("StreamContinueSession", request), request.chat.options.n or 1
-        return AsyncStream(AsyncResumingCall(send, attempts, ReplayFilter(), choices))
+        return AsyncStream(AsyncResumingCall(send, attempts, ReplayFilter(request), choices))
 
     async def get(self, session_id: str, *, timeout: float | None = None) -> Session:
         request = build(wire.GetSessionRequest, session_id=session_id)

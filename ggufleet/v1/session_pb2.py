@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from ggufleet.v1 import inference_pb2 as ggufleet_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ggufleet/v1/session.proto\x12\x0bggufleet.v1\x1a\x1bggufleet/v1/inference.proto\"\xbe\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\r\n\x05turns\x18\x04 \x01(\x05\x12\x13\n\x0bttl_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12\x65xpires_in_seconds\x18\x06 \x01(\x01\x12\x19\n\x11\x64rop_oldest_turns\x18\x07 \x01(\x08\x12\x15\n\rdropped_turns\x18\x08 \x01(\x05\"\x92\x01\n\x14\x43reateSessionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x11\x64rop_oldest_turns\x18\x04 \x01(\x08\x42\x0e\n\x0c_ttl_seconds\">\n\x15\x43reateSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.ggufleet.v1.Session\"h\n\x16\x43ontinueSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12&\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x18.ggufleet.v1.ChatRequest\"g\n\x17\x43ontinueSessionResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\x12)\n\rother_choices\x18\x02 \x03(\x0b\x32\x12.ggufleet.v1.Reply\"n\n\x1cStreamContinueSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12&\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x18.ggufleet.v1.ChatRequest\"B\n\x1dStreamContinueSessionResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\"\'\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\";\n\x12GetSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.ggufleet.v1.Session\"\xa6\x01\n\x12\x46orkSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\x05turns\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x1e\n\x11\x64rop_oldest_turns\x18\x04 \x01(\x08H\x02\x88\x01\x01\x42\x08\n\x06_turnsB\x0e\n\x0c_ttl_secondsB\x14\n\x12_drop_oldest_turns\"<\n\x13\x46orkSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.ggufleet.v1.Session\"*\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\xb1\x04\n\x0eSessionService\x12V\n\rCreateSession\x12!.ggufleet.v1.CreateSessionRequest\x1a\".ggufleet.v1.CreateSessionResponse\x12\\\n\x0f\x43ontinueSession\x12#.ggufleet.v1.ContinueSessionRequest\x1a$.ggufleet.v1.ContinueSessionResponse\x12p\n\x15StreamContinueSession\x12).ggufleet.v1.StreamContinueSessionRequest\x1a*.ggufleet.v1.StreamContinueSessionResponse0\x01\x12M\n\nGetSession\x12\x1e.ggufleet.v1.GetSessionRequest\x1a\x1f.ggufleet.v1.GetSessionResponse\x12P\n\x0b\x46orkSession\x12\x1f.ggufleet.v1.ForkSessionRequest\x1a .ggufleet.v1.ForkSessionResponse\x12V\n\rDeleteSession\x12!.ggufleet.v1.DeleteSessionRequest\x1a\".ggufleet.v1.DeleteSessionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19ggufleet/v1/session.proto\x12\x0bggufleet.v1\x1a\x1bggufleet/v1/inference.proto\"\xbe\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12&\n\x08messages\x18\x03 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\r\n\x05turns\x18\x04 \x01(\x05\x12\x13\n\x0bttl_seconds\x18\x05 \x01(\x01\x12\x1a\n\x12\x65xpires_in_seconds\x18\x06 \x01(\x01\x12\x19\n\x11\x64rop_oldest_turns\x18\x07 \x01(\x08\x12\x15\n\rdropped_turns\x18\x08 \x01(\x05\"\x92\x01\n\x14\x43reateSessionRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12&\n\x08messages\x18\x02 \x03(\x0b\x32\x14.ggufleet.v1.Message\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x11\x64rop_oldest_turns\x18\x04 \x01(\x08\x42\x0e\n\x0c_ttl_seconds\">\n\x15\x43reateSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.ggufleet.v1.Session\"h\n\x16\x43ontinueSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12&\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x18.ggufleet.v1.ChatRequest\"g\n\x17\x43ontinueSessionResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\x12)\n\rother_choices\x18\x02 \x03(\x0b\x32\x12.ggufleet.v1.Reply\"~\n\x1cStreamContinueSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12&\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x18.ggufleet.v1.ChatRequest\x12\x0e\n\x06origin\x18\x04 \x01(\x0c\"B\n\x1dStreamContinueSessionResponse\x12!\n\x05reply\x18\x01 \x01(\x0b\x32\x12.ggufleet.v1.Reply\"\'\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\";\n\x12GetSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.ggufleet.v1.Session\"\xa6\x01\n\x12\x46orkSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x12\n\x05turns\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x1e\n\x11\x64rop_oldest_turns\x18\x04 \x01(\x08H\x02\x88\x01\x01\x42\x08\n\x06_turnsB\x0e\n\x0c_ttl_secondsB\x14\n\x12_drop_oldest_turns\"<\n\x13\x46orkSessionResponse\x12%\n\x07session\x18\x01 \x01(\x0b\x32\x14.ggufleet.v1.Session\"*\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\xb1\x04\n\x0eSessionService\x12V\n\rCreateSession\x12!.ggufleet.v1.CreateSessionRequest\x1a\".ggufleet.v1.CreateSessionResponse\x12\\\n\x0f\x43ontinueSession\x12#.ggufleet.v1.ContinueSessionRequest\x1a$.ggufleet.v1.ContinueSessionResponse\x12p\n\x15StreamContinueSession\x12).ggufleet.v1.StreamContinueSessionRequest\x1a*.ggufleet.v1.StreamContinueSessionResponse0\x01\x12M\n\nGetSession\x12\x1e.ggufleet.v1.GetSessionRequest\x1a\x1f.ggufleet.v1.GetSessionResponse\x12P\n\x0b\x46orkSession\x12\x1f.ggufleet.v1.ForkSessionRequest\x1a .ggufleet.v1.ForkSessionResponse\x12V\n\rDeleteSession\x12!.ggufleet.v1.DeleteSessionRequest\x1a\".ggufleet.v1.DeleteSessionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,21 +34,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONTINUESESSIONRESPONSE']._serialized_start=583
   _globals['_CONTINUESESSIONRESPONSE']._serialized_end=686
   _globals['_STREAMCONTINUESESSIONREQUEST']._serialized_start=688
-  _globals['_STREAMCONTINUESESSIONREQUEST']._serialized_end=798
-  _globals['_STREAMCONTINUESESSIONRESPONSE']._serialized_start=800
-  _globals['_STREAMCONTINUESESSIONRESPONSE']._serialized_end=866
-  _globals['_GETSESSIONREQUEST']._serialized_start=868
-  _globals['_GETSESSIONREQUEST']._serialized_end=907
-  _globals['_GETSESSIONRESPONSE']._serialized_start=909
-  _globals['_GETSESSIONRESPONSE']._serialized_end=968
-  _globals['_FORKSESSIONREQUEST']._serialized_start=971
-  _globals['_FORKSESSIONREQUEST']._serialized_end=1137
-  _globals['_FORKSESSIONRESPONSE']._serialized_start=1139
-  _globals['_FORKSESSIONRESPONSE']._serialized_end=1199
-  _globals['_DELETESESSIONREQUEST']._serialized_start=1201
-  _globals['_DELETESESSIONREQUEST']._serialized_end=1243
-  _globals['_DELETESESSIONRESPONSE']._serialized_start=1245
-  _globals['_DELETESESSIONRESPONSE']._serialized_end=1268
-  _globals['_SESSIONSERVICE']._serialized_start=1271
-  _globals['_SESSIONSERVICE']._serialized_end=1832
+  _globals['_STREAMCONTINUESESSIONREQUEST']._serialized_end=814
+  _globals['_STREAMCONTINUESESSIONRESPONSE']._serialized_start=816
+  _globals['_STREAMCONTINUESESSIONRESPONSE']._serialized_end=882
+  _globals['_GETSESSIONREQUEST']._serialized_start=884
+  _globals['_GETSESSIONREQUEST']._serialized_end=923
+  _globals['_GETSESSIONRESPONSE']._serialized_start=925
+  _globals['_GETSESSIONRESPONSE']._serialized_end=984
+  _globals['_FORKSESSIONREQUEST']._serialized_start=987
+  _globals['_FORKSESSIONREQUEST']._serialized_end=1153
+  _globals['_FORKSESSIONRESPONSE']._serialized_start=1155
+  _globals['_FORKSESSIONRESPONSE']._serialized_end=1215
+  _globals['_DELETESESSIONREQUEST']._serialized_start=1217
+  _globals['_DELETESESSIONREQUEST']._serialized_end=1259
+  _globals['_DELETESESSIONRESPONSE']._serialized_start=1261
+  _globals['_DELETESESSIONRESPONSE']._serialized_end=1284
+  _globals['_SESSIONSERVICE']._serialized_start=1287
+  _globals['_SESSIONSERVICE']._serialized_end=1848
 # @@protoc_insertion_point(module_scope)

@@ -213,10 +213,15 @@ class StreamContinueSessionRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     session_id: _builtins.str
     """As in ContinueSessionRequest."""
     request_id: _builtins.str
     """As in ContinueSessionRequest."""
+    origin: _builtins.bytes
+    """In a retry, the Opening.origin of the attempt whose pieces were received. The turn then goes to
+    the same file of the model, even if another answers by now, or else fails with UNAVAILABLE.
+    """
     @_builtins.property
     def chat(self) -> _inference_pb2.ChatRequest:
         """As in ContinueSessionRequest."""
@@ -227,10 +232,11 @@ class StreamContinueSessionRequest(_message.Message):
         session_id: _builtins.str = ...,
         request_id: _builtins.str = ...,
         chat: _inference_pb2.ChatRequest | None = ...,
+        origin: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "origin", b"origin", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -177,7 +177,7 @@ class Sessions:
             chat = turn.chat(dropped_turns)
             truncation.check_size(chat)
             return await self._inference.chat(
-                chat, whole=True, earlier=earlier, exact=True
+                turn.keep_to_file(chat), whole=True, earlier=earlier, exact=True
             ), dropped_turns
         except UnknownModelError:
             raise UnavailableError(

@@ -20,6 +20,7 @@ TurnRequest = ContinueSessionRequest | StreamContinueSessionRequest
 class Turn:
     def __init__(self, request: TurnRequest, record: Record) -> None:
         self._request_id, self._chat, self._record = request.request_id, request.chat, record
+        self._origin = request.origin if isinstance(request, StreamContinueSessionRequest) else b""
         if (length := len(self._request_id)) > MAX_REQUEST_ID_CHARACTERS:
             raise RequestError.about(
                 "request_id", f"has {length} characters; the limit is {MAX_REQUEST_ID_CHARACTERS}"
@@ -69,6 +70,16 @@ class Turn:
             # A retry then samples as the first attempt did, which may have stored nothing.
             chat.options.seed = int(self.identity[:13], 16)  # 52 bits are safe in JSON
         return chat
+
+    def keep_to_file(self, chat: api.ChatRequest) -> api.ChatRequest | api.StreamChatRequest:
+        """A retry of which the caller has a part becomes a resume from before the first token."""
+        if not self._origin:
+            return chat
+        resumed = api.StreamChatRequest.FromString(chat.SerializeToString())
+        resumed.resume.origin = self._origin
+        count = min(chat.options.n or 1, validation.MAX_CHOICES)  # A larger n is refused later.
+        resumed.resume.choices.extend([api.Received()] * count)
+        return resumed
 
     def to_store(
         self, earlier: Sequence[int], prompt: Sequence[int], replies: Sequence[api.Reply]

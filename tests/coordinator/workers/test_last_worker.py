@@ -53,12 +53,13 @@ def await_beats(worker):
 
 
 @pytest.fixture(scope="module")
-def site(module_launch):
+def site(module_launch, tmp_path_factory):
     """Two coordinators that wait long for resumes. The first has a front end."""
     relays = [module_launch.relay() for _ in range(2)]
     prelude, names = QUICK_REDIAL + RESUME_SECONDS.format(600), tuple(r.address for r in relays)
+    settings = PATIENT | {"sessions": str(tmp_path_factory.mktemp("store") / "sessions.db")}
     coordinators = [
-        module_launch.coordinator(prelude=prelude, worker_dns=names, processes=count, **PATIENT)
+        module_launch.coordinator(prelude=prelude, worker_dns=names, processes=count, **settings)
         for count in (2, 1)
     ]
     return SimpleNamespace(relays=relays, coordinators=coordinators)
@@ -122,6 +123,21 @@ def test_a_client_resumes_after_the_worker_has_gone_idle(site, old, launch, resu
         await_beats(old)
         second.targets = [site.coordinators[resumed_at].address]
         assert stream.result().text == "old"
+
+
+def test_a_turn_is_told_again_by_its_own_file(site, old, launch):
+    way = launch.relay(site.coordinators[0].address)
+    with Client([way.address, site.coordinators[1].address]) as client:
+        id = client.sessions.create().id
+        stream = client.sessions.stream_chat(id, "x", n=2)
+        pieces = iter(stream)
+        assert next(pieces).text == "o"
+        eventually(lambda: len(old.sequences) == 2)
+        stop(site, old)
+        old.say(b"old", IM_END)
+        way.close()
+        assert stream.result().text == "old"
+        assert client.sessions.get(id).turns == 1
 
 
 def test_a_front_end_dies(site, old):
