@@ -1,4 +1,4 @@
-"""The models that tests share."""
+"""The models that tests share, and how long shared servers live."""
 
 import os
 import signal
@@ -15,6 +15,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # They would inherit nohup's ignoring of SIGHUP too. A handler that does nothing is not inherited.
 if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+
+
+class Folder(pytest.Package):
+    """A package with no __init__.py, so that the servers of its fixtures end with its last test.
+
+    They would otherwise last the session, and each takes about 1% of a core while it is idle.
+    """
+
+    def setup(self):
+        """There is no __init__.py to import."""
+
+
+def pytest_collect_directory(path, parent):
+    return Folder.from_parent(parent, path=path)
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])

@@ -9,7 +9,7 @@ SAMPLING = {"temp": 0.6, "top_k": 2, "top_p": 7.0, "penalty_repeat": 1.5, "miros
 """What the `served` model's file recommends. Its top_p is out of range."""
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def served(tmp_path_factory):
     """`ggufleet serve` with HTTP, which tests share."""
     metadata = {f"general.sampling.{key}": value for key, value in SAMPLING.items()}

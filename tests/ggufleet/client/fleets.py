@@ -29,7 +29,7 @@ THOUGHT_AND_CALLS = (
 """A script for the mock worker."""
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def pair(tmp_path_factory):
     store = tmp_path_factory.mktemp("store") / "sessions.db"
     with Launcher() as launcher:
@@ -37,7 +37,7 @@ def pair(tmp_path_factory):
         yield mock, launcher.coordinator(mock, sessions=str(store))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def real(tmp_path_factory):
     """A coordinator, over a real worker with a tiny model."""
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
