@@ -6,13 +6,11 @@ import subprocess
 import sysconfig
 import tempfile
 from contextlib import contextmanager, suppress
-from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
-from tests.coordinator.processes import eventually
+from tests.coordinator.processes import eventually, scrape, total
 
 COMMAND = Path(sysconfig.get_path("scripts"), "ggufleet")
 LISTENS = r"listens on ([^\s,]+)(?:, with metrics at http://(\S+)/metrics)?"
@@ -105,11 +103,4 @@ def gone(processes):
 
 
 def metric(address, name):
-    connection = HTTPConnection(address)
-    connection.request("GET", "/metrics")
-    families = text_string_to_metric_families(connection.getresponse().read().decode())
-    connection.close()
-    samples = [sample for family in families for sample in family.samples]
-    values = [sample.value for sample in samples if sample.name == f"ggufleet_{name}"]
-    assert values, f"no series {name}"
-    return sum(values)
+    return total(scrape(address), name)

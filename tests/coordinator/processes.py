@@ -1,11 +1,13 @@
 """Starts real coordinators and workers for tests."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from functools import cached_property
 from http.client import HTTPConnection
 
@@ -61,23 +63,14 @@ class Server:
         return os.pread(self._log.fileno(), 2**20, 0).decode()
 
     def samples(self):
-        connection = HTTPConnection(self.addresses[1])
-        connection.request("GET", "/metrics")
-        families = text_string_to_metric_families(connection.getresponse().read().decode())
-        connection.close()
-        return [sample for family in families for sample in family.samples]
+        return _samples(scrape(self.addresses[1]))
 
     def metric(self, name, **labels):
-        values = [
-            sample.value
-            for sample in self.samples()
-            if sample.name == f"ggufleet_{name}" and labels.items() <= sample.labels.items()
-        ]
-        assert values, f"no series {name} with {labels}"
-        return sum(values)
+        return total(scrape(self.addresses[1]), name, **labels)
 
     def in_flight(self):
-        return self.metric("num_requests_running") + self.metric("num_requests_waiting")
+        page = scrape(self.addresses[1])
+        return total(page, "num_requests_running") + total(page, "num_requests_waiting")
 
     def stop(self):
         self.process.kill()
@@ -86,11 +79,34 @@ class Server:
         self._log.close()
 
 
+def scrape(address):
+    with closing(HTTPConnection(address)) as connection:
+        connection.request("GET", "/metrics")
+        return connection.getresponse().read().decode()
+
+
+def total(page, name, **labels):
+    """The sum of a metric's series. Tests poll this, so it parses only that metric's lines."""
+    lines = re.findall(rf"^ggufleet_{name}[ {{].*\n", page, re.MULTILINE)
+    samples = _samples("".join(lines))
+    values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+    assert values, f"no series {name} with {labels}"
+    return sum(values)
+
+
+def _samples(page):
+    return [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+
+
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.01)
+    while True:
+        asked = time.monotonic()
+        if condition():
+            return
+        now = time.monotonic()
+        assert now < deadline, "it never came true"
+        time.sleep(0.01 + min(now - asked, 0.02))  # Scrapes would otherwise take half of a core.
 
 
 def free_port():
