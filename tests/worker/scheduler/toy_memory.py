@@ -40,33 +40,38 @@ class ToyMemory:
             for token in tokens:
                 entries.append(entry(entries, token))
             for group in self.layout.groups:
-                for position in range(start, len(entries)):
-                    self._write(step, group, index, position, entries[position])
+                self._write(step, group, index, start, entries)
             if self.layout.state_slots:
                 self._recur(step.states[index].tolist(), start, tokens, entries)
             rows += entries[start:]
         assert all(self._readers[memory] == 1 for memory in self._writers), "it is shared"
         return rows
 
-    def _place(self, step, group, index, position):
-        at = int(step.table_offsets(group.window)[index]) + position // PAGE_TOKENS
-        assert at >= 0
-        block, page = divmod(int(step.pages[at]), group.pages)
-        return block, (group, page, position % PAGE_TOKENS)
+    def _places(self, step, group, index, first, end):
+        """The block and the key of each position from `first` to `end`."""
+        offset, places = int(step.table_offsets(group.window)[index]), []
+        for start in range(first - first % PAGE_TOKENS, end, PAGE_TOKENS):
+            at = offset + start // PAGE_TOKENS
+            assert at >= 0
+            block, page = divmod(int(step.pages[at]), group.pages)
+            cells = range(max(first - start, 0), min(end - start, PAGE_TOKENS))
+            places += [(block, (group, page, cell)) for cell in cells]
+        return places
 
     def _read(self, step, group, index, start):
         first = max(start - group.window + 1, 0) if group.window else 0
-        end = start + int(step.counts[index])
-        places = [self._place(step, group, index, position) for position in range(first, end)]
+        places = self._places(step, group, index, first, start + int(step.counts[index]))
         self._readers.update({block for block, _ in places})
         return [self.blocks[block].get(key, DIRT) for block, key in places[: start - first]]
 
-    def _write(self, step, group, index, position, value):
-        block, key = self._place(step, group, index, position)
-        self._writers.add(block)
-        if any(other != group for other, _, _ in self.blocks[block]):
-            self.blocks[block].clear()  # groups' pages overlap in a block
-        self.blocks[block][key] = value
+    def _write(self, step, group, index, start, entries):
+        places = self._places(step, group, index, start, len(entries))
+        for (block, key), value in zip(places, entries[start:], strict=True):
+            self._writers.add(block)
+            owner, _, _ = next(iter(self.blocks[block]), key)
+            if owner != group:
+                self.blocks[block].clear()  # groups' pages overlap in a block
+            self.blocks[block][key] = value
 
     def _recall(self, pasts, start):
         """The entries before `start`, on which every group's pages must agree."""
