@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PROMPT = Why is the sky blue? Answer in two sentences.
-JOBS ?= 2
+# One more than CI has cores, since tests often wait for their servers.
+JOBS ?= 3
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -19,8 +20,9 @@ run: install
 install: $(VENV)/installed
 	@$(BIN)/python scripts/install_cuda.py || echo "Until then, ggufleet runs on the CPU." >&2
 
+# Files run in their own order, so that a job starts a folder's shared servers only once.
 test: install $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
