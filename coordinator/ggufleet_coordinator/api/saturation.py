@@ -26,6 +26,9 @@ _CYCLE_SECONDS = 1.0
 that comes faster than it can be refused would have all calls refused."""
 
 _PATIENCE_SECONDS = 2.0
+_REGAINED_SECONDS = 0.1
+"""Patience comes back by this much in each _LATE_SECONDS without a late probe. Refusals soon let a
+probe come in time, and a flood would otherwise be taken for a new burst whenever they have."""
 
 _BUSY_SHARE = 0.2
 """A process that uses less of a core than this sends no probes."""
@@ -74,11 +77,13 @@ class Saturation:
         `probe` waits wherever a new call would for its first token, and `rest` tells how much
         longer the later ones wait for their readers' turn.
         """
+        patience = _PATIENCE_SECONDS
         while True:
             began = time.thread_time()
             await asyncio.sleep(_LATE_SECONDS)
             behind = time.thread_time() - began > _BUSY_SHARE * _LATE_SECONDS
-            self._patient_until = time.thread_time() + _PATIENCE_SECONDS
+            patience = min(patience + _REGAINED_SECONDS, _PATIENCE_SECONDS)
+            self._patient_until = time.thread_time() + patience
             while behind:
                 self._load = (
                     Counter({each: n // 2 for each, n in self._load.items()}) + self.streams
@@ -91,5 +96,6 @@ class Saturation:
                     await asyncio.sleep(rest())
                 finally:
                     self._sent_at = None
-                behind = time.thread_time() - sent_at > _LATE_SECONDS
+                if behind := time.thread_time() - sent_at > _LATE_SECONDS:
+                    patience = max(self._patient_until - time.thread_time(), 0)
             self._load.clear()

@@ -95,10 +95,21 @@ def test_only_late_calls_of_a_lasting_flood_are_refused(monkeypatch):
             assert not process.refuses()  # It has not waited long.
             process.work(0.3)
             assert process.refuses()
-            await process.answer_probe()
-            await process.answer_probe()  # in time
-            process.work(0.9)
-            assert not process.refuses()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("in_time", "refused"), [(1, True), (8, True), (20, False), (99, False)])
+def test_patience_comes_back_by_degrees(monkeypatch, in_time, refused):
+    async def main():
+        async with busy(monkeypatch) as process:
+            await process.fall_behind()
+            for _ in range(1 + in_time):
+                await process.answer_probe()
+            process.work(1.5)
+            assert process.refuses() == refused
+            process.work(1)
+            assert process.refuses()
 
     asyncio.run(main())
 
