@@ -28,7 +28,8 @@ from ggufleet_kernels.weights import (
     ParallelExperts,
 )
 
-_SLICE = 16384  # logits for a block of select.cu
+_SLICE = 8192  # logits for a block of summarize.cu, or a multiple of it
+_MOST_SLICES = 1024 // MAX_ALTERNATIVES  # select.cu has a thread for each slice's alternatives
 
 
 class Recorder:
@@ -167,23 +168,26 @@ class Recorder:
     def select(self, logits: Value) -> None:
         """Fills `storage.proposals`."""
         storage, tokens = self._storage, round_up(logits.columns, TILE)
-        slices, most = ceil_div(tokens, _SLICE), storage.capacity.samples
+        size = _SLICE * ceil_div(tokens, _SLICE * _MOST_SLICES)
+        slices, most = ceil_div(tokens, size), storage.capacity.samples
         storage.scratch("step", 4 * step_words(storage.cache_shape, tokens))
-        kernel = Kernel.of(
-            "select",
-            TOKENS=tokens,
-            SLICE=_SLICE,
-            CANDIDATES=CANDIDATES,
-            ALTERNATIVES=MAX_ALTERNATIVES,
-            GREEDY_BELOW=GREEDY_BELOW,
-        )
-        arguments = (
+        defines = {
+            "TOKENS": tokens,
+            "SLICE": size,
+            "ALTERNATIVES": MAX_ALTERNATIVES,
+            "GREEDY_BELOW": GREEDY_BELOW,
+        }
+        rows = (
             logits.buffer,
             storage.scratch("adjusted logits", logits.buffer.nbytes),
             storage.scratch("logit slices", most * slices * (24 + 8 * MAX_ALTERNATIVES)),
-            *(self.graph.counters(most), *self._tokens(), storage.proposals),
         )
-        self.graph.launch("select", kernel, (slices, self.graph.sequences, 1), 1024, arguments)
+        graph, (guesses, inputs) = self.graph, self._tokens()
+        kernel = Kernel.of("summarize", THREADS=256, **defines)
+        graph.launch("select", kernel, (slices, graph.sequences, 1), 256, (*rows, inputs))
+        kernel = Kernel.of("select", THREADS=1024, CANDIDATES=CANDIDATES, **defines)
+        arguments = *rows, guesses, storage.proposals
+        graph.launch("select", kernel, (graph.sequences, 1, 1), 1024, arguments)
 
     def _tokens(self) -> tuple[Buffer, Buffer]:
         """The last step's guesses followed by this step's drafts, and its input tokens."""

@@ -71,10 +71,10 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     for name, sizes in CASES.items():
         plan = plan_of(layers[name], target)
         kernels |= {kernel for kernel in plan.kernels() if kernel.name == "repack"}
-        for *launches, select in (plan.launches[size] for size in sizes):
+        for *launches, summarize, select in (plan.launches[size] for size in sizes):
             kernels |= {launch.kernel for launch in launches}
-            selects.add(select.kernel)
-    dense = {kernel.name for kernel in kernels} | {"select"}
+            selects.add((summarize.kernel, select.kernel))
+    dense = {kernel.name for kernel in kernels} | {"summarize", "select"}
     for (model, shape), size in OTHER_CASES.items():
         launches = Plan(model(shape).forward, Capacity(2048, 256, 256), target).launches[size]
         kernels |= {
@@ -90,7 +90,7 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     stage = outline.part(range(1, 2)), outline.stage_capacity(Capacity(64, 8, 8), 3)
     (receive, *_, send), *_ = Plan(*stage, target).graphs
     kernels |= {receive.kernel, send.kernel}
-    kernels.add(max(selects, key=str))  # the slowest to compile, and all are alike
+    kernels.update(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
     unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
     unused |= {name for name in sources if name.startswith("packed_")}  # see test_pooling.py

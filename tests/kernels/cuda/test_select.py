@@ -30,7 +30,7 @@ SETTINGS = list(itertools.product([0, 1e-40, 0.3, 1, 50], [0, 1, 40, 10**9], [0.
 
 
 def select(driver, logits, sampling, inputs=None, **extras):
-    """Runs a step, puts `logits` in place of its own, and runs its last kernel again."""
+    """Runs a step, puts `logits` in place of its own, and runs its selection again."""
     backend, rows = driver.backend, len(logits)
     run = np.zeros(rows) if inputs is None else inputs, 0, driver.page_tables([rows])[0]
     step = dataclasses.replace(make_step([run], sampling=sampling), **extras)
@@ -38,7 +38,7 @@ def select(driver, logits, sampling, inputs=None, **extras):
     padded[:, : logits.shape[1]] = logits
     backend.submit(step)
     backend.gpu.write(backend.plan.logits.buffer.address, padded)
-    backend.gpu.run(backend.plan.launches[Size.of(step)][-1:])
+    backend.gpu.run(backend.plan.launches[Size.of(step)][-2:])
     backend.gpu.stream.synchronize()
     return backend.collect()
 

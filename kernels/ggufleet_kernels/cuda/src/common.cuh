@@ -130,15 +130,15 @@ struct Max {
   }
 };
 
-// Reduces over a block of 32 warps. Every thread gets the result.
-template <class T, class Op>
+// Reduces over a block of COUNT threads, a power of two. Every thread gets the result.
+template <int COUNT = 1024, class T, class Op>
 T block_reduce(T value, Op op) {
-  __shared__ T of_warp[32];
+  __shared__ T of_warp[COUNT / 32];
   value = warp_reduce(value, op);
   __syncthreads();
   if (lane() == 0) of_warp[warp()] = value;
   __syncthreads();
-  return warp_reduce(of_warp[lane()], op);
+  return warp_reduce<COUNT / 32>(of_warp[lane() % (COUNT / 32)], op);
 }
 
 // A barrier among the block's first COUNT threads that also tells them if any raised `flag`.

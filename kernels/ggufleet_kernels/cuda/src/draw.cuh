@@ -1,10 +1,8 @@
-// The arithmetic of a draw from a row of logits, for a block of 32 warps: see ggufleet.sampling.
+// The arithmetic of a draw from a row of logits, for a whole block: see ggufleet.sampling.
 //
-// Defines: TOKENS (a multiple of 4), GREEDY_BELOW
+// Defines: THREADS, TOKENS (a multiple of 4), GREEDY_BELOW
 #pragma once
 #include "step.cuh"
-
-constexpr int THREADS = 1024;
 
 // Orders floats as unsigned integers. Adding 0 makes -0 equal to 0.
 inline u32 ordered(float value) {
@@ -90,7 +88,7 @@ class Contest {
     best = max(best, (order | TOKEN_MASK) - token);
   }
   // Every thread of the block must call this.
-  int winner() const { return ~block_reduce(best, Max()) & TOKEN_MASK; }
+  int winner() const { return ~block_reduce<THREADS>(best, Max()) & TOKEN_MASK; }
 };
 
 // The weight of the k top-ranked tokens. Finds the k-th logit a byte at a time, by counting.
