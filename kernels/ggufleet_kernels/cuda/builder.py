@@ -3,19 +3,28 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div, round_up
+from ggufleet_kernels.cuda.prefetching import (
+    MATRICES,
+    Burst,
+    Role,
+    Weights,
+    bursts_of,
+    pieces_of,
+    starts_next_early,
+)
 from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target, Within
 from ggufleet_kernels.cuda.sampled_tail import Tail
 from ggufleet_kernels.cuda.storage import Storage
-from ggufleet_kernels.cuda.tiling import MatmulShape, MatmulTiling, PersistentTiling, tile_matmul
-from ggufleet_kernels.weights import Floats, Matrix, Norm
+from ggufleet_kernels.cuda.tiling import MatmulShape, PersistentTiling, tile_matmul
+from ggufleet_kernels.weights import Matrix, Norm
 
-_MATRICES = 4  # that one launch of matmul.cu can multiply by
-_NEXT_MATMUL = slice(3 + _MATRICES, 4 + 2 * _MATRICES)  # among its arguments
+_PREFETCH_TABLE = slice(3 + MATRICES, 4 + 2 * MATRICES)  # among its arguments
 _NEAR = 2  # launches, within which what a matmul prefetched is still in L2
 
 
@@ -29,6 +38,13 @@ class Value:
     # Of the residual stream only, whose `buffer` holds x * gain: see src/activations.cuh.
     stats: Buffer | None = None
     epsilon: float | None = None
+
+
+class _Prefetcher(NamedTuple):
+    place: int  # among the launches
+    bursts: tuple[Burst, ...]
+    weights: Weights
+    pieces: int
 
 
 class GraphBuilder:
@@ -54,6 +70,7 @@ class GraphBuilder:
         self.tail = tail if rows >= 2 * self.sequences and rows > TILE else None
         self.only_sampled = False  # see `gather`
         self._stream = storage.residual
+        self._prefetcher: _Prefetcher | None = None  # the last launch that can prefetch
         self.activations: dict[str, Define] = {
             "CAPACITY": storage.rows,
             "WIDTH": storage.width,
@@ -96,7 +113,7 @@ class GraphBuilder:
         )
         rows = self.rows
         tiling = tile_matmul(shape, rows, target)
-        padded = [*matrices, *[matrices[0]] * (_MATRICES - len(matrices))]
+        padded = [*matrices, *[matrices[0]] * (MATRICES - len(matrices))]
         weights = [storage.matrix(matrix) for matrix in padded]
         macros: dict[str, Define] = {
             "CHUNKS": shape.chunks,
@@ -105,7 +122,7 @@ class GraphBuilder:
             "HOPPER": target.hopper,
             "MATRICES": len(matrices),
             **{f"FORMAT_{i}": matrix.type.name for i, matrix in enumerate(padded)},
-            **{f"BEGIN_{i}": sum(tiles[:i]) for i in range(1, _MATRICES)},
+            **{f"BEGIN_{i}": sum(tiles[:i]) for i in range(1, MATRICES)},
             **self.finishing(inputs, epilogue, tiling.splits, shape.tiles),
             **(defines or {}),
         }
@@ -120,14 +137,16 @@ class GraphBuilder:
                 USE_WGMMA=True,
                 **macros,
             )
-            handed = self._handed(tiling.blocks * tiling.tokens)
+            handed = self.handed(tiling.blocks * tiling.tokens * TILE * 4)
             arguments = inputs.buffer, *weights, handed, inputs.stats, *arguments
             grid = tiling.blocks, 1, 1
             self.launch(label, kernel, grid, 384, arguments, target.shared_per_block)
             return
 
+        role = self._role(epilogue) if tiling.prefetches else "other"
         kernel = Kernel.of(
             "matmul",
+            STARTS_NEXT_EARLY=starts_next_early(role, rows),
             BLOCKS=tiling.blocks,
             PREFETCHES=tiling.prefetches,
             THREADS=tiling.threads,
@@ -136,51 +155,46 @@ class GraphBuilder:
             USE_WGMMA=tiling.wgmma,
             **macros,
         )
-        if tiling.prefetches:
-            self._prefetch(matrices, weights, shape, tiling)
         handed_rows = round_up(rows, 8) * (tiling.blocks > 1)  # split_sums.cuh's fragments have 8
-        handed = self._handed(handed_rows * tiling.splits * shape.tiles)
-        no_next = [None] * (_MATRICES + 1)
-        arguments = inputs.buffer, *weights, handed, *no_next, inputs.stats, *arguments
+        handed = self.handed(handed_rows * tiling.splits * shape.tiles * TILE * 4)
+        no_table = [None] * (MATRICES + 1)
+        arguments = inputs.buffer, *weights, handed, *no_table, inputs.stats, *arguments
         grid = tiling.blocks, ceil_div(rows, tiling.tokens), shape.tiles
         self.launch(label, kernel, grid, tiling.threads, arguments, tiling.shared_bytes)
+        if tiling.prefetches:
+            sizes = tuple(
+                (ceil_div(matrix.rows, PANEL_ROWS), PANEL_ROWS * layout.chunk_bytes(matrix))
+                for matrix in matrices
+            )
+            own, place = Weights(sizes, shape.chunks, tiling.splits), len(self.launches) - 1
+            if (before := self._prefetcher) and place - before.place <= _NEAR:
+                self._prefetch(before, own, weights)
+            self._prefetcher = _Prefetcher(place, bursts_of(role, rows), own, tiling.prefetches)
+            self._prefetch(self._prefetcher, None, weights)
 
-    def _handed(self, tile_rows: int) -> Buffer:
+    def handed(self, nbytes: int) -> Buffer:
         """The buffer of src/handover.cuh, which every kernel leaves as zeros."""
-        return self.storage.scratch("handed sums", max(tile_rows, 1) * TILE * 4)
+        return self.storage.scratch("handed sums", max(nbytes, TILE * 4))
+
+    def _role(self, epilogue: str) -> Role:
+        """Of the matmul that is launched next."""
+        by_epilogue: dict[str, Role] = {"QKV": "qkv", "GATED": "gate_up"}
+        by_launch_before: dict[str, Role] = {"attention": "output", "gate_up": "down"}
+        before = self.launches[-1].label if self.launches else ""
+        return by_epilogue.get(epilogue) or by_launch_before.get(before, "other")
 
     def _prefetch(
-        self,
-        matrices: Sequence[Matrix],
-        weights: Sequence[Buffer],
-        shape: MatmulShape,
-        tiling: MatmulTiling,
+        self, matmul: _Prefetcher, following: Weights | None, buffers: Sequence[Buffer]
     ) -> None:
-        """Tell the matmul before this one, if it is near, where this one's blocks begin."""
-        near = range(len(self.launches))[-_NEAR:]
-        index = max((i for i in near if self.launches[i].kernel.name == "matmul"), default=None)
-        if index is None:
+        """Give a matmul its table. `buffers` hold the weights of the `following` one, if any."""
+        place, bursts, own, count = matmul
+        if following is None and not any(burst.own for burst in bursts):
             return
-        sizes = tuple(
-            (ceil_div(matrix.rows, PANEL_ROWS), PANEL_ROWS * layout.chunk_bytes(matrix))
-            for matrix in matrices
-        )
-        firsts = tuple(split * shape.chunks // tiling.splits for split in range(tiling.splits))
-
-        def table() -> Floats:
-            pieces = [
-                (matrix, panel * shape.chunks + first, nbytes, 0)
-                for matrix, (panels, nbytes) in enumerate(sizes)
-                for panel in range(panels)
-                for first in firsts
-            ]
-            pieces += [(0, 0, 0, 0)] * (tiling.prefetches - len(pieces))
-            return np.array(pieces[: tiling.prefetches], np.uint32).view(np.float32)
-
-        pieces = self.storage.constant("first pieces", (sizes, shape.chunks, firsts), table)
-        arguments = list(self.launches[index].arguments)
-        arguments[_NEXT_MATMUL] = *(Within(buffer, 0) for buffer in weights), pieces
-        self.launches[index] = replace(self.launches[index], arguments=tuple(arguments))
+        key = bursts, own, following, count
+        table = self.storage.constant("prefetches", key, lambda: pieces_of(*key).view(np.float32))
+        arguments = list(self.launches[place].arguments)
+        arguments[_PREFETCH_TABLE] = *(Within(buffer, 0) for buffer in buffers), table
+        self.launches[place] = replace(self.launches[place], arguments=tuple(arguments))
 
     def finishing(self, inputs: Value, epilogue: str, splits: int, tiles: int) -> dict[str, Define]:
         """The macros of src/finish.cuh, and how many sums make a total."""

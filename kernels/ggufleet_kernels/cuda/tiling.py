@@ -108,6 +108,7 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling |
     needed = max(stages * stage, tokens * (TILE + 4) * 4) + fixed
     # Claiming its whole share keeps more than `resident` from crowding a multiprocessor.
     claimed = 0 if FEW_ROWS < rows <= _SOME_ROWS and not one_each else room
+    lanes = 32 * min(shape.tiles * blocks, target.multiprocessors)  # each can prefetch a piece
     return MatmulTiling(
         splits=splits,
         blocks=blocks,
@@ -117,7 +118,7 @@ def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling |
         threads=320 if target.hopper and tokens < 128 else 384,
         resident=resident,
         shared_bytes=max(needed, claimed),
-        prefetches=6 * target.multiprocessors if target.hopper and rows <= _SOME_ROWS else 0,
+        prefetches=lanes if target.hopper and rows <= _SOME_ROWS else 0,
     )
 
 

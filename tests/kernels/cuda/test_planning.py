@@ -11,6 +11,7 @@ from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, TaskLimits, plan_attention
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
+from ggufleet_kernels.cuda.prefetching import Burst, Moment, Weights, pieces_of
 from ggufleet_kernels.cuda.program import H100
 from tests.driver import make_step
 from tests.kernels.cuda.layers import SHAPES, Layer, Shape
@@ -138,3 +139,20 @@ def test_drafts_take_a_decoding_graph_where_that_works_and_pays(
     states["position"] = start - (replayed or 0)
     step = make_step([([1] * rows, start, [0])], sampled, states=states)
     assert Size.of(step).decoding is decoding
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_prefetches_take_each_piece_once_in_the_order_of_need(splits):
+    own, following = Weights(((4, 5000),), 2, 1), Weights(((2, 4000), (1, 6000)), 7, splits)
+    bursts = Burst(Moment.WAITED, False, 0, 9, rate=1, delay=2), Burst(Moment.LOADED, True, 0, 0.02)
+    pieces = pieces_of(bursts, own, following, 32).tolist()
+    expected = [[4, i, 4000] for i in range(14)] + [[5, i, 6000] for i in range(7)]
+    assert sorted(piece[:3] for piece in pieces[:21]) == expected
+    assert {index % 7 for _, index, _, _ in pieces[: 3 * splits]} == {0, 2, 4} & set(
+        range(2 * splits)
+    )
+    clocks, moments = np.divmod([when for *_, when in pieces[:21]], 4)
+    assert (moments == Moment.WAITED).all()
+    assert (np.diff(clocks, prepend=0) > 0).all()
+    assert pieces[21:] == [[0, i, 5000, Moment.LOADED] for i in (0, 2, 4, 6)] + [[0] * 4] * 7
+    assert pieces_of(bursts, own, None, 2).tolist() == pieces[21:23]

@@ -17,7 +17,8 @@
 // additions are the same. (A cluster could keep the sums in shared memory, but is placed so
 // unevenly on the multiprocessors that it takes longer.)
 //
-// Defines: BLOCKS, PREFETCHES, THREADS, RESIDENT, SHARED_BYTES, and those of split_sums.cuh
+// Defines: STARTS_NEXT_EARLY, THREADS, SHARED_BYTES, and those of prefetch.cuh and split_sums.cuh
+#include "prefetch.cuh"
 #include "split_sums.cuh"
 
 struct Shared {
@@ -27,6 +28,7 @@ struct Shared {
   };
   Barrier full[STAGES], empty[STAGES], described, loaded;
   RowInfo rows[TOKENS];
+  float unused;  // keeps a load that only warms the caches
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul.cu disagree");
 
@@ -74,25 +76,6 @@ inline void produce(Shared& shared, const half* input, Matrices matrices) {
   stop_copying();
 }
 
-// Memory would idle from this kernel's last load until the next matmul's blocks start, so the
-// first chunk of each of those is brought into L2. More than that holds up this kernel's end.
-struct NextMatmul {
-  Matrices matrices;
-  const uint4* pieces;  // PREFETCHES of (matrix, piece, bytes in a piece), or null
-
-  // A warp calls this. Each lane takes at most one piece.
-  void prefetch_after(Barrier& loaded, auto meanwhile) const {
-    const int index = (lane() * TILES + blockIdx.z) * BLOCKS + blockIdx.x;
-    const uint4 own = pieces && index < PREFETCHES ? load_constant<uint4>(pieces + index) : uint4{};
-    meanwhile();
-#if PREFETCHES
-    const auto& m = matrices.matrix;
-    loaded.wait(0);
-    if (own.z) prefetch(pick(own.x, m[0], m[1], m[2], m[3]) + u64(own.y) * own.z, own.z);
-#endif
-  }
-};
-
 // Hands this block's splits over, or if it has them all, leaves their total in shared.totals.
 template <class Format>
 void consume(Shared& shared, float* handed, int tokens) {
@@ -101,7 +84,8 @@ void consume(Shared& shared, float* handed, int tokens) {
 #pragma unroll 1
   for (int split = first_split(); split < end_split(); ++split) {
     float sums[SUMS] = {};
-    multiply<Format>(shared, at, first_chunk(split + 1) - first_chunk(split), sums);
+    multiply<Format, (Format::LOW < 16)>(shared, at, first_chunk(split + 1) - first_chunk(split),
+                                         sums);
     if constexpr (BLOCKS > 1) post_split(handed, first_row(), tokens, split, sums);
     else
 #pragma unroll
@@ -114,10 +98,10 @@ void consume(Shared& shared, float* handed, int tokens) {
   }
 }
 
-// After the consumers come a warp that describes the rows, and then the producers.
+// After the consumers come a warp that prefetches and describes the rows, and then the producers.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    matmul(const Step* step, const half* input, Matrices matrices, float* handed, NextMatmul next,
-           Epilogue epilogue) {
+    matmul(const Step* step, const half* input, Matrices matrices, float* handed,
+           PrefetchTable prefetches, Epilogue epilogue) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int tokens = min(TOKENS, Epilogue::rows(step) - first_row());
@@ -141,12 +125,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (const int role = uniform_warp() - WARPS; role >= 0) {
     if constexpr (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (role == 0) {
-      next.prefetch_after(shared.loaded, [&] {
-        wait_for_previous_kernel();
-        for (int i = lane(); i < count; i += 32)
-          shared.rows[i] = epilogue.describe(step, first + i);
-        shared.described.arrive();
-      });
+      if (STARTS_NEXT_EARLY) let_next_kernel_start();
+      const Prefetcher prefetcher(prefetches, matrices);
+      prefetcher.run(STARTED);
+      if (PREFETCHES && count > 0) {  // or the epilogue would wait for them behind the weights
+        const auto constants = epilogue.per_column(blockIdx.z * 128 + 4 * lane());
+        if (load<u32>(&constants) == ~0u) shared.unused = 0;
+      }
+      wait_for_previous_kernel();
+      prefetcher.run(WAITED);
+      for (int i = lane(); i < count; i += 32) shared.rows[i] = epilogue.describe(step, first + i);
+      shared.described.arrive();
+      if (PREFETCHES) shared.loaded.wait(0), prefetcher.run(LOADED);
     } else if (role <= ceil_div(COPIERS, 32) && is_copier()) {
       produce(shared, input, matrices);
     }

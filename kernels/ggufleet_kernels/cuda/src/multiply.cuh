@@ -72,11 +72,19 @@ struct Reader : Cursor<STAGES> {
 };
 
 // Adds the next `chunks` stages of the ring to `sums`. `shared` has the stages and their barriers.
-template <class Format>
+// FINELY interleaves unpacking and wgmma two steps at a time rather than four.
+template <class Format, bool FINELY = false>
 void multiply(auto& shared, Reader& at, int chunks, float (&sums)[SUMS]) {
-  const u32 strip_at = warp() / 4 * LARGEST_PIECE + warp() % 4 * Strip<Format>::BYTES;
+  u32 strip_at = warp() / 4 * LARGEST_PIECE + warp() % 4 * Strip<Format>::BYTES;
   [[maybe_unused]] u32 input_at = sizeof(half) * tiled(lane() % 8, lane() / 8 * 8);
   asm volatile("" : "+r"(input_at));  // or it is worked out again for every chunk
+#if USE_WGMMA
+  if constexpr (FINELY) {
+    asm volatile("" : "+r"(strip_at));
+    pin(sums);
+    wgmma_begin();  // or ptxas counts what set `sums` as part of the loop
+  }
+#endif
 #pragma unroll 1
   for (int i = 0; i < chunks; ++i, at.advance()) {
     shared.full[at.stage].wait(at.parity);
@@ -88,7 +96,7 @@ void multiply(auto& shared, Reader& at, int chunks, float (&sums)[SUMS]) {
 #ifdef GATHERED
     publish_shared();  // cp.async wrote the inputs, and wgmma reads by another path
 #endif
-    constexpr int GROUP = STEPS / 2;
+    constexpr int GROUP = FINELY ? 2 : 4, RUNNING = 4 / GROUP;  // steps; groups
     const u64 descriptor = swizzled_operand(input, 8 * CHUNK * sizeof(half));
 #pragma unroll
     for (int first = 0; first < STEPS; first += GROUP) {
@@ -98,13 +106,15 @@ void multiply(auto& shared, Reader& at, int chunks, float (&sums)[SUMS]) {
       uint4 a[GROUP];
 #pragma unroll
       for (int j = 0; j < GROUP; ++j) a[j] = strip.fragment(first + j);
+      if constexpr (FINELY)  // keeps the unpacking ahead of the fence
+        for (uint4& f : a) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w));
       wgmma_begin();
 #pragma unroll
       for (int j = 0; j < GROUP; ++j)
         wgmma<TOKENS>(sums, a[j], descriptor + (first + j) / 4 * 64 + (first + j) % 4 * 2);
       wgmma_commit();
-      wgmma_wait<1>();  // this group runs on while the next is unpacked
-      if (first == 0) at.release(shared);
+      wgmma_wait<RUNNING>();  // four steps run on while the next are unpacked
+      if (first + GROUP == 4) at.release(shared);
     }
 #else
 #pragma unroll
