@@ -64,11 +64,14 @@ def attend(graph: GraphBuilder, q: Value, attention: Attention) -> Value:
     if (logits := attention.sinks) is not None:
         sinks = storage.constant("sinks", attention, lambda: logits)
     parts = most_parts(storage.capacity)
-    arguments = (
+    part_bytes = attention.heads * (size + 4) * 4
+    arguments = [
         *(storage.cache(attention), storage.progress, q.buffer, sinks, out),
-        storage.scratch("attention parts", parts * attention.heads * (size + 4) * 4),
+        storage.scratch("attention parts", parts * part_bytes),
         graph.counters(parts * attention.kv_heads),
-    )
+    ]
+    if tiling.kernel == "attention":
+        arguments.append(graph.handed(int(tiling.defines["FEW_TASKS"]) * part_bytes))
     grid = tiling.resident * target.multiprocessors, 1, 1
     graph.launch("attention", kernel, grid, tiling.threads, arguments, tiling.shared_bytes)
     return Value(out, attention.q.rows)

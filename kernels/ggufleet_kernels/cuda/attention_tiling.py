@@ -52,11 +52,14 @@ def tile_attention(
     widened = (kv_type != "f16") * _TILE_PAGES * head_page_bytes(width, "f16")
     fixed = queries + widened
     in_bulk = target.hopper and decoding and rows > FEW_ROWS  # Fewer rows would feel its latency.
-    static = 4096 * narrow + 128 * in_bulk  # scores to exchange, and barriers
+    few = target.hopper and decoding and not in_bulk and kv_type == "f16" and size in (64, 128)
+    static = 4096 * narrow + 128 * in_bulk + 256 * few  # scores to exchange, barriers and peaks
     slot = _TILE_PAGES * head_page_bytes(width, kv_type)
     slots = max(2, min(6, (target.shared_each(resident) - fixed - static) // slot))
     defines: dict[str, Define] = {
         "DECODING": decoding,
+        # With more than a block to a multiprocessor, a ring keeps memory busier.
+        "FEW_TASKS": few * (target.multiprocessors // attention.kv_heads),
         "USE_WGMMA": target.hopper and not narrow and size.bit_count() == 1,
         "HOPPER": in_bulk,
         "SLOTS": slots,

@@ -6,12 +6,15 @@
 // several slices always go that way, as one warp's registers cannot hold their results. All do the
 // same arithmetic on each element (see softmax.cuh).
 //
-// Defines: DECODING, RESIDENT, USE_WGMMA, SHARED_BYTES, and those of kv_ring.cuh and
-// attention_rows.cuh
+// Defines: DECODING, FEW_TASKS (the most that go to attention_few.cuh), RESIDENT, USE_WGMMA,
+// SHARED_BYTES, and those of kv_ring.cuh and attention_rows.cuh
 #include "attention_rows.cuh"
 #include "kv_ring.cuh"
 #include "mma.cuh"
 #include "wgmma.cuh"
+#if FEW_TASKS
+#include "attention_few.cuh"
+#endif
 
 constexpr int THREADS = 128;
 constexpr bool NARROW = DECODING || SLICES > 1;
@@ -26,22 +29,7 @@ inline int lane_index(int r) { return first_index() + lane() / 4 + 8 * r; }
 inline int first_column() { return NARROW ? warp() * COLUMNS : 0; }
 
 #if DECODING && HEAD_SIZE <= 256
-// Straight into registers, which is the shortest way.
-struct Queries {
-  static constexpr int BYTES = 0;
-  uint4 fragments[HEAD_SIZE / 16];
-
-  Queries(const half* queries, const Work& work, u8*) {
-    auto pair = [&](int r, int at) {
-      const half* query = Row(work, lane_index(r)).query(queries, work);
-      return r < LANE_ROWS ? load_fresh<half2>(query + at + column_of(0)) : 0;
-    };
-#pragma unroll
-    for (int at = 0; at < HEAD_SIZE; at += 16)
-      fragments[at / 16] = {pair(0, at), pair(1, at), pair(0, at + 8), pair(1, at + 8)};
-  }
-  uint4 fragment(int, int step) const { return fragments[step]; }
-};
+using Queries = TokenQueries<LANE_ROWS>;
 #else
 // In shared memory, and read again for every tile. That spares registers, and ptxas 13.0 has been
 // seen to overwrite a wgmma operand that stays in registers across a loop.
@@ -165,8 +153,15 @@ inline Result attend(const Work& work, const Attended& attended, Ring& ring) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    attention(const Step* step, const Page* cache, const Page** progress, Attended attended) {
+    attention(const Step* step, const Page* cache, const Page** progress, Attended attended,
+              Part* handed) {
   extern __shared__ __align__(128) u8 memory[];
+#if FEW_TASKS
+  if (step->tasks(CACHE_GROUP) <= FEW_TASKS) {
+    attended.parts = handed;
+    return few::run(step, cache, {attended}, memory);
+  }
+#endif
   // A step with prompts may take seconds, so the host is shown which layer it has reached.
   if (!DECODING && blockIdx.x == 0 && threadIdx.x == 0) *progress = cache;
 

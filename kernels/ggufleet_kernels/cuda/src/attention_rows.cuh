@@ -1,4 +1,4 @@
-// What both attention kernels do with a task's query rows: find them, and write their results.
+// What the attention kernels do with a task's query rows: find them, and write their results.
 //
 // A block takes one task and one KV head. Its rows are the task's tokens times the query heads that
 // share that KV head, so keys and values are read once for them all. With split-KV each segment of
@@ -77,17 +77,17 @@ struct Attended {
   // its i-th value.
   template <int LANE_ROWS, int COLUMNS>
   void write_part(const WeightedValues<LANE_ROWS, COLUMNS>& result, const Work& work, int index,
-                  auto column) const {
+                  auto column, void put(float*, float2) = store_pair) const {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
       const Row row(work, index + 8 * r);
       if (!row.real) continue;
       Part* part = find_part(work, row, work.key_begin / SEGMENT - work.oldest() / SEGMENT);
-      if (column(0) == 0) store(&part->peak, float2{result.softmax[r].peak, result.softmax[r].sum});
+      if (column(0) == 0) put(&part->peak, {result.softmax[r].peak, result.softmax[r].sum});
 #pragma unroll
       for (int i = 2 * r; i < COLUMNS / 2; i += 4)
         if (in_head(column(i)))
-          store(part->values + column(i), float2{result.values[i], result.values[i + 1]});
+          put(part->values + column(i), {result.values[i], result.values[i + 1]});
     }
   }
 
@@ -142,10 +142,11 @@ struct Attended {
       merge(work, Row(work, at / HEAD_SIZE), at % HEAD_SIZE);
   }
 
- private:
+ protected:
   Part* find_part(const Work& work, const Row& row, int segment) const {
     return parts + u32((work.first_part + segment * work.rows + row.token) * HEADS + row.head);
   }
+  static void store_pair(float* to, float2 pair) { store(to, pair); }
   static bool in_head(int column) { return HEAD_SIZE % 64 == 0 || column < HEAD_SIZE; }
   template <class T>
   T gates(const Work& work, const Row& row, int column) const {
@@ -197,4 +198,22 @@ struct Attended {
     const uint2 v = to_half4(total * (1 / softmax.sum));
     store(output(work, row, column), uint2{gated(v.x, sigmoids.x), gated(v.y, sigmoids.y)});
   }
+};
+
+// A decoding token's queries, straight into registers, which is the shortest way.
+template <int LANE_ROWS>
+struct TokenQueries {
+  static constexpr int BYTES = 0;  // of shared memory
+  uint4 fragments[HEAD_SIZE / 16];
+
+  TokenQueries(const half* queries, const Work& work, u8* = nullptr) {
+    auto pair = [&](int r, int at) {
+      const half* query = Row(work, lane() / 4 + 8 * r).query(queries, work);
+      return r < LANE_ROWS ? load_fresh<half2>(query + at + column_of(0)) : 0;
+    };
+#pragma unroll
+    for (int at = 0; at < HEAD_SIZE; at += 16)
+      fragments[at / 16] = {pair(0, at), pair(1, at), pair(0, at + 8), pair(1, at + 8)};
+  }
+  uint4 fragment(int, int step) const { return fragments[step]; }
 };

@@ -11,9 +11,15 @@
 
 // Only one NaN inverts to zero, and it becomes another NaN.
 inline u32 flagged(float sum) { return max(~__float_as_uint(sum), 1u); }
+inline float unflagged(u32 word) { return __uint_as_float(~word); }
 
 inline void post_sums(float* to, float sum) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(flagged(sum)) : "memory");
+}
+inline void post_sums(float* to, float2 sums) {
+  asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(flagged(sums.x)),
+               "r"(flagged(sums.y))
+               : "memory");
 }
 inline void post_sums(float* to, float4 sums) {
   asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to),
@@ -21,6 +27,21 @@ inline void post_sums(float* to, float4 sums) {
                "r"(flagged(sums.w))
                : "memory");
 }
+
+inline void look_at(const float* from, uint2& words) {
+  asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(from)
+               : "memory");
+}
+inline void look_at(const float* from, uint4& words) {
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(from)
+               : "memory");
+}
+// Zero if any is missing.
+inline u32 least_of(uint4 w) { return min(min(w.x, w.y), min(w.z, w.w)); }
 
 // COUNT times four sums, APART floats from each other, that each lane of a warp expects.
 template <int COUNT, int APART>
@@ -31,16 +52,12 @@ struct Expected {
   // Starts the loads and takes nothing, so any warp may look.
   void look() {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i)
-      asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[i].x), "=r"(words[i].y), "=r"(words[i].z), "=r"(words[i].w)
-                   : "l"(from + i * APART)
-                   : "memory");
+    for (int i = 0; i < COUNT; ++i) look_at(from + i * APART, words[i]);
   }
   bool missing() const {
     u32 least = ~0u;
 #pragma unroll
-    for (const uint4& w : words) least = min(least, min(min(w.x, w.y), min(w.z, w.w)));
+    for (const uint4& w : words) least = min(least, least_of(w));
     return __any_sync(ALL_LANES, least == 0);
   }
   // After a look, waits for them all and calls f(i, sums) for each in turn.
@@ -50,8 +67,7 @@ struct Expected {
     for (int i = 0; i < COUNT; ++i) {
       const uint4 w = words[i];
       store(from + i * APART, float4{});
-      f(i, float4{__uint_as_float(~w.x), __uint_as_float(~w.y), __uint_as_float(~w.z),
-                  __uint_as_float(~w.w)});
+      f(i, float4{unflagged(w.x), unflagged(w.y), unflagged(w.z), unflagged(w.w)});
     }
   }
 };
