@@ -256,36 +256,39 @@ struct Consumer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) total.softmax[r] = attended.opening(work, lane_index(r));
 
-    // Of the latest tile of scores: whether it opens a segment, and whether it moved any of the
-    // warp's peaks, which were as `before` until then.
-    bool opens_segment = true, raised;
-    Softmax before[2];
+    // Of the latest tile of scores: whether it opens a segment, and whether it raised any of the
+    // warp's peaks. If it opens one, those are the total's, and `factors` fold the last one in.
+    bool opens_segment = true, raised = false;
+    float2 factors[2] = {};
     Scores scores;
     Weights weights;
-    auto weigh_scores = [&](int key) {
+    auto weigh_scores = [&](int key, bool first) {
       pin(scores), release_keys();
       if (work.needs_mask(key)) mask(scores, key, positions);
       auto& softmax = segment.softmax;
-      const float peaks[] = {lane_peak(scores, 0), lane_peak(scores, 1)};
-      raised = __any_sync(ALL_LANES, opens_segment | softmax[0].is_passed_by(peaks[0]) |
-                                         softmax[1].is_passed_by(peaks[1]));
-      if (raised)
+      if (opens_segment) {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-          before[r] = softmax[r];
-          if (opens_segment) softmax[r] = {};
-          softmax[r].raise(warp_reduce<4>(peaks[r], Max()));
+          if (!first) factors[r] = total.softmax[r].fold(softmax[r].across_lanes());
+          softmax[r] = {max(warp_reduce<4>(lane_peak(scores, r), Max()), -INFINITY)};
         }
+        if (!first) raised = __any_sync(ALL_LANES, factors[0].x != 1 || factors[1].x != 1);
+      } else {
+        const float peaks[] = {lane_peak(scores, 0), lane_peak(scores, 1)};
+        raised = __any_sync(ALL_LANES,
+                            softmax[0].is_passed_by(peaks[0]) | softmax[1].is_passed_by(peaks[1]));
+        if (raised)
+#pragma unroll
+          for (int r = 0; r < 2; ++r)
+            factors[r].x = softmax[r].raise(warp_reduce<4>(peaks[r], Max()));
+      }
       softmax[0].weigh(scores, 0), softmax[1].weigh(scores, 1);
       pin(scores);
     };
-    // Once the values of the tile before are in, brings them into line with the peaks.
-    auto prepare_values = [&] {
-      to_weights<2>(scores, weights);
-      if (opens_segment) total.fold(before, segment.values);
-      else if (raised)
-#pragma unroll
-        for (int r = 0; r < 2; ++r) segment.scale(r, segment.softmax[r].rescaling(before[r].peak));
+    // Brings the values of the tiles before into line with the peaks.
+    auto align_values = [&] {
+      if (opens_segment) total.blend(segment.values, factors, raised);
+      else if (raised) segment.scale(0, factors[0].x), segment.scale(1, factors[1].x);
       pin(segment.values);
     };
     auto start_values = [&] {
@@ -304,24 +307,25 @@ struct Consumer {
 
     const Queries q(shared.queries.take(query_at) + in_tile(first_index(), 0));
     await_keys(), start_scores(scores, q);
-    wgmma_wait<0>(), weigh_scores(work.first_tile());
+    wgmma_wait<0>(), weigh_scores(work.first_tile(), true);
     if (!SHARE_ROWS) shared.queries.release(query_at);
     int key = work.first_tile() + KEYS;
     if (key < work.key_end) await_keys();
-    prepare_values();
+    to_weights<2>(scores, weights);
 #pragma unroll 1
     while (key < work.key_end) {
       if (in_turns) await_turn();
       start_scores(scores, q);
-      shared.values.take(value_at);
+      align_values(), shared.values.take(value_at);
       start_values();
       if (in_turns) pass_turn();
       opens_segment = key % SEGMENT == 0;
-      wgmma_wait<1>(), weigh_scores(key);
+      wgmma_wait<1>(), weigh_scores(key, false);
       // The branch also keeps ptxas from moving the wait for the values ahead of the weighing.
       if ((key += KEYS) < work.key_end) await_keys();
-      end_values(), prepare_values();
+      end_values(), to_weights<2>(scores, weights);
     }
+    align_values();
     if (SHARE_ROWS) shared.queries.release(query_at);
     shared.values.take(value_at);
     start_values(), end_values();

@@ -3,8 +3,8 @@
 //
 // One block stays on each multiprocessor and takes tile after tile, as schedule.cuh deals them.
 // Its producer runs on into the next tile. Its consumers leave a tile's totals in shared memory and
-// go on too, while three more warps run the epilogue. Gate and up need no shared memory for that,
-// which leaves room for tiles of 256 rows.
+// go on too, while three more warps run the epilogue. Gate and up borrow a stage of the ring
+// instead, which leaves room for tiles of 256 rows.
 //
 // The card's power limit bounds it, so what saves energy saves time: two blocks read their inputs
 // from L2 only once, and a wider tile unpacks each weight for more rows.
@@ -13,7 +13,9 @@
 #include "handover.cuh"
 #include "schedule.cuh"
 
-constexpr int FINISHERS = 3;  // warps, which with the producer's make a warpgroup
+constexpr int FINISHERS = 3;    // warps, which with the producer's make a warpgroup
+constexpr int PREFETCHING = 8;  // chunks
+constexpr int BURST = 2;        // steps that are unpacked at a time
 
 struct Shared {
   Stages stages;
@@ -25,7 +27,13 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul_persistent.cu disagree");
 
-inline void produce(Shared& shared, int rows, const half* input, Matrices matrices) {
+// The finishers have barrier 1.
+inline void sync_consumers() { asm volatile("bar.sync 2, %0;" ::"n"(CONSUMERS) : "memory"); }
+
+inline int stage_before(int stage) { return (stage ? stage : STAGES) - 1; }
+
+inline void produce(Shared& shared, int rows, const half* input, Matrices matrices,
+                    const Epilogue& epilogue) {
   Cursor<STAGES> at;
   bool first = true;
   each_item(rows, [&](Item item) {
@@ -48,6 +56,12 @@ inline void produce(Shared& shared, int rows, const half* input, Matrices matric
       multicast(shared.stages.inputs[at.stage],
                 input + tiled(item.first_row, (begin + chunk) * CHUNK), INPUT_BYTES,
                 shared.full[at.stage]);
+      // Nothing hides the last epilogue's loads, so the last chunks bring them into L2.
+      if (const int left = chunks - 1 - chunk; !ONE_ROW_TILE && item.last && left < PREFETCHING)
+#pragma unroll 1
+        for (int i = left; i < item.tokens; i += PREFETCHING)
+          epilogue.far_loads(item.first_row + i, item.tile,
+                             [](const float* from) { prefetch(from, 128 * sizeof(float)); });
     }
   });
   // The neighbour's arrivals must land before this block ends.
@@ -83,8 +97,8 @@ struct GatesAndUps {
   }
 };
 
-// Adds an item's chunks to `total`. Two steps are unpacked while the two before them are
-// multiplied, even across the end of a chunk or of a split.
+// Adds an item's chunks to `total`, and leaves its last stage to be released. Each burst of steps
+// is unpacked while the one before it is multiplied, even across the end of a chunk or of a split.
 template <class Weights>
 void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (&total)[SUMS]) {
   float split_sums[SUMS];
@@ -100,7 +114,6 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
     shared.full[at.stage].wait(at.parity);
     weights.load(shared.stages.weights[at.stage][0]);
   };
-  auto before = [](int stage) { return (stage ? stage : STAGES) - 1; };
 
   load();
   pin(total);
@@ -116,52 +129,82 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
     const u64 descriptor =
         swizzled_operand(shared_address(shared.stages.inputs[stage]), 8 * CHUNK * sizeof(half));
 #pragma unroll
-    for (int step = 0; step < STEPS; step += 2) {
-      uint4 a[] = {weights.fragment(step), weights.fragment(step + 1)};
+    for (int step = 0; step < STEPS; step += BURST) {
+      uint4 a[BURST];
+#pragma unroll
+      for (int j = 0; j < BURST; ++j) a[j] = weights.fragment(step + j);
       // This keeps the unpacking ahead of the waits below.
       for (uint4& f : a) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w));
-      if (step + 2 == STEPS && chunk + 1 < end) load();
+      if (step + BURST == STEPS && chunk + 1 < end) load();
       if (step == 0 && new_split) {
         if (chunk > begin) add_split();
         ++split;
       }
       wgmma_begin();
 #pragma unroll
-      for (int j = step; j < step + 2; ++j)
+      for (int j = step; j < step + BURST; ++j)
         wgmma<TOKENS>(sums, a[j - step], descriptor + j / 4 * 64 + j % 4 * 2, j || !new_split);
       wgmma_commit();
       wgmma_wait<1>();
-      if (step == 0 && chunk > begin) release_stage(shared.empty[before(stage)]);
+      if (step == 0 && chunk > begin) release_stage(shared.empty[stage_before(stage)]);
     }
   } while (++chunk < end);
   add_split();
-  release_stage(shared.empty[before(at.stage)]);
 }
 
 #ifdef EPILOGUE_GATED
+// A warp has only 16 bytes of each row, and L2 is slow to take parts of sectors. So the tile is put
+// together in `staging`, which holds inputs until both warpgroups are done, and stored from there.
 inline void finish_gated(const Shared& shared, const Epilogue& epilogue, const Item& item,
-                         const float (&total)[SUMS]) {
-  const int column = item.tile * PANEL_ROWS + warp() % 4 * 16 + warp() / 4 * 8 + lane() % 4 * 2;
-  half* out = epilogue.out + tiled(item.first_row + lane() / 4, column);
+                         const float (&total)[SUMS], u8* staging) {
+  constexpr int ROW_BYTES = PANEL_ROWS * sizeof(half);
+  half2 pairs[SUMS / 4];  // two tokens of one output
 #pragma unroll
   for (int i = 0; i < SUMS; i += 4) {
     auto value = [&](int i) {
       const float factor = shared.rows[token_of(i)].factor;
       return ACTIVATION(total[i] * factor, total[i + 2] * factor, 1 / HEADROOM);
     };
-    // Two tokens of one output become two outputs of one token.
-    half2 pair = to_half2(value(i), value(i + 1));
-    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    if (2 * i + lane() / 4 < item.tokens) store(out + tiled(2 * i, 0), pair);
+    pairs[i / 4] = to_half2(value(i), value(i + 1));
   }
+  sync_consumers();
+  const int swizzled = (warp() % 4 * 2 + warp() / 4) ^ lane() % 8;
+  const u32 own = shared_address(staging) + lane() * ROW_BYTES + swizzled * 16;
+#pragma unroll
+  for (int i = 0; i < SUMS / 4; i += 4)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     own + 8 * i * ROW_BYTES),
+                 "r"(pairs[i]), "r"(pairs[i + 1]), "r"(pairs[i + 2]), "r"(pairs[i + 3])
+                 : "memory");
+  publish_shared();  // as the copy engine writes there next
+  sync_consumers();
+  const u32 row = threadIdx.x / 8;
+  half* out = epilogue.out + tiled(item.first_row + row / 8 * 8, item.tile * PANEL_ROWS) +
+              threadIdx.x % 64 * 8;
+#pragma unroll
+  for (int i = 0; i < TOKENS; i += CONSUMERS / 8)
+    if (i + row < item.tokens)
+      store(out + tiled(i, 0), load<uint4>(staging + i * ROW_BYTES + threadIdx.x * 16));
 }
 #endif
 
-template <int ROUNDS, int APART>
+template <int ROUNDS, int BATCH, int APART>
 void finish_rows(Shared& shared, const Epilogue& epilogue, Item item, int own, auto ready) {
-  finish<ROUNDS, 2, APART>(
+  finish<ROUNDS, BATCH, APART>(
       epilogue, item.tile, item.first_row, item.tokens, own, [&](int i) { return shared.rows[i]; },
       ready, [&](int i) { return load<float4>(&shared.totals[i][4 * lane()]); });
+}
+
+// Nothing is left to overlap with a block's last tile, and eight warps are quicker than three.
+inline void finish_last(Shared& shared, const Epilogue& epilogue, Item item, int parity) {
+  const int own = uniform_warp();
+  __builtin_assume(own >= 0 && own < WARPS);
+  auto ready = [&] { shared.summed.wait(parity); };
+  // Where the compiler knows that the tile is full, no branch keeps its rows from overlapping.
+  const Item full{item.tile, item.first_row, TOKENS};
+  if (!ONE_ROW_TILE && item.tokens == TOKENS)
+    finish_rows<TOKENS / WARPS, 4, WARPS>(shared, epilogue, full, own, ready);
+  else finish_rows<TOKENS / WARPS, 2, WARPS>(shared, epilogue, item, own, ready);
 }
 
 // The sums of a tile that changes hands go from each thread to its like in the next cluster.
@@ -197,19 +240,20 @@ inline void consume(Shared& shared, int rows, float* handed, const Epilogue& epi
       multiply_item<OwnStrip<Format>>(shared, at, item, total);
     });
 #endif
+    const int stage = stage_before(at.stage);
+    if (!Epilogue::GATED || !item.tokens) release_stage(shared.empty[stage]);
     if (item.end < PARTS) leave_sums(handed, total);
     if (!item.tokens) return;
     shared.described.wait(parity);
 #ifdef EPILOGUE_GATED
-    finish_gated(shared, epilogue, item, total);
+    finish_gated(shared, epilogue, item, total, shared.stages.inputs[stage]);
+    release_stage(shared.empty[stage]);
     shared.summed.arrive();
 #else
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) shared.totals[token_of(i)][output_of(i)] = total[i];
     shared.summed.arrive();
-    if (item.last)  // Nothing is left to overlap, and eight warps are quicker than three.
-      finish_rows<TOKENS / WARPS, WARPS>(shared, epilogue, item, uniform_warp(),
-                                         [&] { shared.summed.wait(parity); });
+    if (item.last) finish_last(shared, epilogue, item, parity);
 #endif
     parity ^= 1;
   });
@@ -230,7 +274,7 @@ inline void finish_items(Shared& shared, const Step* step, const Epilogue& epilo
     parity ^= 1;
 #pragma unroll 1
     for (int own = finisher; !Epilogue::GATED && own < item.tokens; own += ROUNDS * FINISHERS)
-      finish_rows<ROUNDS, FINISHERS>(shared, epilogue, item, own, [] {});
+      finish_rows<ROUNDS, 2, FINISHERS>(shared, epilogue, item, own, [] {});
   });
 }
 
@@ -254,7 +298,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
       wait_for_previous_kernel();
       finish_items(shared, step, epilogue, role);
     } else if (is_copier()) {
-      produce(shared, rows, input, matrices);
+      produce(shared, rows, input, matrices, epilogue);
     }
     leave_cluster();
   } else {

@@ -54,6 +54,8 @@ struct Softmax {
         sums[i % 2] += scores[i] = fast_exp2(fmaf(scores[i], SCALE * LOG2_E, -base()));
     sum += sums[0] + sums[1];
   }
+  // With the sums of the four lanes that share a row.
+  Softmax across_lanes() const { return {peak, warp_reduce<4>(sum, Add())}; }
   // Takes in a later segment, and returns the weights of this one's values and of that one's.
   float2 fold(Softmax later) {
     const float2 weights = {raise(later.peak), rescaling(later.peak)};
@@ -105,9 +107,14 @@ struct WeightedValues {
   void fold(const Softmax (&later)[LANE_ROWS], const float (&later_values)[COLUMNS / 2]) {
     float2 weights[LANE_ROWS];
 #pragma unroll
-    for (int r = 0; r < LANE_ROWS; ++r)
-      weights[r] = softmax[r].fold({later[r].peak, warp_reduce<4>(later[r].sum, Add())});
-    if (__any_sync(ALL_LANES, weights[0].x != 1 || weights[LANE_ROWS - 1].x != 1))
+    for (int r = 0; r < LANE_ROWS; ++r) weights[r] = softmax[r].fold(later[r].across_lanes());
+    blend(later_values, weights,
+          __any_sync(ALL_LANES, weights[0].x != 1 || weights[LANE_ROWS - 1].x != 1));
+  }
+  // The values' part of that. Unless a peak was `raised`, the earlier ones have a weight of 1.
+  void blend(const float (&later_values)[COLUMNS / 2], const float2 (&weights)[LANE_ROWS],
+             bool raised) {
+    if (raised)
 #pragma unroll
       for (int r = 0; r < LANE_ROWS; ++r) scale(r, weights[r].x);
 #pragma unroll
