@@ -104,11 +104,11 @@ class CheckedOps:
         assert np.isneginf(np.delete(found, np.flatnonzero(usable), axis=1)).all()
 
     def _run(self, operation, *arguments):
+        done = len(self._recorder.graph.launches)
         value = getattr(self._recorder, operation)(*arguments)
         if operation not in ("project", "experts", "parallel_experts"):  # which update their input
             self._gpu.write(value.buffer.address, self._poison(value, operation))
-        self._gpu.run(self._recorder.graph.launches)
-        self._recorder.graph.launches.clear()
+        self._gpu.run(self._recorder.graph.launches[done:])
         return value
 
     def _poison(self, value, operation):
