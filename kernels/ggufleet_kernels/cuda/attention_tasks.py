@@ -1,5 +1,6 @@
 """Cuts a step's attention into the tasks that blocks of the attention kernels take."""
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,10 @@ def plan_attention(step: Step, window: int | None, limits: TaskLimits, most: int
     until the step has `most` parts.
     """
     rows, position, pages = step.counts, step.starts, step.table_offsets(window)
+    if len(rows) == 1:
+        start, count = position.item(), len(step.tokens)
+        if count > SHORT_RUN or start + count <= SEGMENT:
+            return _plan_lone_run(start, start + count, pages.item(), window, limits.rows)
     first_row, short = rows.cumsum() - rows, rows <= SHORT_RUN
     if len(step.tokens) > len(rows):
         run, place = expand((rows - 1) // limits.rows + 1)
@@ -64,6 +69,16 @@ def plan_attention(step: Step, window: int | None, limits: TaskLimits, most: int
     np.maximum(key_begin, segment, out=key_begin)
     np.copyto(key_end, segment + SEGMENT, where=place + 1 < tasks[:, 7])
     return tasks[(key_begin - key_end).argsort()]
+
+
+def _plan_lone_run(start: int, stop: int, pages: int, window: int | None, rows: int) -> Ints:
+    """The same for one run with no split-KV. An idle GPU waits for this, and NumPy is slower."""
+    words, reach = array("i"), (window or stop) - 1
+    for position in reversed(range(start, stop, rows)):
+        end = position + rows if position + rows < stop else stop
+        begin = position - reach if position > reach else 0
+        words.extend((position - start, end - position, position, pages, begin, end, 0, 1))
+    return np.ndarray((len(words) // TASK_WORDS, TASK_WORDS), np.int32, words)
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

@@ -60,7 +60,10 @@ class StepInputs(NamedTuple):
         """`limits` has an entry for each cache group, by its window and in order."""
         sequence: Ints | slice = slice(None)
         positions = step.starts
-        if len(step.tokens) > len(step.counts):
+        if len(step.tokens) > len(step.counts) == 1 and not with_lanes:
+            start = positions.item()  # A lone run's offset is broadcast to its rows.
+            positions = np.arange(start, start + len(step.tokens), dtype=np.int32)
+        elif len(step.tokens) > len(step.counts):
             sequence, place = expand(step.counts)
             positions = step.starts[sequence] + place
         page, within = np.divmod(positions, PAGE_TOKENS)

@@ -9,6 +9,7 @@ from ggufleet.errors import DeviceError
 from ggufleet.step import PAGE_TOKENS, STATE
 from ggufleet_kernels.backend import Capacity
 from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, TaskLimits, plan_attention
+from ggufleet_kernels.cuda.inputs import StepInputs
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
 from ggufleet_kernels.cuda.prefetching import Burst, Moment, Weights, pieces_of
@@ -17,10 +18,11 @@ from tests.driver import make_step
 from tests.kernels.cuda.layers import SHAPES, Layer, Shape
 
 
+@pytest.mark.parametrize("runs", [1, 12])
 @pytest.mark.parametrize("seed", range(20))
-def test_attention_tasks_cover_each_rows_keys_once(seed):
+def test_attention_tasks_cover_each_rows_keys_once(seed, runs):
     random = np.random.default_rng(seed)
-    spans = [(random.integers(1500), random.choice([1, 1, 2, 8, 16, 17, 90])) for _ in range(12)]
+    spans = [(random.integers(1500), random.choice([1, 1, 2, 8, 16, 17, 90])) for _ in range(runs)]
     step = make_step([(np.zeros(count), start, np.zeros(100)) for start, count in spans], [])
     most, task_rows = random.choice([0, 9, 1000]), random.choice([3, 16, 64])
     window = [None, 128, 700][seed % 3]
@@ -48,6 +50,20 @@ def test_attention_tasks_cover_each_rows_keys_once(seed):
     assert (covered[seen] == 1).all()
     assert len(set(parts_used)) == len(parts_used)
     assert all(part < most for part in parts_used)
+
+
+@pytest.mark.parametrize("window", [None, 1, 100])
+@pytest.mark.parametrize(("start", "count"), [(0, 1), (250, 6), (250, 7), (0, 700), (300, 9)])
+def test_a_lone_run_is_laid_out_as_it_is_beside_another(start, count, window):
+    run, limits = (np.zeros(count), start, np.arange(50)[::-1]), {window: TaskLimits(32, 10**6)}
+    alone, beside = (
+        StepInputs.of(make_step(runs, []), limits, 4096, with_lanes=False)
+        for runs in ([run], [run, ([0], 0, [50])])
+    )
+    [(slots, tasks)], [(all_slots, all_tasks)] = alone.groups, beside.groups
+    assert alone.positions.tolist() == beside.positions[:count].tolist()
+    assert slots.tolist() == all_slots[:count].tolist()
+    assert sorted(tasks.tolist()) == sorted(all_tasks[all_tasks[:, 0] < count].tolist())
 
 
 def test_only_a_run_that_would_outlast_the_others_gets_split_kv():
