@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import islice
 
 
 class BlockPool:
@@ -37,11 +38,17 @@ class BlockPool:
 
     def take(self) -> int:
         """A block to write. There must be a free one."""
-        block, _ = self._free.popitem(last=False)
-        self._users[block] = 1
-        if key := self._key_of.pop(block, None):
-            del self._block_of[key]
-        return block
+        return self.take_many(1)[0]
+
+    def take_many(self, count: int) -> list[int]:
+        """Blocks to write. There must be so many free ones."""
+        blocks = list(islice(self._free, count))
+        for block in blocks:
+            del self._free[block]
+            self._users[block] = 1
+            if block in self._key_of:
+                del self._block_of[self._key_of.pop(block)]
+        return blocks
 
     def release(self, blocks: Iterable[int]) -> None:
         """Stop using a sequence's blocks, given in order of position."""

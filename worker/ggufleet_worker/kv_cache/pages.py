@@ -41,8 +41,7 @@ class FullPages:
     def admit(self, sequence: CachedSequence, hit: int, shared: int) -> None:
         first = self._first_block(hit) * self.shape.pages
         table = self.tables[sequence] = PageTable(array("i"), first, hit // self._size)
-        for key in self._hit_keys(sequence, hit):
-            self._append(table, self.pool.share(key))
+        self._append(table, [self.pool.share(key) for key in self._hit_keys(sequence, hit)])
 
     def extend(self, sequence: CachedSequence, length: int) -> int | None:
         return self._cover(self.tables[sequence], length)
@@ -76,15 +75,16 @@ class FullPages:
         wanted = -(-length // self._size)
         if wanted - held > self.pool.free:
             return None
-        for _ in range(held, wanted):
-            self._append(table, self.pool.take())
+        if wanted > held:
+            self._append(table, self.pool.take_many(wanted - held))
         return max(held, wanted) * self._size
 
-    def _append(self, table: PageTable, block: int) -> None:
+    def _append(self, table: PageTable, blocks: list[int]) -> None:
         if (pages := self.shape.pages) == 1:
-            table.pages.append(block)
+            table.pages.fromlist(blocks)
         else:
-            table.pages.extend(range(block * pages, (block + 1) * pages))
+            for block in blocks:
+                table.pages.extend(range(block * pages, (block + 1) * pages))
 
     def _release(self, pages: "array[int]") -> None:
         self.pool.release(page // self.shape.pages for page in pages[:: self.shape.pages])
