@@ -51,7 +51,7 @@ def test_a_window_bounds_the_bytes_read():
         ops.qkv(None, Attention(matrix, matrix, matrix, 32, None, 1, window=8))
 
     meter = StepMeter("m", forward, "q8_0")
-    meter.count(Step([0, 0], None, np.array([3, 100]), None, None, None, None), 0)
+    meter.count(Step([0, 0], None, np.array([3, 100]), None, None, None, None))
     assert meter.bytes_read == {"": (4 + 8) * 2 * 34}
 
 
@@ -153,7 +153,7 @@ def test_each_device_of_a_split_model_has_its_own_series(tmp_path, monkeypatch):
     with open_engine(WorkerSettings(path, "cpu", kv_tokens=64)) as engine:
         step, whole = make_step([([1, 2], 5, [0])]), StepMeter("m", read(path).forward, "f16")
         for meter in engine.meter, whole:
-            meter.count(step, 0)
+            meter.count(step)
         found = defaultdict(dict)
         for sample in chain.from_iterable(each.samples for each in EngineMetrics(engine).collect()):
             name = sample.labels.get("purpose", sample.name.removeprefix("ggufleet_"))

@@ -144,10 +144,11 @@ class Engine(BaseEngine):
 
     def _collect(self, batch: Batch, waited: float) -> NDArray[np.void]:
         began = time.perf_counter()
+        self.meter.count(batch.step)  # while the device works, and not while a reply waits
         records = self.backend.collect()
         now = time.perf_counter()
         self._slack.append(waited + now - began)
-        self.meter.count(batch.step, now)
+        self.meter.end_step(now)
         return records
 
     def _absorb(self, batch: Batch, records: NDArray[np.void]) -> Outcome:

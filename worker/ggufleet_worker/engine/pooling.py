@@ -92,7 +92,8 @@ class PoolingEngine(BaseEngine):
     def _finish(self) -> None:
         results = self._backend.collect()
         step, pieces = self._in_flight.popleft()
-        self.meter.count_rows(len(step.tokens), time.perf_counter())
+        self.meter.count_rows(len(step.tokens))
+        self.meter.end_step(time.perf_counter())
         self.prompt_tokens += len(step.tokens)
         self.pooled_inputs += len(step.lengths)
         first = 0

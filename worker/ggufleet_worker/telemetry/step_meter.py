@@ -36,16 +36,15 @@ class StepTimer:
                 ),
             )
         ]
-        self._observe_rows, self._observe_seconds, self.observe_first_token = (
+        self.count_rows, self._observe_seconds, self.observe_first_token = (
             histogram.labels(model).observe for histogram in self.histograms
         )
 
     def restart(self) -> None:
         self.mark = time.perf_counter()
 
-    def count_rows(self, rows: int, now: float) -> None:
+    def end_step(self, now: float) -> None:
         """Steps queue on the device, so each is taken to begin when the one before it ends."""
-        self._observe_rows(rows)
         self._observe_seconds(now - self.mark)
         self.mark = now
 
@@ -64,9 +63,9 @@ class StepMeter(StepTimer):
         self.bytes_read = dict.fromkeys(inventories, 0)
         """By device, whose name is empty unless the model is split."""
 
-    def count(self, step: Step, now: float) -> None:
+    def count(self, step: Step) -> None:
         rows, starts = len(step.tokens), step.starts.tolist()
-        self.count_rows(rows, now)
+        self.count_rows(rows)
         for device, reads in self._reads.items():
             self.bytes_read[device] += reads.nbytes(rows, starts)
 
