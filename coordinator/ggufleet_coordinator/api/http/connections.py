@@ -78,32 +78,49 @@ class Connections:
         """Accept until this is cancelled, and then close `listener`."""
         listener.setblocking(False)
         listener.listen(self._config.backlog)
+        loop, pauses = asyncio.get_running_loop(), asyncio.Queue[float]()
+
+        def pause(seconds: float) -> None:
+            loop.remove_reader(listener)
+            pauses.put_nowait(seconds)
+
+        def accept() -> None:
+            try:
+                accepted, _ = listener.accept()
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                log.debug("cannot accept an HTTP connection: %s", error)
+                pause(_PAUSE_SECONDS)
+            else:
+                connection = _Connection(self._config, self._state, self._since)
+                connection.opening = tasks.create_task(self._open(connection, accepted))
+                if len(self._since) > self._limit:
+                    pause(0)
+
         with listener:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._expire())
                 while True:
-                    accepted = await self._accept(listener)
-                    connection = _Connection(self._config, self._state, self._since)
-                    connection.opening = tasks.create_task(self._open(connection, accepted))
+                    # sock_accept would take seven more system calls for each connection.
+                    loop.add_reader(listener, accept)
+                    try:
+                        await asyncio.sleep(await pauses.get())
+                    finally:
+                        loop.remove_reader(listener)
+                    await self._make_room()
 
-    async def _accept(self, listener: socket.socket) -> socket.socket:
-        while True:
-            while len(self._since) > self._limit:
-                if idle := next((each for each in self._since if not each.busy), None):
-                    idle.drop()
-                await asyncio.sleep(0 if idle else _PAUSE_SECONDS)
-            try:
-                return (await asyncio.get_running_loop().sock_accept(listener))[0]
-            except OSError as error:
-                log.debug("cannot accept an HTTP connection: %s", error)
-                await asyncio.sleep(_PAUSE_SECONDS)
+    async def _make_room(self) -> None:
+        while len(self._since) > self._limit:
+            if idle := next((each for each in self._since if not each.busy), None):
+                idle.drop()
+            await asyncio.sleep(0 if idle else _PAUSE_SECONDS)
 
     async def _open(self, connection: _Connection, accepted: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as undo, contextlib.suppress(OSError):
             undo.callback(accepted.close)
             undo.callback(self._since.pop, connection, None)
-            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             tls = self._tls() if self._tls else None
             await loop.connect_accepted_socket(lambda: connection, accepted, ssl=tls)
             undo.pop_all()
