@@ -82,6 +82,27 @@ def test_drafts_are_shorter_for_a_weaker_match_and_a_higher_load(cost):
     assert lookup_rows(cost, 256, sure) == 0
 
 
+def drafted_rows(cost, streams, repeating):
+    """The rows that lookup adds to a step, once it watches those sequences that repeat a text."""
+    speculator = Speculator([Lookup()], cost)
+    sequences = [decoding([*TEXT, *TEXT[: 64 * (id < repeating)]], id) for id in range(streams)]
+    *_, offer = (speculator.offer(sequences) for _ in range(4 * streams))
+    return sum(draft.length for draft in offer.drafts)
+
+
+@pytest.mark.parametrize(
+    ("streams", "repeating", "kept"),
+    [(33, 2, 2), (32, 1, 0), (32, 4, 4), (45, 3, 2)],
+    ids=["they fit", "too few to pay", "enough to pay", "some fit"],
+)
+def test_drafts_take_a_larger_graph_only_if_they_pay_for_its_spare_rows(
+    cost, streams, repeating, kept
+):
+    assert drafted_rows(cost, streams, repeating) == kept * MAX_DRAFTS
+    cost.device = cost.device._replace(padding=0)
+    assert drafted_rows(cost, streams, repeating) == repeating * MAX_DRAFTS
+
+
 def play(speculator, sequence, acceptance, steps):
     """Returns each step's draft length, with tokens that are accepted at that rate."""
     random, lengths = np.random.default_rng(0), []
@@ -107,6 +128,18 @@ def test_a_model_stops_drafting_while_it_fails_and_is_tried_again(cost, tiny_cos
     assert 2 < play(speculator, sequence, 0.7, 200).mean() < 5
     assert 0 < np.count_nonzero(play(speculator, sequence, 0, 1100)[100:]) < 25
     assert play(speculator, sequence, 0.95, 300)[200:].mean() > 5
+
+
+def test_a_models_drafts_are_shortened_to_fill_a_graph(cost, tiny_cost):
+    def lengths():
+        speculator = Speculator([MtpDrafts(Cost(tiny_cost, 2e-4, 4e-6), lanes=32)], cost)
+        play(speculator, decoding(TEXT, 32), 0.9, 100)
+        drafts = speculator.offer([decoding(TEXT, id) for id in range(32)]).drafts
+        return [draft.length for draft in drafts]
+
+    assert lengths() == [3] * 32
+    cost.device = cost.device._replace(padding=0)
+    assert 3 < min(lengths()) < MAX_DRAFTS
 
 
 def test_a_trial_whose_row_needs_a_larger_graph_is_rarer(cost, tiny_cost):

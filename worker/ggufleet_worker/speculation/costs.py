@@ -4,12 +4,15 @@ Only ratios matter, so one GPU and one CPU stand for all. Their figures are fitt
 few rows on an H100 and on one Xeon core. An estimate that is off changes speed, and never a token.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from ggufleet_kernels.cuda.plan import Size
 from ggufleet_kernels.inventory import Inventory
 from ggufleet_worker.model.weight_reads import WeightReads
+from ggufleet_worker.scheduler.drafts import Draft
 
 
 class Device(NamedTuple):
@@ -52,24 +55,46 @@ class StepCost:
 
 @dataclass(frozen=True, slots=True)
 class Prices:
-    """In tokens. The fields are those of Device, and all are 0 where drafts are to be free."""
+    """In tokens. Device explains the prices, which are all 0 where drafts are to be free."""
 
     second: float = 0
     row: float = 0
     run: float = 0
     switch: float = 0
     wait: float = 0
-    padding: float = 0  # all the spare rows of the larger graph, if one more row needs that
+    spare_row: float = 0
+    sequences: int = 0  # that share the step
 
     @classmethod
     def under_load(cls, cost: StepCost, sequences: int) -> "Prices":
         """The more sequences share a step, the more tokens its time is worth."""
         device, step = cost.device, cost.seconds(sequences)
         second, row = sequences / step, cost.seconds(sequences + 1) - step
-        added = Size.holding(sequences + 1, True).rows - Size.holding(sequences, True).rows
-        padding = max(added - 1, 0) * cost.row_seconds * device.padding
-        seconds = row, device.run, device.switch, device.wait, padding
-        return cls(second, *(second * each for each in seconds))
+        spare_row = cost.row_seconds * device.padding
+        row, run, switch, wait, spare_row = (
+            second * each for each in (row, device.run, device.switch, device.wait, spare_row)
+        )
+        return cls(second, row, run, switch, wait, spare_row, sequences)
+
+    def padding(self, drafted: int) -> float:
+        """The price of the larger graph's spare rows, if so many more rows need such a graph."""
+        rows = self.sequences + drafted
+        if _graph_rows(rows) == _graph_rows(self.sequences):
+            return 0
+        return (_graph_rows(rows) - rows) * self.spare_row
+
+    def select(self, drafts: Iterable[Draft], loss: float = 0) -> tuple[list[Draft], float]:
+        """As many of the best drafts as gain most in one step, and that gain.
+
+        Each loses `loss`, and together they pay for their padding.
+        """
+        ranked = sorted(drafts, key=lambda draft: -draft.gain)
+        count, most, gain, drafted = 0, 0.0, 0.0, 0
+        for number, draft in enumerate(ranked, 1):
+            gain, drafted = gain + draft.gain - loss, drafted + draft.length
+            if (net := gain - self.padding(drafted)) > most:
+                count, most = number, net
+        return ranked[:count], most
 
     def trim(
         self, most: int, acceptance: float, *, behind: int = 0, surcharge: float = 0
@@ -86,3 +111,8 @@ class Prices:
 
 
 FREE = Prices()
+
+
+@cache
+def _graph_rows(rows: int) -> int:
+    return Size.holding(rows, True).rows

@@ -49,6 +49,11 @@ class ModelDrafts(DraftSource):
         overall = self._overall.estimate(*_PRIOR)
         longest = self.fixed_length if prices is FREE else MAX_DRAFTS
         most, gain = prices.trim(longest, overall, surcharge=each_pass / count)
+        if prices.padding(most * count):  # Shorter drafts may fill a smaller graph.
+            most, gain = max(
+                (prices.trim(n, overall, surcharge=each_pass / count) for n in range(1, most + 1)),
+                key=lambda each: each[1] * count - prices.padding(each[0] * count),
+            )
         overhead = prices.switch + min(prices.wait, count)
         if gain * count > overhead:
             prior = _PRIOR_TOKENS * overall, _PRIOR_TOKENS * (1 - overall)
@@ -58,10 +63,11 @@ class ModelDrafts(DraftSource):
                 length, gain = prices.trim(min(most, room), acceptance, surcharge=each_pass / count)
                 if (gain := gain - self._backlog_price(sequence, prices) / _PAYBACK_STEPS) > 0:
                     drafts.append(Draft(sequence, self.name, length, gain))
+            drafts, gain = prices.select(drafts)
             # The passes take about as long for these few, so they must pay for the others too.
             lengths = [draft.length for draft in drafts]
             unpaid = (max(lengths, default=0) * count - sum(lengths)) * each_pass / count
-            if sum(draft.gain for draft in drafts) > unpaid + overhead:
+            if gain > unpaid + overhead:
                 return drafts
         return [] if prices is FREE else self._try(decoding[-1], count, prices)
 
@@ -89,8 +95,8 @@ class ModelDrafts(DraftSource):
         """
         self._credit += _TRIAL_SHARE * count
         price = prices.second * self._pass_seconds(1) + self._backlog_price(sequence, prices)
-        overhead = prices.switch + prices.wait
-        price += prices.row + prices.padding + overhead
+        overhead = prices.switch + prices.wait + prices.padding(1)
+        price += prices.row + overhead
         if not ((self._encouraged or self._credit >= price) and sequence.draft_room()):
             return []
         self._credit, self._encouraged = min(self._credit - price, 0), False

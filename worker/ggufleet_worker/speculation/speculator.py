@@ -38,15 +38,13 @@ class Speculator:
                     best[draft.sequence] = draft
         if not best:
             return NO_OFFER
-        drafts = sorted(best.values(), key=lambda draft: -draft.gain)
         # Either the device idles while the step is read, or each of these loses a step's token.
-        if_awaited = sum(draft.gain for draft in drafts) - prices.wait
-        if_not = sum(draft.gain - 1 for draft in drafts if draft.gain > 1)
+        awaited, if_awaited = prices.select(best.values())
+        unawaited, if_not = prices.select(best.values(), loss=1)
+        if_awaited -= prices.wait
         if max(if_awaited, if_not) <= prices.switch:
             return NO_OFFER
-        if if_awaited >= if_not:
-            return Offer(drafts, awaited=True)
-        return Offer([draft for draft in drafts if draft.gain > 1], awaited=False)
+        return Offer(awaited, True) if if_awaited >= if_not else Offer(unawaited, False)
 
     def drafting(self, runs: list[Sequence], drafts: list[Draft]) -> Drafting | None:
         if not (model := self._model):
