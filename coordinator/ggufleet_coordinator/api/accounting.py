@@ -41,7 +41,8 @@ class Accounting:
                 from ggufleet_coordinator.api.tracing import Tracer
             except ImportError:
                 raise GgufleetError(
-                    "--otlp-traces-endpoint needs OpenTelemetry; pip install 'ggufleet[tracing]'"
+                    "--otlp-traces-endpoint needs OpenTelemetry; install ggufleet with its tracing "
+                    "extra"
                 ) from None
             self._tracer = Tracer(settings.otlp_traces_endpoint)
 
