@@ -1,6 +1,9 @@
 """Steps that are gathered for a busy coordinator say what they would have said one by one."""
 
 import math
+from queue import Empty
+
+import pytest
 
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse, CheckedDraft, Failure, Proposals
 from ggufleet_worker.service.outbox import Outbox
@@ -50,3 +53,14 @@ def test_no_step_is_joined_across_another_event():
 def test_a_coordinator_that_does_not_ask_gets_each_step_alone():
     outbox = outbox_of([step(5), step(6)])
     assert [outbox.take(1), outbox.take(1)] == [[step(5)], [step(6)]]
+
+
+@pytest.mark.timeout(60)
+def test_a_wait_ends_although_its_time_is_up_before_it_begins():
+    """Or a heartbeat that is just due would never be sent."""
+    outbox = Outbox()
+    for position in range(1000):
+        outbox.put(event := step(position % 256))
+        assert outbox.take(1) == [event]
+        with pytest.raises(Empty):
+            outbox.take(1e-9)

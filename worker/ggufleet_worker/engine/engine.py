@@ -32,6 +32,7 @@ from ggufleet_worker.engine import events
 from ggufleet_worker.engine.base import LOGGED_ID_LENGTH, BaseEngine, Send
 from ggufleet_worker.engine.commands import check_rewind, read_mask, read_start
 from ggufleet_worker.engine.exclusive import LAPSE_SECONDS, ExclusiveRuns
+from ggufleet_worker.engine.queues import get_within
 from ggufleet_worker.scheduler.batch import Batch
 from ggufleet_worker.scheduler.scheduler import Outcome, Scheduler
 from ggufleet_worker.scheduler.sequence import Sequence
@@ -165,7 +166,7 @@ class Engine(BaseEngine):
         left = self.meter.mark + LAPSE_SECONDS - time.perf_counter()
         self.idle = True
         try:
-            call = self._inbox.get(timeout=max(left, 0) if alone else None)
+            call = get_within(self._inbox, max(left, 0) if alone else None)
         except Empty:
             assert alone
             call = partial(self._lapse, alone)
@@ -189,7 +190,7 @@ class Engine(BaseEngine):
         deadline = began + min(self._slack) / 2
         with suppress(Empty):
             while self._masks_due and (left := deadline - time.perf_counter()) > 0:
-                self._inbox.get(timeout=left)()
+                get_within(self._inbox, left)()
         return time.perf_counter() - began
 
     def _open(self, number: int, send: Send) -> None:

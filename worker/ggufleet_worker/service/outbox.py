@@ -10,6 +10,7 @@ from queue import SimpleQueue
 
 from ggufleet.proposals import join_proposals
 from ggufleet.v1.worker_pb2 import AttachRequest, AttachResponse
+from ggufleet_worker.engine.queues import get_within
 
 _MOST_SECONDS = 0.1
 _MASKED_SHARE = 1 / 3
@@ -45,9 +46,9 @@ class Outbox:
     def take(self, timeout: float) -> list[AttachResponse | None]:
         """Returns what is to be sent now, or raises queue.Empty after `timeout` seconds."""
         if not self._gather_seconds:
-            return [self._events.get(timeout=timeout)]
+            return [get_within(self._events, timeout)]
         self._urgent.wait(max(self._held_until - time.monotonic(), 0))
-        first = self._events.get(timeout=timeout)
+        first = get_within(self._events, timeout)
         self._urgent.clear()
         self._held_tokens = 0
         waiting = [first, *(self._events.get() for _ in range(self._events.qsize()))]
