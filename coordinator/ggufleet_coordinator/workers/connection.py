@@ -28,8 +28,8 @@ from ggufleet_coordinator.workers.pools import Pool, Pools
 log = logging.getLogger(__name__)
 
 _AttachCall = grpc.aio.StreamStreamCall[wire.AttachRequest, wire.AttachResponse]
-_ENDED = grpc.aio.AioRpcError, asyncio.InvalidStateError
-"""What a write raises once the stream has ended, which its reader reports."""
+_ENDED = grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError
+"""What a write or a half-close raises once the stream has ended, which its reader reports."""
 
 _WORKER_SERVICE = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
 _HEALTH_SECONDS = 5.0
