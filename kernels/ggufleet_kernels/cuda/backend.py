@@ -114,7 +114,7 @@ class CudaBackend:
         self._runner.wait(half)
         proposals: NDArray[np.void] = self._runner.proposals[half]
         self._drafts = np.maximum(proposals["guess"][places], 0) if len(places) else NO_DRAFTS
-        return proposals[: self._samples].copy()
+        return self._runner.read(half, self._samples)
 
     def _wait_looking_ahead(
         self, step: Step, half: int, places: NDArray[np.int32]

@@ -125,6 +125,10 @@ class Runner:
             self._experts.finish(self.done[flight].query)
         self.done[flight].synchronize()
 
+    def read(self, flight: int, count: int) -> NDArray[np.void]:
+        """A copy of a flight's first proposals. NumPy's own would go field by field, and slowly."""
+        return np.frombuffer(bytearray(self.proposals[flight, :count].tobytes()), PROPOSAL)
+
     def progress(self) -> object:
         return int(self._progress[0]) + (self._experts.progress() if self._experts else 0)
 

@@ -127,8 +127,7 @@ class CudaStage:
 
     def proposals(self, flight: int, count: int) -> NDArray[np.void]:
         self._samples = count
-        proposals: NDArray[np.void] = self._runner.proposals[flight]
-        return proposals[:count].copy()
+        return self._runner.read(flight, count)
 
     def progress(self) -> object:
         return self._runner.progress()
