@@ -26,6 +26,10 @@ def _join(first: AttachResponse, *later: AttachResponse) -> AttachResponse:
         for step in steps:
             if not step.totals:
                 step.totals.extend([math.inf] * len(step.ids))
+    if any(step.mask_digests for step in steps):
+        for step in steps:
+            if not step.mask_digests:
+                step.mask_digests.extend([0] * len(step.ids))
     for step in rest:
         if step.alternatives:
             for row, alternatives in step.alternatives.items():

@@ -104,6 +104,9 @@ class Metrics:
         self.grammar_misses = counter(
             "ggufleet_grammar_misses", "Tokens that ran ahead of a grammar and were drawn again."
         )
+        self.grammar_corrections = counter(
+            "ggufleet_grammar_corrections", "Misses that a worker spared itself by a cached mask."
+        )
         self.preemptions = counter(
             "ggufleet_preemptions", "Replies taken off a worker for others, by reason.", "reason"
         )
@@ -169,6 +172,7 @@ class ModelMetrics:
         self.truncated_inputs = metrics.truncated_inputs.labels(name)
         self.rewinds = metrics.rewinds.labels(name)
         self.grammar_misses = metrics.grammar_misses.labels(name)
+        self.grammar_corrections = metrics.grammar_corrections.labels(name)
         self.preemptions = {
             reason: metrics.preemptions.labels(name, reason) for reason in ("share", "stalled")
         }

@@ -256,6 +256,7 @@ class Start(_message.Message):
     EXCLUSIVE_FIELD_NUMBER: _builtins.int
     BRANCH_POINTS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    GRAMMAR_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Chosen by the coordinator, and never used twice on a stream."""
     max_length: _builtins.int
@@ -303,6 +304,10 @@ class Start(_message.Message):
     """A higher one is admitted sooner, and its prompt gets a step's rows first. It changes no token.
     A worker that does not know this field serves in order of arrival.
     """
+    grammar_key: _builtins.int
+    """Names a masked sequence's grammars. Sequences with the same key, other than 0, and the same
+    cache_salt share cached masks: see Mask.digest.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The committed tokens so far, at least one."""
@@ -348,10 +353,11 @@ class Start(_message.Message):
         exclusive: _builtins.bool = ...,
         branch_points: _abc.Iterable[_builtins.int] | None = ...,
         priority: _builtins.int = ...,
+        grammar_key: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "branch_points", b"branch_points", "cache_salt", b"cache_salt", "exclusive", b"exclusive", "frequency_penalty", b"frequency_penalty", "id", b"id", "logit_bias", b"logit_bias", "masked", b"masked", "max_length", b"max_length", "min_p", b"min_p", "noise_key", b"noise_key", "presence_penalty", b"presence_penalty", "priority", b"priority", "repetition_penalty", b"repetition_penalty", "reply_length", b"reply_length", "request_id", b"request_id", "run_ahead", b"run_ahead", "score_alternatives", b"score_alternatives", "score_from", b"score_from", "stop_ids", b"stop_ids", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "branch_points", b"branch_points", "cache_salt", b"cache_salt", "exclusive", b"exclusive", "frequency_penalty", b"frequency_penalty", "grammar_key", b"grammar_key", "id", b"id", "logit_bias", b"logit_bias", "masked", b"masked", "max_length", b"max_length", "min_p", b"min_p", "noise_key", b"noise_key", "presence_penalty", b"presence_penalty", "priority", b"priority", "repetition_penalty", b"repetition_penalty", "reply_length", b"reply_length", "request_id", b"request_id", "run_ahead", b"run_ahead", "score_alternatives", b"score_alternatives", "score_from", b"score_from", "stop_ids", b"stop_ids", "temperature", b"temperature", "tokens", b"tokens", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +376,7 @@ class Mask(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     FORCED_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The sequence."""
     position: _builtins.int
@@ -387,6 +394,10 @@ class Mask(_message.Message):
     epoch: _builtins.int
     """If this is above the sequence's epoch, it becomes that, and all uncommitted guesses are
     dropped. There must be some, and the sequence's first guess must be committed.
+    """
+    digest: _builtins.int
+    """If not 0, a hash of the mask, which the worker may then cache. A sequence that runs ahead with
+    no mask may draw any token under a cached one instead: see Proposals.mask_digests.
     """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -408,10 +419,11 @@ class Mask(_message.Message):
         epoch: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         forced: _abc.Iterable[_builtins.int] | None = ...,
+        digest: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "epoch", b"epoch", "forced", b"forced", "id", b"id", "position", b"position", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "digest", b"digest", "epoch", b"epoch", "forced", b"forced", "id", b"id", "position", b"position", "tokens", b"tokens", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -799,6 +811,7 @@ class Proposals(_message.Message):
     ALTERNATIVES_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    MASK_DIGESTS_FIELD_NUMBER: _builtins.int
     records: _builtins.bytes
     """Packed records of ggufleet.sampling.SHORTLIST, which the coordinator reads as one array."""
     @_builtins.property
@@ -831,6 +844,12 @@ class Proposals(_message.Message):
     def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckedDraft]:
         """The drafts that these rows came of. They are only counted."""
 
+    @_builtins.property
+    def mask_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each row, the digest of the cached mask that it was drawn under, or 0. It may be empty if
+        all are 0. That mask is a guess, so such a row counts only if it is the position's true one.
+        """
+
     def __init__(
         self,
         *,
@@ -842,10 +861,11 @@ class Proposals(_message.Message):
         alternatives: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         totals: _abc.Iterable[_builtins.float] | None = ...,
         drafts: _abc.Iterable[Global___CheckedDraft] | None = ...,
+        mask_digests: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached_tokens", b"cached_tokens", "drafts", b"drafts", "epochs", b"epochs", "ids", b"ids", "positions", b"positions", "records", b"records", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alternatives", b"alternatives", "cached_tokens", b"cached_tokens", "drafts", b"drafts", "epochs", b"epochs", "ids", b"ids", "mask_digests", b"mask_digests", "positions", b"positions", "records", b"records", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -853,7 +873,9 @@ Global___Proposals: _TypeAlias = Proposals  # noqa: Y015
 
 @_typing.final
 class CheckedDraft(_message.Message):
-    """How a draft fared. Its sequence has a row for each accepted token, and one more."""
+    """How a draft fared. Its sequence has a row for each accepted token, and one more, up to any that
+    is drawn again under a cached mask.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -62,7 +62,7 @@ def test_rows_that_share_a_draw_keep_their_top_logprobs_and_precede_a_failure():
             key = front_end.add(sequence, ModelMetrics(Metrics(), "mock"), None).key
             front_end.seat(key, Terms(id, 8, False, False), 9, False)
             shortlist = np.frombuffer(_record(5 + id, 5 + id), SHORTLIST)[0]
-            row = np.array([(id, 0, 1, 0, shortlist)], ROW)
+            row = np.array([(id, 0, 1, 0, 0, shortlist)], ROW)
             front_end.propose(row.tobytes(), {0: bytes([id])})
         front_end.fail(key, ServerError("broken"))
         await asyncio.sleep(0)

@@ -62,6 +62,7 @@ class Peer:
         self.failures = {}
         self.pooled = {}
         self.cached = {}
+        self.mask_digests = defaultdict(dict)  # by id and position
         self.scores = defaultdict(list)  # of (position, logprob, alternatives), by id
         self._ids = itertools.count(1)
 
@@ -94,6 +95,9 @@ class Peer:
             for row, record in enumerate(np.frombuffer(rows.records, SHORTLIST))
         ]
         self.rows += zip(rows.ids, rows.epochs, rows.positions, records, strict=True)
+        for row, digest in enumerate(rows.mask_digests):
+            if digest:
+                self.mask_digests[rows.ids[row]][rows.positions[row]] = digest
         assert self.cached.keys().isdisjoint(rows.cached_tokens)
         self.cached.update(rows.cached_tokens)
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 
 import numpy as np
 
@@ -87,4 +88,5 @@ class Compiler:
         except GrammarError as error:
             return str(error)
         matcher = build_matcher(self._tokenizer, lark)
-        return Grammar(field, matcher, self._reasoning_mask, self._mask_threads, schema)
+        key = int.from_bytes(sha256(lark.encode()).digest()[:8])
+        return Grammar(field, matcher, self._reasoning_mask, self._mask_threads, schema, key)

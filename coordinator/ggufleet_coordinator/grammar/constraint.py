@@ -32,6 +32,8 @@ class Grammar:
     threads: Executor
     schema: Schema | None = None
     """The format's JSON Schema, if it is one, for Compiler.check."""
+    key: int = 0
+    """A hash of its source, under which workers cache its masks."""
 
 
 class Branch:

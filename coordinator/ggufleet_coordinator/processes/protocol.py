@@ -32,6 +32,7 @@ ROW = np.dtype(
         ("epoch", "<u4"),
         ("position", "<i4"),
         ("total", "<f4"),
+        ("mask_digest", "<u8"),
         ("shortlist", SHORTLIST),
     ]
 )

@@ -193,6 +193,7 @@ class RelayLink(Link):
         rows = np.empty(len(ids), ROW)
         rows["id"], rows["epoch"], rows["position"] = ids, proposals.epochs, proposals.positions
         rows["total"] = proposals.totals or math.inf
+        rows["mask_digest"] = proposals.mask_digests[:] or 0
         shortlists = np.frombuffer(proposals.records, _PACKED_SHORTLIST)
         rows["shortlist"].view(_PACKED_SHORTLIST)[:] = shortlists
         indexes = (ids % MAX_PROCESSES).astype(np.uint8)

@@ -126,6 +126,7 @@ class RemoteSequences:
             table["position"].tolist(),
             table["shortlist"],
             table["total"].tolist(),
+            table["mask_digest"].tolist(),
             alternatives,
         )
         accepted = defaultdict[ModelMetrics, int](int)

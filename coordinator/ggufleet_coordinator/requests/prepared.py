@@ -70,6 +70,7 @@ class PreparedRequest:
             presence_penalty=options.presence_penalty,
             alternatives=options.top_logprobs,
             masked=self.masked,
+            grammar_key=sum(each.key for each in self.grammars if each) % 2**64,
             score_alternatives=options.prompt_logprobs,
             branch_points=self.branch_points,
             cache_salt=self.cache_salt,

@@ -50,6 +50,7 @@ class Rows(NamedTuple):
     """Packed top logprobs, for the rows that have any."""
     records: NDArray[np.void]
     totals: list[float]
+    mask_digests: list[int]
     now: float
 
 
@@ -70,6 +71,7 @@ def draw_rows(
     positions: list[int],
     records: NDArray[np.void],
     totals: list[float],
+    mask_digests: list[int],
     alternatives: Mapping[int, bytes],
 ) -> Rows:
     """Draw the binding token of every row. One whose sequence has left has no cursor."""
@@ -78,7 +80,8 @@ def draw_rows(
     sampling["position"] = positions
     tokens, logprobs = choose(records, sampling)
     drawn = records["guess"].tolist(), tokens.tolist(), logprobs.tolist()
-    return Rows(epochs, positions, *drawn, alternatives, records, totals, time.monotonic())
+    now = time.monotonic()
+    return Rows(epochs, positions, *drawn, alternatives, records, totals, mask_digests, now)
 
 
 def group_rows(keys: Sequence[_Key]) -> dict[_Key, list[int]]:
@@ -167,7 +170,8 @@ class Cursor:
     def _take_each(self, run: Sequence[int], rows: Rows) -> bool:
         """Returns whether the worker is owed a rewind or a grammar's draft."""
         sequence, masking, urgent = self._sequence, self._masking, False
-        epochs, positions, guesses, tokens, logprobs, alternatives, records, totals, now = rows
+        epochs, positions, guesses, tokens, logprobs, alternatives, *_, now = rows
+        records, totals, digests = rows.records, rows.totals, rows.mask_digests
         for row in run:
             guess, token = guesses[row], tokens[row]
             if epochs[row] != self._epoch or sequence.ended:
@@ -177,11 +181,13 @@ class Cursor:
             if guess == NO_TOKEN:
                 sequence.fail(ServerError("the model's logits are not finite for this request"))
                 continue
-            if masking and not masking.holds(records, totals, row, token):
+            if masking and not masking.holds(records[row], totals[row], token, digests[row]):
                 self._epoch += 1
                 self._metrics.grammar_misses.inc()
                 masking.advance(now)
                 continue
+            if digests[row]:
+                self._metrics.grammar_corrections.inc()
             top_logprobs = alternatives.get(row) if alternatives else None
             sequence.accept(token, logprobs[row], top_logprobs, now)
             if masking:

@@ -219,11 +219,14 @@ class Link:
     def _take(self, proposals: wire.Proposals) -> None:
         """A sequence may have several rows, in order."""
         count = len(proposals.ids)
-        records, totals = (
+        lengths = {
+            len(proposals.epochs),
+            len(proposals.positions),
             len(proposals.records) / SHORTLIST.itemsize,
             len(proposals.totals) or count,
-        )
-        if not count == len(proposals.epochs) == len(proposals.positions) == totals == records:
+            len(proposals.mask_digests) or count,
+        }
+        if lengths != {count}:
             raise ProtocolError("its proposals are malformed; is it of another release?")
         for draft in proposals.drafts:
             if seat := self._seats.get(draft.id):
@@ -251,6 +254,7 @@ class Link:
             proposals.positions[:],
             np.frombuffer(proposals.records, SHORTLIST),
             proposals.totals[:] or [math.inf] * len(seats),
+            proposals.mask_digests[:] or [0] * len(seats),
             dict(proposals.alternatives),
         )
         accepted = 0

@@ -5,13 +5,15 @@ Otherwise it is a miss, and the worker draws it again under the mask. A miss was
 flight, which is about three, and waiting for a mask wastes between a half and two. So a sequence
 runs ahead while misses are rare, and waits while they are frequent. A token that is the only one
 allowed needs no draw at all, and one that runs ahead gets such tokens as drafts.
+
+A worker may also draw a token under a mask that it has cached. That counts if it is the true one.
 """
 
 import math
+from hashlib import sha256
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggufleet.sampling import GREEDY_BELOW, survives_masks
 from ggufleet.v1 import worker_pb2 as wire
@@ -85,18 +87,21 @@ class Masking:
         self._drafted_until = 0
         """The end of the forced tokens that the worker last got as a draft."""
 
-    def holds(self, records: NDArray[np.void], totals: list[float], row: int, token: int) -> bool:
+    def holds(self, shortlist: np.void, total: float, token: int, mask_digest: int = 0) -> bool:
         """Whether `token`, drawn from this row, is the next one. Call `advance` afterwards."""
         sequence = self._sequence
         if not self._may_run_ahead:
             return True
-        if sequence.length == self._sent_for or self._after == wire.AFTER_MASK_RUN_MASKED:
+        if mask_digest:
+            words = sequence.quick_mask()
+            held, hit = words is not None and _digest(words) == mask_digest, False
+        elif sequence.length == self._sent_for or self._after == wire.AFTER_MASK_RUN_MASKED:
             held = sequence.length == self._sent_for or sequence.quick_mask() == self._sent.words
             # This draw had a mask, so it can only suggest whether one without would have held.
-            likely = held and (self._sent.wide or records[row]["logprob"][0] > _LIKELY)
-            hit = likely and self._proves(records, totals, row, token)
+            likely = held and (self._sent.wide or shortlist["logprob"][0] > _LIKELY)
+            hit = likely and self._proves(shortlist, total, token)
         else:
-            held = hit = self._proves(records, totals, row, token)
+            held = hit = self._proves(shortlist, total, token)
         self._miss_rate += _MISS_WEIGHT * ((not hit) - self._miss_rate)
         self._redraw = not held
         return held
@@ -130,6 +135,7 @@ class Masking:
             words=b"" if mask.tokens else words,
             tokens=mask.tokens,
             forced=self.forced,
+            digest=_digest(words),
             after=self._after,
             epoch=epoch if self._redraw else 0,
         )
@@ -181,15 +187,18 @@ class Masking:
             return wire.AFTER_MASK_RUN_MASKED
         return wire.AFTER_MASK_UNSPECIFIED if missing else wire.AFTER_MASK_RUN_UNMASKED
 
-    def _proves(self, records: NDArray[np.void], totals: list[float], row: int, token: int) -> bool:
+    def _proves(self, shortlist: np.void, total: float, token: int) -> bool:
         if self._greedy:
             return self._sequence.allows(token)
         # Scores are rounded relative to the top token's, so that must stay the top one.
-        shortlist = records[row]
         top = int(shortlist["token"][0])
         return (
             token == shortlist["guess"]
-            and survives_masks(shortlist, totals[row], *self._settings)
+            and survives_masks(shortlist, total, *self._settings)
             and self._sequence.allows(token)
             and (token == top or self._sequence.allows(top))
         )
+
+
+def _digest(words: bytes) -> int:
+    return int.from_bytes(sha256(words).digest()[:8])

@@ -141,3 +141,19 @@ def test_formats_tools_and_reasoning_under_any_sampling(launch, thinker_pair):
     assert asyncio.run(answers(ahead)) == asyncio.run(answers(waiting))
     assert ahead.metric("grammar_misses_total") > before
     assert waiting.metric("grammar_misses_total") == 0
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_worker_corrects_a_miss_that_it_has_made_before(launch, thinker_pair, processes):
+    def ask():
+        reply = coordinator.client.generate("x", regex=pattern, **options)
+        return reply.token_ids, reply.logprobs
+
+    # The model follows the pattern but for its last two tokens. Each case has a grammar of its own.
+    pattern = f".([ab][ac]){{8}}[xy][0-{processes}]"
+    options = {"temperature": 0, "logprobs": True, "logit_bias": {ord("a"): 100}}
+    coordinator = launch.coordinator(thinker_pair[0], processes=processes)
+    first = ask()
+    assert coordinator.metric("grammar_corrections_total") == 0
+    assert ask() == ask() == first
+    assert coordinator.metric("grammar_corrections_total") > 0

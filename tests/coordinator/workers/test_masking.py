@@ -60,7 +60,7 @@ def run(logits, allowed, *, may_run_ahead=True, **settings):
         words = np.packbits(allowed[mask.position], bitorder="little").view(np.uint32)
         records = propose(logits[position][None], sampling, masks=words[None])
         token = int(choose(records, sampling)[0][0])
-        if masking.holds(records, records["total"].tolist(), 0, token):
+        if masking.holds(records[0], float(records["total"][0]), token):
             sequence.accept(token)
         else:
             counts["misses"] += 1
@@ -116,6 +116,19 @@ def test_a_model_that_ignores_the_format_keeps_waiting():
     random = np.random.default_rng(0)
     logits = random_logits(random)
     assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == {WAIT: LENGTH - 1}
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_token_drawn_under_a_cached_mask_holds_only_if_that_is_the_true_one(stale):
+    allowed = np.tile(np.arange(SIZE) < 3, (LENGTH, 1))
+    allowed[2, 3] = stale
+    sequence, commands = Scripted(allowed, {"top_p": 1}), wire.AttachRequest()
+    masking = Masking(sequence, may_run_ahead=True)
+    sequence.prepare_mask()
+    masking.add_mask(1, 1, commands)
+    sequence.accept(0)
+    [proposal] = propose(np.zeros((1, SIZE), np.float32), make_sampling())
+    assert masking.holds(proposal, 0, 0, commands.masks[0].digest) != stale
 
 
 def test_a_few_tokens_that_remain_of_the_last_mask_are_expected_again():

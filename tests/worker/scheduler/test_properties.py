@@ -41,6 +41,8 @@ class Reply:
         self.unscored = deque(options["unscored"])
         self.masks = {}  # by position
         self.later_mask = None  # of the positions after the last of those, if it runs ahead
+        self.cached_masks = {}  # by position, for the proposals that are about to be heard
+        self.retry = None  # the position and the digest of the worker's last one
 
     def hear_score(self, position, token, last_entry):
         assert position == self.unscored.popleft()
@@ -55,6 +57,7 @@ class Reply:
         prompt, reply = self.tokens[: self.reply_start], self.tokens[self.reply_start :]
         adjusted = adjusted_by(prompt, reply, self.bias, self.penalty)
         mask = self.masks.get(position, self.later_mask) if self.masked else b""
+        mask = self.cached_masks.pop(position, mask)
         assert guess == draw(self.entries[-1], sequence.id, position, adjusted, mask) >= 0
         self._append(guess)
 
@@ -71,6 +74,7 @@ class Reply:
 class World:
     def __init__(self, seed, groups, recurrent, **options):
         self.rng = rng = random.Random(seed)
+        self.retry_rng = random.Random(seed)
         sequences = rng.randint(1, 8)
         batch_tokens = rng.choice([sequences, 20, 200])
         least = CacheLayout(0, groups).blocks_for(CONTEXT, batch_tokens)
@@ -86,6 +90,7 @@ class World:
             **options,
         )
         self.scheduler = self.toy.scheduler
+        self.toy.screen = self.screen
         self.eagerness = rng.choice([0.1, 0.4, 1])
         self.replies = {}
         self.history = deque([[1] * CONTEXT], maxlen=4)  # what prompts are cut from
@@ -162,6 +167,28 @@ class World:
             if POISON not in reply.tokens:
                 self.history.append(reply.tokens)
 
+    def screen(self, batch, rows):
+        """Retries some unmasked guesses under a cached mask, whose digest is its words plus 1."""
+        rng, kept, retried = self.retry_rng, [], set()
+        for row in rows:
+            sequence, position = batch.sampled[row], batch.positions[row]
+            reply = self.replies[sequence]
+            unmasked = reply.later_mask == b"" and position not in reply.masks
+            if sequence in retried:
+                continue
+            if digest := batch.mask_digests.get(row):
+                assert (position, digest) == reply.retry
+                reply.cached_masks[position] = (digest - 1).to_bytes(8)
+            elif unmasked and not sequence.keeps_mask and rng.random() < 0.2:
+                mask = rng.choice([rng.randbytes(8)] * 4 + [EMPTY_MASK])
+                reply.retry = position, int.from_bytes(mask) + 1
+                self.scheduler.retry(sequence, position, mask, reply.retry[1])
+                self.events["retries"] += 1
+                retried.add(sequence)
+                continue
+            kept.append(row)
+        return kept
+
     def tick(self):
         could_run = any(sequence.has_work() for sequence in self.replies)
         waited = list(self.scheduler.waiting)
@@ -169,7 +196,9 @@ class World:
         blocked = any(not sequence.has_work() for sequence in running)
         blocked = blocked or bool(self.toy.batch and self.toy.batch.awaited)
         blocked |= self.toy.limits.stages > 1 and bool(self.toy.unread)  # It is not their turn.
+        retries = self.events["retries"]
         rows, failed = self.toy.tick()
+        blocked |= self.events["retries"] > retries  # That hides what it was waiting for.
         # The cache may have held all that a newcomer can read before its first mask.
         blocked |= any(each.masked and each.covered and not each.has_work() for each in waited)
         # A window or a ring of state lets a sequence run only so far beyond its commits.
@@ -230,7 +259,7 @@ def test_every_proposal_is_right_and_all_memory_comes_back(model):
         assert cache.pool.free == cache.pool.size
         assert not cache.recurrent or cache.recurrent.pool.free == cache.recurrent.pool.size
     kinds = {"finished", "failures", "rewinds", "preemptions", "hits", "masks", "scores"}
-    assert events.keys() == kinds | {"redraws", "forced"}
+    assert events.keys() == kinds | {"redraws", "forced", "retries"}
 
 
 @pytest.mark.parametrize("stages", [2, 4])

@@ -107,6 +107,7 @@ class Toy:
         self.cache = KvCacheManager(layout, batch_tokens, prefix_cache)
         self.scheduler = Scheduler(self.cache, self.limits, speculator)
         self.memory = ToyMemory(layout)
+        self.screen = lambda batch, rows: rows  # as MaskCache.screen
         self.batch = None
         self.counts = []  # of every step so far
         self.scores = []  # (sequence, position, token, the entry that it was scored by)
@@ -135,6 +136,7 @@ class Toy:
 
     def _read(self, previous, guesses, entries, filled):
         scorings, rows, failures = self.scheduler.absorb(previous, guesses, filled)
+        rows = self.screen(previous, rows)
         for sequence, first, own in scorings:
             for position, row in enumerate(range(own.start, own.stop), first):
                 self.scores.append((sequence, position, guesses[row], entries[row]))

@@ -26,7 +26,7 @@ def outbox_of(events, **gathering):
 def test_joined_steps_keep_every_row_with_its_own_fields():
     draft = CheckedDraft(id=2, position=7, drafted=1)
     steps = [
-        step(5, alternatives={1: b"first"}),
+        step(5, alternatives={1: b"first"}, mask_digests=[0, 9]),
         step(6, (1, 2, 3), totals=[1, 2, 3], cached_tokens={3: 0}),
         step(7, alternatives={0: b"third", 1: b"fourth"}, drafts=[draft]),
     ]
@@ -39,6 +39,7 @@ def test_joined_steps_keep_every_row_with_its_own_fields():
         records=bytes(positions),
         totals=[math.inf, math.inf, 1, 2, 3, math.inf, math.inf],
         alternatives={1: b"first", 5: b"third", 6: b"fourth"},
+        mask_digests=[0, 9, 0, 0, 0, 0, 0],
         cached_tokens={3: 0},
         drafts=[draft],
     )

@@ -88,6 +88,7 @@ def test_drafts_change_no_proposal(accuracy, least, most):
     assert events["drafted"] > 100
     assert least <= events["accepted"] / events["drafted"] <= most
     assert events.keys() >= {"finished", "rewinds", "preemptions", "hits", "redraws", "forced"}
+    assert events["retries"]
 
 
 def test_nor_do_they_while_sequences_take_turns_at_a_split_model(monkeypatch):

@@ -57,6 +57,7 @@ def read_start(
         arrival=arrival,
         adjustments=_adjustments(start, prompt),
         masked=start.masked,
+        grammar_key=start.grammar_key if start.masked else 0,
         top_logprobs=start.alternatives,
         unscored=range(start.score_from, len(prompt)) if start.score_from else range(0),
         prompt_top_logprobs=start.score_alternatives,

@@ -32,6 +32,7 @@ from ggufleet_worker.engine import events
 from ggufleet_worker.engine.base import LOGGED_ID_LENGTH, BaseEngine, Send
 from ggufleet_worker.engine.commands import check_rewind, read_mask, read_start
 from ggufleet_worker.engine.exclusive import LAPSE_SECONDS, ExclusiveRuns
+from ggufleet_worker.engine.mask_cache import MaskCache
 from ggufleet_worker.engine.queues import get_within
 from ggufleet_worker.scheduler.batch import Batch
 from ggufleet_worker.scheduler.scheduler import Outcome, Scheduler
@@ -76,6 +77,7 @@ class Engine(BaseEngine):
         self._masks_due: set[Sequence] = set()  # for which a mask may be on its way
         self._slack = deque([0.0], maxlen=8)  # seconds that the last steps left the host waiting
         self._exclusive = ExclusiveRuns(scheduler)
+        self._mask_cache = MaskCache(scheduler)
 
     def status(self) -> Status:
         scheduler, pool = self.scheduler, self.scheduler.cache.pool
@@ -154,7 +156,8 @@ class Engine(BaseEngine):
 
     def _absorb(self, batch: Batch, records: NDArray[np.void]) -> Outcome:
         filled = self.backend.drafts().tolist() if batch.drafts and batch.step.drafting else ()
-        return self.scheduler.absorb(batch, records["guess"].tolist(), filled)
+        scorings, rows, failures = self.scheduler.absorb(batch, records["guess"].tolist(), filled)
+        return Outcome(scorings, self._mask_cache.screen(batch, records, rows), failures)
 
     def _wait_for_work(self) -> None:
         if sequence := self._exclusive.begin_next():
@@ -285,6 +288,7 @@ class Engine(BaseEngine):
         if mask.forced:
             self.generation_tokens += len(mask.forced)
             self.scheduler.force(sequence, mask.forced)
+        self._mask_cache.add(sequence, mask.digest, words)
         keep = mask.after == AFTER_MASK_RUN_MASKED
         self.scheduler.allow(sequence, words, run_ahead=bool(mask.after), keep=keep)
 
@@ -359,6 +363,8 @@ class Engine(BaseEngine):
             events.add_drafts(response, batch, rows)
         if self._masks_due:
             response.proposals.totals.extend(records["total"][rows].tolist())
+        if digests := batch.mask_digests:
+            response.proposals.mask_digests.extend([digests.get(row, 0) for row in rows])
         return response
 
 

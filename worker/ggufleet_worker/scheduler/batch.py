@@ -33,6 +33,7 @@ class Batch:
     positions: list[int]  # of each proposal's token
     scorings: list[Scoring]  # what the other proposals are
     drafts: dict[int, Draft]  # by the first of their runs' proposals, which end `sampled`
+    mask_digests: dict[int, int]  # by proposal, of the cached masks that any are drawn under
     awaited: bool = False  # whether it should be read before the next is scheduled
     lag: int = 1  # how many steps, up to this one, may be unread when the next is scheduled
 
@@ -104,6 +105,7 @@ def lay_out(
     sampling = np.frombuffer(bytearray().join(records), SAMPLING)
     sampling["position"] = positions
     adjustments, masks = NO_ADJUSTMENTS, NO_MASKS
+    digests = {index: digest for index in special if (digest := sampled[index].mask_digest)}
     if special:
         adjustments = _join_adjustments(sampled, special, sampling)
         masks = _join_masks(sampled, special, sampling)
@@ -124,7 +126,7 @@ def lay_out(
         drafting=drafting,
         first_guess=first_guess,
     )
-    return Batch(number, step, sampled, positions, scorings, drafted)
+    return Batch(number, step, sampled, positions, scorings, drafted, digests)
 
 
 def _forcing(sequence: Sequence, span: range) -> bytes:

@@ -121,6 +121,11 @@ class Scheduler:
         self._truncate(sequence, sequence.committed)
         sequence.epoch = epoch
 
+    def retry(self, sequence: Sequence, position: int, mask: bytes, digest: int) -> None:
+        """Drop the unsent guesses from `position` on, and draw there under a cached mask."""
+        self._truncate(sequence, position)
+        sequence.set_mask(mask, digest)
+
     def force(self, sequence: Sequence, tokens: Iterable[int]) -> None:
         """Append and commit tokens to a masked sequence that has no guess. Call `allow` next."""
         sequence.tokens.extend(tokens)
@@ -221,6 +226,10 @@ class Scheduler:
                 proposals.append(index)
                 if guess in sequence.stop_ids:  # the step in flight may have fed it already
                     self._truncate(sequence, position + 1)
+            elif index in batch.mask_digests:
+                # The cause may be a wrong mask. From now on it uses only its coordinator's.
+                self._truncate(sequence, position)
+                sequence.grammar_key = 0
             elif position > sequence.committed:
                 # The cause may be a guess that will be overruled. Try again on committed tokens.
                 self._truncate(sequence, position)
@@ -385,6 +394,8 @@ class Scheduler:
         """Keep `length` tokens, the last of them not yet computed, and void its steps in flight."""
         if sequence.adjustments:
             sequence.adjustments.retract(sequence.tokens, length - 1)
+        if sequence.mask_digest:  # It was for the token after those that go.
+            sequence.set_mask(b"")
         del sequence.tokens[length:]
         sequence.known = length
         sequence.computed = min(sequence.computed, length - 1)

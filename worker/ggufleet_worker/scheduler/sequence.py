@@ -25,6 +25,7 @@ class Sequence(CachedSequence):
     arrival: float = 0.0  # by time.monotonic
     adjustments: Adjustments | None = None
     masked: bool = False
+    grammar_key: int = 0  # under which it shares cached masks; 0 if it uses none
     top_logprobs: int = 0
     unscored: range = range(0)  # positions whose prompt logprobs no step has been asked for yet
     prompt_top_logprobs: int = 0
@@ -35,6 +36,7 @@ class Sequence(CachedSequence):
     plain: bool = field(init=False)  # whether its next row has neither adjustments nor a mask
     open_length: int = field(init=False)  # `max_length`, or as far as its masks have got
     mask: bytes = b""  # for the next token that it draws; empty if it allows everything
+    mask_digest: int = 0  # of `mask`, if that is a cached one and so only a guess
     keeps_mask: bool = False  # whether `mask` is for the tokens after that one too
     known: int = field(init=False)
     epoch: int = 0
@@ -49,8 +51,9 @@ class Sequence(CachedSequence):
         self.plain = not self.adjustments
         self.open_length = self.prompt_length if self.masked else self.max_length
 
-    def set_mask(self, mask: bytes) -> None:
-        self.mask, self.plain = mask, not (mask or self.adjustments)
+    def set_mask(self, mask: bytes, digest: int = 0) -> None:
+        self.mask, self.mask_digest = mask, digest
+        self.plain = not (mask or self.adjustments)
 
     def use_up_mask(self) -> None:
         if not self.keeps_mask:
