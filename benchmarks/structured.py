@@ -1,11 +1,15 @@
 """Measure structured output, and how the coordinator copes with large inputs.
 
     python -m benchmarks.structured [MODEL] [--device D] [--replies N] [--streams N] [--tokens N]
+                                    [--vary seed|format]
 
 validity   sampled replies over 20 schemas each validate, or end with `length`
 slowdown   what the free streams lose when one more stream, under a grammar, joins them
 scaling    tokenizing and stop matching at the usual size and at ten times that
 stall      the longest gap in the free streams while a prompt of 1 MB is tokenized and judged
+
+A worker caches masks, and by default each slowdown run repeats the constrained reply before it.
+`--vary seed` times new replies of a known format, and `--vary format` the first reply of a new one.
 
 It prints one JSON object, and exits with 1 if any reply is invalid.
 """
@@ -110,13 +114,16 @@ async def validity(client: AsyncClient, replies: int, max_tokens: int) -> Figure
     return verdicts | {"seconds": round(time.perf_counter() - began, 2)}
 
 
-async def slowdown(stub: "Stub", streams: int, tokens: int, repeats: int) -> Figures:
+async def slowdown(
+    stub: "Stub", streams: int, tokens: int, repeats: int, vary: str | None = None
+) -> Figures:
     """Runs with and without the constrained stream take turns, after a warm-up of each."""
 
-    async def rates(constrained: int) -> tuple[float, float]:
+    async def rates(constrained: int, run: int) -> tuple[float, float]:
         """Tokens a second of all the free streams, and of the constrained one."""
-        format = api.Format(json_schema=json.dumps(ENDLESS))
-        others = [Reader(stub, format=format, seed=0) for _ in range(constrained)]
+        schema = ENDLESS | {"maxItems": CONTEXT + run} if vary == "format" else ENDLESS
+        format, seed = api.Format(json_schema=json.dumps(schema)), run if vary == "seed" else 0
+        others = [Reader(stub, format=format, seed=seed) for _ in range(constrained)]
         await all_heard_after(others, 0)
         free = [
             Reader(stub, ignore_eos=True, seed=seed, max_tokens=tokens)
@@ -129,7 +136,7 @@ async def slowdown(stub: "Stub", streams: int, tokens: int, repeats: int) -> Fig
         seconds, counts = shared_window([each.arrivals for each in free + others])
         return sum(counts[: len(free)]) / seconds, sum(counts[len(free) :]) / seconds
 
-    runs = [((await rates(0))[0], *await rates(1)) for _ in range(1 + repeats)]
+    runs = [((await rates(0, run))[0], *await rates(1, run)) for run in range(1 + repeats)]
     alone, beside, constrained = map(statistics.median, zip(*runs[1:], strict=True))
     return {
         "free_tokens_per_second": round(alone, 1),
@@ -230,7 +237,7 @@ async def measure(address: str, args: argparse.Namespace) -> Figures:
     async with AsyncClient(address) as client, channel:
         return {
             "validity": await validity(client, args.replies, args.tokens),
-            "slowdown": await slowdown(stub, args.streams, args.tokens, args.repeats),
+            "slowdown": await slowdown(stub, args.streams, args.tokens, args.repeats, args.vary),
             "stall": await stall(client, stub, args.streams),
         }
 
@@ -245,6 +252,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=32, help="one of them constrained")
     parser.add_argument("--tokens", type=int, default=128, help="in a reply, at most")
     parser.add_argument("--repeats", type=int, default=3, help="of each slowdown run")
+    parser.add_argument("--vary", choices=["seed", "format"], help="between slowdown runs")
     args = parser.parse_args()
     model = resolve_model(args.model)
     worker = WorkerSettings(model, args.device, port=0, speculate="off", context=CONTEXT)
