@@ -23,6 +23,8 @@ _MISS_WEIGHT = 0.25
 """How far each token moves the estimate of the miss rate."""
 _WAIT_ABOVE = 0.4
 """The miss rate from which waiting is quicker. Two misses in a row pass it, and one does not."""
+_FIRST_MISS_RATE = 0.3
+"""A model is least likely to follow a format at its start, so there one miss makes it wait."""
 _LIKELY = math.log(0.5)
 _MOST_LISTED = 32
 """A mask of so few tokens travels as a list. Its words take 16 KB for a large vocabulary."""
@@ -74,7 +76,7 @@ class Masking:
         self._settings = start.temperature, start.top_k, start.top_p, start.min_p
         self._greedy = start.temperature < GREEDY_BELOW
         self._cut = not self._greedy and (start.top_k > 0 or start.top_p < 1)
-        self._miss_rate = 0.5  # A model is least likely to follow a format at its start.
+        self._miss_rate = _FIRST_MISS_RATE
         self._sent = self._latest = _Mask(b"", False, [])
         self._sent_for = 0
         """The position of `_sent`, the last mask that the worker got."""

@@ -12,6 +12,7 @@ from ggufleet_coordinator.workers.masking import Masking
 
 SIZE, LENGTH = 96, 60
 WAIT, UNMASKED, MASKED = wire.AfterMask.values()
+FIRST_MISS = {UNMASKED: 1, "misses": 1}
 
 
 class Scripted:
@@ -97,11 +98,11 @@ def test_an_allowed_guess_is_drawn_again_if_the_mask_may_move_a_cut(cut):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_model_that_follows_the_format_soon_stops_waiting(temperature):
+def test_a_model_that_follows_the_format_never_waits(temperature):
     random = np.random.default_rng(0)
     logits = random_logits(random, spread=100)
     allowed = logits >= np.sort(logits)[:, -3:-2]
-    assert run(logits, allowed, temperature=temperature)[1] == {WAIT: 1, UNMASKED: 1}
+    assert run(logits, allowed, temperature=temperature)[1] == {UNMASKED: 1}
 
 
 def test_a_sequence_that_runs_ahead_gets_each_long_forced_text_once_as_a_draft():
@@ -109,13 +110,13 @@ def test_a_sequence_that_runs_ahead_gets_each_long_forced_text_once_as_a_draft()
     allowed, top = logits >= np.sort(logits)[:, -3:-2], logits.argmax(axis=1)
     for position in [*range(10, 13), *range(20, 30)]:
         allowed[position] = np.arange(SIZE) == top[position]
-    assert run(logits, allowed)[1] == {WAIT: 1, UNMASKED: 1, ("draft", 20, *top[20:30]): 1}
+    assert run(logits, allowed)[1] == {UNMASKED: 1, ("draft", 20, *top[20:30]): 1}
 
 
-def test_a_model_that_ignores_the_format_keeps_waiting():
+def test_a_model_that_ignores_the_format_waits_from_its_first_miss_on():
     random = np.random.default_rng(0)
     logits = random_logits(random)
-    assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == {WAIT: LENGTH - 1}
+    assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == FIRST_MISS | {WAIT: LENGTH - 2}
 
 
 @pytest.mark.parametrize("stale", [False, True])
@@ -135,10 +136,10 @@ def test_a_few_tokens_that_remain_of_the_last_mask_are_expected_again():
     allowed = np.tile(np.arange(SIZE) < 3, (LENGTH, 1))
     allowed[1, 3] = True
     logits = np.tile(np.arange(SIZE, dtype=np.float32), (LENGTH, 1))
-    assert run(logits, allowed)[1] == {WAIT: 1, MASKED: 1}
+    assert run(logits, allowed)[1] == FIRST_MISS | {MASKED: 1}
 
 
 def test_a_mask_that_stays_the_same_is_kept_where_top_p_allows_no_proof():
     allowed = np.tile(np.arange(SIZE) > 0, (LENGTH, 1))
     logits = random_logits(np.random.default_rng(0), spread=0.1)
-    assert run(logits, allowed, temperature=1, top_p=0.9)[1] == {WAIT: 1, MASKED: 1}
+    assert run(logits, allowed, temperature=1, top_p=0.9)[1] == FIRST_MISS | {MASKED: 1}
