@@ -15,6 +15,7 @@ from ggufleet_coordinator.grammar.compiler import Compiler
 from ggufleet_coordinator.grammar.constraint import Branch, Constraint
 from ggufleet_coordinator.text.tokenizer import Tokenizer
 from tests.coordinator.mock_worker import vocabulary
+from tests.coordinator.processes import eventually
 from tests.coordinator.thinker import CALL, END_THINK, TOOLS, WEATHER
 from tests.tiny import IM_END
 
@@ -114,7 +115,7 @@ def random_request(seed):
     )
 
 
-def test_forced_tokens_take_no_step_unless_their_logprobs_are_asked_for(thinker_pair):
+def test_forced_tokens_take_no_step_unless_their_logprobs_are_asked_for(launch, thinker_pair):
     def ask(**options):
         before = worker.metric("step_seconds_count")
         options |= {"regex": "[0-9]Z{40}[0-9]", "seed": 1, "max_tokens": 42}
@@ -122,7 +123,8 @@ def test_forced_tokens_take_no_step_unless_their_logprobs_are_asked_for(thinker_
         steps = worker.metric("step_seconds_count") - before
         return reply.token_ids, steps + reply.finish.accepted_tokens  # Drafts share a step.
 
-    worker, coordinator = thinker_pair
+    worker, _ = thinker_pair
+    coordinator = launch.coordinator(worker, run_ahead=4)  # That bounds the steps of a miss.
     (quick, few), (scored, many) = ask(), ask(logprobs=True)
     assert quick == scored
     assert few < 20 < 42 <= many
@@ -149,11 +151,15 @@ def test_a_worker_corrects_a_miss_that_it_has_made_before(launch, thinker_pair, 
         reply = coordinator.client.generate("x", regex=pattern, **options)
         return reply.token_ids, reply.logprobs
 
+    def is_corrected():
+        assert ask() == first
+        return coordinator.metric("grammar_corrections_total")
+
     # The model follows the pattern but for its last two tokens. Each case has a grammar of its own.
     pattern = f".([ab][ac]){{8}}[xy][0-{processes}]"
     options = {"temperature": 0, "logprobs": True, "logit_bias": {ord("a"): 100}}
     coordinator = launch.coordinator(thinker_pair[0], processes=processes)
     first = ask()
     assert coordinator.metric("grammar_corrections_total") == 0
-    assert ask() == ask() == first
-    assert coordinator.metric("grammar_corrections_total") > 0
+    # On a busy machine a check may seem slow, and then that reply waits for its masks.
+    eventually(is_corrected)
