@@ -21,6 +21,7 @@ from ggufleet_worker.scheduler.sequence import Sequence
 _CONTEXTS = 2, 4, 8
 """The numbers of tokens by which a mask is found. One alone leads to too many wrong masks."""
 _MOST_ENTRIES = 4096
+"""If each has a mask of its own, they take 128 MiB with a vocabulary of 262,144 tokens."""
 
 _Key = tuple[bytes, int, bytes]
 
