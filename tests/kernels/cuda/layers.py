@@ -72,6 +72,7 @@ class Shape:
     window: int | None = None
     kv_type: str = "f16"
     attention: tuple = ()  # which of Attention's gate, sinks, value_norm and kv_source it has
+    sharpness: float = 0.5  # of attention. With a high one, later keys often raise a row's peak.
 
 
 _Q4_K_M = (Type.Q4_K,) * 3 + (Type.Q6_K,) + (Type.Q4_K,) * 3 + (Type.Q6_K,) * 2
@@ -94,6 +95,7 @@ SHAPES = {
     "odd-normed": Shape(256, 256, 6, 3, 80, extras=True, attention=(*_GEMMA4, "gate")),
     "gemma4": Shape(512, 512, 16, 2, 512, extras=True, attention=_GEMMA4),
     "q8_0-cache-gemma4": Shape(512, 512, 16, 1, 512, extras=True, kv_type="q8_0"),
+    "sharp": Shape(512, 256, 8, 2, 128, sharpness=6),
     "1b": Shape(2048, 8192, 32, 8, 64, tokens=20000),
     "3b": Shape(3072, 8192, 24, 8, 128, tokens=20000),
     "8b-Q8_0": Shape(4096, 14336, 32, 8, 128, tokens=20000),
@@ -125,7 +127,7 @@ class Layer:
             *(matrix(rows, width) for rows in (q_size, kv_size, kv_size)),
             head_size=size,
             rope=Rope(np.geomspace(1, 1e-4, size // 2 - 2 * shape.extras, dtype="f4"), 1.1),
-            scale=size**-0.5 / 2,
+            scale=size**-0.5 * shape.sharpness,
             bias=random.normal(0, 0.3, q_size + 2 * kv_size).astype("f4"),
             head_norms=(norm(size), norm(size)) if shape.extras else None,
             window=shape.window,

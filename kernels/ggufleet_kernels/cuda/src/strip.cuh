@@ -98,6 +98,13 @@ struct Strip {
                                          << (index_shift(pair) + pair % 2 * 8 + i * 4);
         signs |= u32(bool(codes & SIGN_BIT)) << (pair % 2 * 16 + i * 8 + 7 - sign_shift(pair));
       }
+    } else if constexpr (SIX_BITS) {
+      const int j = pair % 8;
+      if (j < 6) word_of_three(*this, pair, j / 2) |= codes << j % 2 * 10;
+      else {
+        word_of_three(*this, pair, j % 2) |= (codes >> j % 2 * 2 & 0xf000f) << 6;
+        word_of_three(*this, pair, 2) |= j % 2 ? (codes & 0x30003) << 6 : (codes & 0x300030) << 4;
+      }
     } else {
       low.set(pair, codes);
       high.set(pair, codes >> Format::LOW);
@@ -124,6 +131,27 @@ struct Strip {
     return __byte_perm(Table::template look_up<0>(indices), high_bytes, pair % 2 ? 0x7362 : 0x5140);
   }
 
+  // Codes of six bits are kept whole where they can be, which saves joining them. Eight pairs share
+  // two words of the low plane and one of the high. Each 16 bits have a code at either end, and
+  // between them four bits of the last two pairs'.
+  static constexpr bool SIX_BITS = Format::LOW == 4 && Format::HIGH == 2;
+  static auto& word_of_three(auto& strip, int pair, int i) {
+    return i < 2 ? strip.low.words[pair / 8 * 2 + i] : strip.high.words[pair / 8];
+  }
+  // `onto`, with the pair's codes put in at bit 0 of each half, or for an odd pair at bit 4.
+  u32 insert(int pair, u32 onto) const {
+    if constexpr (SIX_BITS) {
+      auto word = [&](int i) { return word_of_three(*this, pair, i); };
+      const int j = pair % 8;
+      if (j < 6) return and_or(word(j / 2) >> j % 2 * 6, 0x3f003f << j % 2 * 4, onto);
+      onto = and_or(word(2) >> (j % 2 ? 2 : 4), 0x300030, onto);
+      return j % 2 ? and_or(word(1), 0x3c003c0, onto) : and_or(word(0) >> 6, 0xf000f, onto);
+    } else {
+      const int at = pair % 2 * 4;
+      return high.insert(pair, at + Format::LOW, low.insert(pair, at, onto));
+    }
+  }
+
   // The values of a pair's codes, in fp16.
   half2 codes(int pair) const {
     const u32 word = low.words[Low::word_of(pair)];
@@ -139,8 +167,7 @@ struct Strip {
       // An fp16's bit 0 is worth 1 from 1024 up, and its bit 4 from 64 up.
       const int at = pair % 2 * 4;
       const half2 base = FP16_1024 - at * 0x04000400;
-      const half2 biased = high.insert(pair, at + Format::LOW, low.insert(pair, at, base));
-      return hsub(biased, base + (Format::ZERO << at) * 0x10001);
+      return hsub(insert(pair, base), base + (Format::ZERO << at) * 0x10001);
     }
   }
   half2 weights(int pair) const {
