@@ -93,7 +93,8 @@ inline void each_pass(const Step* step, auto f) {
   }
 }
 
-// Two warps. A stage is [slice][row], laid out as keys are.
+// Two warps. A stage is [slice][row], laid out as keys are. Spare rows are zeros, for which the
+// tensor cores take less power.
 inline void produce_queries(QueryRing& ring, const Step* step, const half* queries) {
   QueryRing::Place at;
   each_pass(step, [&](const Work& work, int) {
@@ -103,8 +104,8 @@ inline void produce_queries(QueryRing& ring, const Step* step, const half* queri
       const half* query = Row(work, row).query(queries, work) + first;
 #pragma unroll
       for (int i = 0; i < HEAD_SIZE; i += 32)
-        copy_16_async(stage + in_tile(row, first) + in_tile(i / SLICE * ROWS, i % SLICE),
-                      query + i);
+        copy_16_async(stage + in_tile(row, first) + in_tile(i / SLICE * ROWS, i % SLICE), query + i,
+                      row < work.rows * GROUP);
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     publish_shared();
