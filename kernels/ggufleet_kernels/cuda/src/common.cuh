@@ -61,8 +61,11 @@ inline half2 hfma(half2 a, half2 b, half2 c) {
 }
 // 1024 + n is exact in fp16 and has n as its low bits, so integers convert with no cvt.
 constexpr half2 FP16_1024 = 0x64006400;
+inline half2 biased_bytes(u32 word, int low, int high) {
+  return __byte_perm(word, FP16_1024, 0x5050 | low | high << 8);
+}
 inline half2 two_bytes(u32 word, int low, int high, int zero) {
-  return hsub(__byte_perm(word, FP16_1024, 0x5050 | low | high << 8), FP16_1024 + zero * 0x10001);
+  return hsub(biased_bytes(word, low, high), FP16_1024 + zero * 0x10001);
 }
 // (a & mask) | b. Left to itself the compiler spends two instructions when both are constants.
 inline u32 and_or(u32 a, u32 mask, u32 b) {

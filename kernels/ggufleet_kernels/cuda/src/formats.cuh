@@ -173,7 +173,10 @@ struct ShiftedK : Layout<256, BYTES, 4, HIGH, 0, 3> {
   }
   static half2 weights(half2 q, const u32* h, int k) {
     const int byte = k / 32 % 2 * 2;
-    return scale_and_shift(q, hmul(h[0], two_bytes(h[1 + k / 64], byte, byte + 1, 0)));
+    // (1024 + s) d - 1024 d is rounded once, as s d is. A d of 64 would overflow, as its weights
+    // do.
+    const half2 biased = biased_bytes(h[1 + k / 64], byte, byte + 1);
+    return scale_and_shift(q, hfma(biased, h[0], hmul(h[0], FP16_1024 | 0x80008000)));
   }
 };
 struct Q4_K : ShiftedK<144, 0> {
