@@ -74,6 +74,11 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
         for *launches, summarize, select in (plan.launches[size] for size in sizes):
             kernels |= {launch.kernel for launch in launches}
             selects.add((summarize.kernel, select.kernel))
+    # A last layer has wide tiles only if all of its rows may be sampled.
+    if target.hopper:
+        plan = Plan(layers["8b-Q4_K_M"].forward, Capacity(2048, 2048, 2048), target)
+        wide = plan.launches[Size(2048, False)]
+        kernels |= {x.kernel for x in wide if x.label in ("gate_up", "project 14336")}
     dense = {kernel.name for kernel in kernels} | {"summarize", "select"}
     for (model, shape), size in OTHER_CASES.items():
         launches = Plan(model(shape).forward, Capacity(2048, 256, 256), target).launches[size]
@@ -92,7 +97,7 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     kernels |= {receive.kernel, send.kernel}
     kernels.update(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
-    unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
+    unused = set() if target.hopper else {"attention_prompts", "matmul_persistent", "matmul_wide"}
     unused |= {name for name in sources if name.startswith("packed_")}  # see test_pooling.py
     assert {kernel.name for kernel in kernels} == sources - unused
     formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
@@ -104,7 +109,13 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for kernel, text in zip(kernels, pool.map(messages, kernels), strict=True):
             assert not re.search("warning|Performance Loss", text), (kernel, text)
-            if kernel.name in ("matmul", "matmul_persistent", "experts", "attention_prompts"):
+            if kernel.name in (
+                "matmul",
+                "matmul_persistent",
+                "matmul_wide",
+                "experts",
+                "attention_prompts",
+            ):
                 assert " 0 bytes spill stores" in text, (kernel, text)
 
 

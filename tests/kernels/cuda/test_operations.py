@@ -60,6 +60,8 @@ def test_logits_are_the_same_bits_in_any_batch_and_chunking(cuda, name):
         for chunks in [1, 1, 1, 5], [16], [7, 16, 31, 64, 1], [65, 128, 129], [300], [500]:
             np.testing.assert_array_equal(driver.logits([tokens], [chunks])[0], alone, str(chunks))
         np.testing.assert_array_equal(driver.logits([others[0], tokens])[1], alone)
+        # So many rows that wide tiles change hands, and the last one is only partly full.
+        np.testing.assert_array_equal(driver.logits([others[0][:801], tokens])[1], alone)
         short_runs = [254, 5, 1, 250, 8, 1, 81]  # with split-KV, in steps that have a prompt
         beside = driver.logits([others[0], tokens], [[200], short_runs])
         np.testing.assert_array_equal(beside[1], alone)
