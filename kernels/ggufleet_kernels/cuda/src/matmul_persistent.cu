@@ -83,7 +83,7 @@ struct GatesAndUps {
 // is unpacked while the one before it is multiplied, even across the end of a chunk or of a split.
 template <class Weights>
 void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (&total)[SUMS]) {
-  float split_sums[SUMS];
+  float split_sums[SUMS] = {};  // Left undefined, they make CUDA 12's ptxas serialize wgmma.
   auto& sums = SPLITS > 1 ? split_sums : total;
   Weights weights;
   uint4 a[BURST];

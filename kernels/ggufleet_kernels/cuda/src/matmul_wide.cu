@@ -91,7 +91,7 @@ struct Consumer {
   void multiply_split(int chunks, float (&sums)[SUMS]) {
     const u64 first = swizzled_operand(shared_address(shared.ring.inputs[0]), GROUP_BYTES);
     int held = 0, chunk = 0;
-    wgmma_begin();
+    pin(sums), wgmma_begin();
 #pragma unroll 1
     do {
       OwnStrip<Format> weights;
@@ -123,9 +123,9 @@ struct Consumer {
 
   template <class Format>
   void multiply_item(const Item& item, float* handed) {
+    float sums[SUMS] = {};  // Left undefined, they make CUDA 12's ptxas serialize wgmma.
 #pragma unroll 1
     for (int split = item.begin; split < item.end; ++split) {
-      float sums[SUMS];
       multiply_split<Format>(part_chunk(split + 1) - part_chunk(split), sums);
       if (finishing) shared.finished.wait(parity), parity ^= 1, finishing = false;
       if (split > item.begin) {
