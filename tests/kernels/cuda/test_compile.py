@@ -1,5 +1,6 @@
 """Every kernel compiles for every supported kind of GPU. This needs NVRTC, but no GPU."""
 
+import functools
 import os
 import re
 import subprocess
@@ -21,6 +22,7 @@ from tests.driver import read
 from tests.families import write_variant
 from tests.kernels.cuda.blocks import DELTA_SHAPES, MIXTURE_SHAPES, DeltaModel, MixtureModel
 from tests.kernels.cuda.layers import SHAPES, Layer
+from tests.kernels.cuda.wgmma_hazards import disassemble, find_hazards, find_nvdisasm
 
 TARGETS = [
     A100,
@@ -65,8 +67,7 @@ def plan_of(layer, target):
     return Plan(layer.forward, Capacity(2048, 2048, 256, kv_type=layer.shape.kv_type), target)
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
-def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
+def kernels_for(target, layers, with_mtp):
     kernels, selects = {PROBE}, set()
     for name, sizes in CASES.items():
         plan = plan_of(layers[name], target)
@@ -79,6 +80,8 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
         plan = Plan(layers["8b-Q4_K_M"].forward, Capacity(2048, 2048, 2048), target)
         wide = plan.launches[Size(2048, False)]
         kernels |= {x.kernel for x in wide if x.label in ("gate_up", "project 14336")}
+        # None of the cases above has attention.cu use wgmma.
+        kernels |= {x.kernel for x in plan.launches[Size(32, False)] if x.label == "attention"}
     dense = {kernel.name for kernel in kernels} | {"summarize", "select"}
     for (model, shape), size in OTHER_CASES.items():
         launches = Plan(model(shape).forward, Capacity(2048, 256, 256), target).launches[size]
@@ -102,21 +105,54 @@ def test_every_kernel_compiles_cleanly(layers, with_mtp, target):
     assert {kernel.name for kernel in kernels} == sources - unused
     formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
     assert formats == {kind.name for kind in TYPES}
+    return kernels
 
-    def messages(kernel):
-        return compiler.compile_kernel(kernel, target.arch, "--ptxas-options=-v", "--no-cache")[1]
 
+@pytest.fixture(scope="module")
+def compiled(layers, with_mtp):
+    """Gives each of a target's kernels with its cubin and the compiler's messages."""
+
+    @functools.cache
+    def compile_for(target):
+        def compile_one(kernel):
+            return compiler.compile_kernel(kernel, target.arch, "--ptxas-options=-v", "--no-cache")
+
+        kernels = kernels_for(target, layers, with_mtp)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return dict(zip(kernels, pool.map(compile_one, kernels), strict=True))
+
+    return compile_for
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
+def test_every_kernel_compiles_cleanly(compiled, target):
+    for kernel, (_, text) in compiled(target).items():
+        assert not re.search("warning|Performance Loss", text), (kernel, text)
+        if kernel.name in (
+            "matmul",
+            "matmul_persistent",
+            "matmul_wide",
+            "experts",
+            "attention_prompts",
+        ):
+            assert " 0 bytes spill stores" in text, (kernel, text)
+
+
+def test_nothing_touches_the_registers_of_a_running_wgmma(compiled):
+    if not (nvdisasm := find_nvdisasm()):
+        pytest.skip("nvidia-cuda-nvdisasm is not installed; the dev group has it on Linux")
+    # Disassembling is slow, so the kernels that can have no wgmma are left out.
+    cubins = {
+        kernel: cubin
+        for kernel, (cubin, _) in compiled(H100).items()
+        if kernel.name == "attention_prompts" or dict(kernel.defines).get("USE_WGMMA") == "1"
+    }
+    names = {kernel.name for kernel in cubins}
+    assert names >= {"attention", "experts", "matmul", "matmul_persistent", "matmul_wide"}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for kernel, text in zip(kernels, pool.map(messages, kernels), strict=True):
-            assert not re.search("warning|Performance Loss", text), (kernel, text)
-            if kernel.name in (
-                "matmul",
-                "matmul_persistent",
-                "matmul_wide",
-                "experts",
-                "attention_prompts",
-            ):
-                assert " 0 bytes spill stores" in text, (kernel, text)
+        listings = pool.map(functools.partial(disassemble, nvdisasm), cubins.values())
+        for kernel, listing in zip(cubins, listings, strict=True):
+            assert not find_hazards(listing), kernel
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)

@@ -9,9 +9,10 @@
 // rows halfway through that split, in the place of its first.
 //
 // Few registers are spare. When ptxas runs out, it moves accumulators that a wgmma is still
-// writing, and says nothing. It does so with two weight types and the QKV epilogue. So builder.py
-// sends here only those types and the one epilogue whose results have been compared with
-// decoding's.
+// writing, and says nothing. It has done so with two weight types and the QKV epilogue. So
+// builder.py sends here only the types and the one epilogue whose results have been compared with
+// decoding's. test_compile.py scans the machine code for such moves (see wgmma_hazards.py), but
+// only of the kernels that it compiles: add a case there before sending another type or epilogue.
 //
 // Defines: SHARED_BYTES, and those of persistent.cuh
 #include "persistent.cuh"
