@@ -4,6 +4,7 @@ Each front end writes only its own column, so no lock is needed and none can die
 that come at the very same moment may pass a bound by one for each front end.
 """
 
+import ctypes
 import mmap
 import os
 import zlib
@@ -12,6 +13,7 @@ _BUCKETS = 4096
 """Callers are hashed into these. Two in one bucket are both modest, or neither is."""
 
 _ROWS = 1 + _BUCKETS
+_MFD_CLOEXEC = 1
 _CELL_BYTES = 8
 
 
@@ -43,7 +45,11 @@ class SharedHoldings:
 
 def create(front_ends: int) -> int:
     """Returns a descriptor of the memory."""
-    descriptor = os.memfd_create("ggufleet-holdings")
+    # conda's Python has no os.memfd_create, and a container may have nowhere to write a file.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"ggufleet-holdings", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.ftruncate(descriptor, 2 * _ROWS * front_ends * _CELL_BYTES)
     return descriptor
 
