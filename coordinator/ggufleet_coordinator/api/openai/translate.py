@@ -1,6 +1,5 @@
 """Translates the bodies of OpenAI's completions into our requests."""
 
-from contextlib import suppress
 from typing import cast
 
 from ggufleet.errors import RequestError
@@ -128,11 +127,10 @@ def keep_allowed_tools(request: api.ChatRequest, allowed: list[str], field: str)
 def _prompts(body: bodies.CompletionBody) -> list[str | list[int]]:
     if isinstance(body.prompt, str):
         return [body.prompt]
-    with suppress(TypeError):
-        ids = cast(list[int], body.prompt)
-        sum(ids)  # Only ids add up, and this is five times as fast as asking each for its type.
-        return [ids]
-    if int in map(type, body.prompt):
+    kinds = set(map(type, body.prompt))
+    if kinds <= {int}:
+        return [cast(list[int], body.prompt)]
+    if int in kinds:
         raise RequestError.about(
             "prompt", "mixes token ids with prompts; it must hold one or the other"
         )
