@@ -6,6 +6,9 @@ from itertools import groupby
 
 from ggufleet.v1.worker_pb2 import AttachResponse
 
+_OPTIONAL_COLUMNS = {"totals": math.inf, "mask_digests": 0}
+"""The fields that a step may leave empty, and what that means for each of its rows."""
+
 
 def join_proposals(events: Iterable[AttachResponse]) -> list[AttachResponse]:
     """Returns the events in order, with consecutive Proposals as one. It alters those it joins."""
@@ -22,14 +25,11 @@ def _join(first: AttachResponse, *later: AttachResponse) -> AttachResponse:
         return first
     whole, *rest = steps = [event.proposals for event in (first, *later)]
     records = b"".join([step.records for step in steps])
-    if any(step.totals for step in steps):
-        for step in steps:
-            if not step.totals:
-                step.totals.extend([math.inf] * len(step.ids))
-    if any(step.mask_digests for step in steps):
-        for step in steps:
-            if not step.mask_digests:
-                step.mask_digests.extend([0] * len(step.ids))
+    for name, absent in _OPTIONAL_COLUMNS.items():
+        if any(getattr(step, name) for step in steps):
+            for step in steps:
+                if not (column := getattr(step, name)):
+                    column.extend([absent] * len(step.ids))
     for step in rest:
         if step.alternatives:
             for row, alternatives in step.alternatives.items():
