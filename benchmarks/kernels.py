@@ -108,7 +108,7 @@ def work(backend: CudaBackend, launch: Launch, step: Step) -> tuple[int, int]:
     """The bytes that a launch must read, and its floating-point operations."""
     rows = len(step.sampled_rows if launch.label == "logits" else step.tokens)
     shape = dict(launch.kernel.defines)
-    if launch.kernel.name in ("matmul", "matmul_persistent", "experts"):
+    if launch.kernel.name in ("matmul", "matmul_persistent", "matmul_wide", "experts"):
         sources = [each.source for each in set(launch.arguments) if isinstance(each, Buffer)]
         read = computed = 0.0
         for matrix in (source for source in sources if isinstance(source, Matrix)):

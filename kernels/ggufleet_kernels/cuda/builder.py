@@ -26,6 +26,7 @@ from ggufleet_kernels.weights import Matrix, Norm
 
 _PREFETCH_TABLE = slice(3 + MATRICES, 4 + 2 * MATRICES)  # among its arguments
 _NEAR = 2  # launches, within which what a matmul prefetched is still in L2
+_WIDE_TYPES = "Q4_K", "Q6_K"  # Before adding one, read the warning in src/matmul_wide.cu.
 
 
 @dataclass(frozen=True)
@@ -110,9 +111,10 @@ class GraphBuilder:
             chunks=ceil_div(inputs.columns, CHUNK),
             chunk_bytes=max(map(layout.chunk_bytes, matrices)),
             gated=epilogue == "GATED",
+            fits_wide=epilogue == "RESIDUAL" and matrices[0].type.name in _WIDE_TYPES,
         )
         rows = self.rows
-        tiling = tile_matmul(shape, rows, target)
+        tiling = tile_matmul(shape, rows, storage.rows, target)
         padded = [*matrices, *[matrices[0]] * (MATRICES - len(matrices))]
         weights = [storage.matrix(matrix) for matrix in padded]
         macros: dict[str, Define] = {
@@ -128,7 +130,7 @@ class GraphBuilder:
         }
         if isinstance(tiling, PersistentTiling):
             kernel = Kernel.of(
-                "matmul_persistent",
+                tiling.kernel,
                 CLUSTER=tiling.cluster,
                 BAND=tiling.band,
                 LEAST_SAVING=tiling.least_saving,

@@ -28,6 +28,11 @@ _BAND_ROWS = 2048  # whose inputs the blocks of one wave share
 _SHALLOWEST = 3  # stages in a persistent block's ring
 _FLOAT_CHUNK_BYTES = 2 * CHUNK
 
+_WIDE = 256  # rows in the widest tile
+_WIDE_TIME = 0.88  # for each row, against a tile of 128
+_LONG_SPLIT = 16  # chunks, in which the finishers of src/matmul_wide.cu are done with a tile
+_STORED_ROWS = 192  # of its totals, in shared memory
+
 
 @dataclass(frozen=True)
 class MatmulShape:
@@ -35,6 +40,7 @@ class MatmulShape:
     chunks: int  # of 128 columns
     chunk_bytes: int  # of one row, in the widest of the matmul's weight types
     gated: bool
+    fits_wide: bool = False  # whether src/matmul_wide.cu has the registers for it
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class MatmulTiling:
 
 @dataclass(frozen=True)
 class PersistentTiling:
+    kernel: str
     splits: int
     blocks: int  # in the whole grid
     cluster: int
@@ -62,10 +69,12 @@ class PersistentTiling:
 
 
 @functools.cache
-def tile_matmul(shape: MatmulShape, rows: int, target: Target) -> MatmulTiling | PersistentTiling:
-    """The fastest way to take `rows` rows of a step."""
+def tile_matmul(
+    shape: MatmulShape, rows: int, capacity: int, target: Target
+) -> MatmulTiling | PersistentTiling:
+    """The fastest way to take `rows` rows of a step, from buffers of `capacity` rows."""
     splits, one_each = _splits(shape, target)
-    persistent = _persistent(shape, rows, splits, target)
+    persistent = _persistent(shape, rows, capacity, splits, target)
     if rows <= _SOME_ROWS:
         # Two blocks to a multiprocessor do best, unless a few are left over for a second wave.
         if persistent and rows > FEW_ROWS and shape.tiles > 2 * target.multiprocessors:
@@ -147,24 +156,38 @@ def _fixed_bytes(tokens: int) -> int:
 
 
 def _persistent(
-    shape: MatmulShape, rows: int, splits: int, target: Target
+    shape: MatmulShape, rows: int, capacity: int, splits: int, target: Target
 ) -> PersistentTiling | None:
-    """The widest tiles of matmul_persistent.cu that fit, if it can take these weights."""
+    """The best tiles of a persistent kernel, if one can take these weights."""
     if not target.hopper or shape.chunk_bytes >= _FLOAT_CHUNK_BYTES or shape.chunks < _SHALLOWEST:
         return None
-    widths = [min(_narrowest(rows), 128)]
-    # A second set of accumulators, for the splits, would not fit in the registers.
-    if shape.gated and splits == 1 and rows % 256 == 0:
-        widths.insert(0, 256)
-    for tokens in widths:
-        totals = (1 if shape.gated else tokens) * (TILE + 4) * 4
-        room = target.shared_per_block - totals - _fixed_bytes(tokens)
-        stages = min(room // (CHUNK * 2 * tokens + TILE * shape.chunk_bytes), 8)
-        if stages >= _SHALLOWEST:
-            cluster = 2 if tokens >= 128 else 1
-            blocks = target.multiprocessors // cluster * cluster
-            return PersistentTiling(splits, blocks, cluster, tokens, _BAND_ROWS // tokens, stages)
-    return None
+    narrow = _persistent_tiles(shape, min(_narrowest(rows), 128), splits, target)
+    # Only src/matmul_wide.cu has room for both a split's sums and the total, and it cannot gate.
+    long_splits = 1 < splits <= shape.chunks // _LONG_SPLIT
+    can_widen = splits == 1 if shape.gated else shape.fits_wide and long_splits
+    if not can_widen or rows <= 128 or round_up(rows, _WIDE) > capacity:
+        return narrow
+    tilings = filter(None, (_persistent_tiles(shape, _WIDE, splits, target), narrow))
+    return min(tilings, key=lambda tiling: _persistent_time(shape, rows, tiling), default=None)
+
+
+def _persistent_tiles(
+    shape: MatmulShape, tokens: int, splits: int, target: Target
+) -> PersistentTiling | None:
+    """With as deep a ring as fits."""
+    inputs, weights = CHUNK * 2 * tokens, TILE * shape.chunk_bytes
+    if tokens == _WIDE and not shape.gated:
+        kernel, totals, stage, deepest = "matmul_wide", _STORED_ROWS, inputs // 2, _SHALLOWEST
+        fixed = _fixed_bytes(tokens) + 2 * weights
+    else:
+        kernel, totals, stage = "matmul_persistent", 1 if shape.gated else tokens, inputs + weights
+        fixed, deepest = _fixed_bytes(tokens), 8
+    stages = min((target.shared_per_block - fixed - totals * (TILE + 4) * 4) // stage, deepest)
+    if stages < _SHALLOWEST:
+        return None
+    cluster = 2 if tokens >= 128 else 1
+    blocks = target.multiprocessors // cluster * cluster
+    return PersistentTiling(kernel, splits, blocks, cluster, tokens, _BAND_ROWS // tokens, stages)
 
 
 def _persistent_time(shape: MatmulShape, rows: int, tiling: PersistentTiling) -> float:
@@ -172,7 +195,10 @@ def _persistent_time(shape: MatmulShape, rows: int, tiling: PersistentTiling) ->
     parts = tiling.splits if tiling.splits > 1 else shape.chunks
     shared_out = max(ceil_div(items * parts, tiling.blocks) / parts, 1) * shape.chunks
     chunks = min(ceil_div(items, tiling.blocks) * shape.chunks, shared_out + _LEAST_SAVING)
-    return _BLOCK_TIME + chunks * _CHUNK_TIME[128] * tiling.tokens / 128 + 128 * _TOKEN_TIME
+    chunk_time = (
+        _CHUNK_TIME[128] * tiling.tokens / 128 * (_WIDE_TIME if tiling.tokens == _WIDE else 1)
+    )
+    return _BLOCK_TIME + chunks * chunk_time + 128 * _TOKEN_TIME
 
 
 def _time(

@@ -75,10 +75,11 @@ def kernels_for(target, layers, with_mtp):
         for *launches, summarize, select in (plan.launches[size] for size in sizes):
             kernels |= {launch.kernel for launch in launches}
             selects.add((summarize.kernel, select.kernel))
+    # A last layer has wide tiles only if all of its rows may be sampled.
     if target.hopper:
         plan = Plan(layers["8b-Q4_K_M"].forward, Capacity(2048, 2048, 2048), target)
-        # A last layer has tiles of 256 rows only if all of its rows may be sampled.
-        kernels |= {x.kernel for x in plan.launches[Size(2048, False)] if x.label == "gate_up"}
+        wide = plan.launches[Size(2048, False)]
+        kernels |= {x.kernel for x in wide if x.label in ("gate_up", "project 14336")}
         # None of the cases above has attention.cu use wgmma.
         kernels |= {x.kernel for x in plan.launches[Size(32, False)] if x.label == "attention"}
     dense = {kernel.name for kernel in kernels} | {"summarize", "select"}
@@ -99,7 +100,7 @@ def kernels_for(target, layers, with_mtp):
     kernels |= {receive.kernel, send.kernel}
     kernels.update(max(selects, key=str))  # the slowest to compile, and all are alike
     sources = {path.stem for path in compiler.SOURCES.glob("*.cu")}
-    unused = set() if target.hopper else {"attention_prompts", "matmul_persistent"}
+    unused = set() if target.hopper else {"attention_prompts", "matmul_persistent", "matmul_wide"}
     unused |= {name for name in sources if name.startswith("packed_")}  # see test_pooling.py
     assert {kernel.name for kernel in kernels} == sources - unused
     formats = {dict(kernel.defines)["FORMAT"] for kernel in kernels if kernel.name == "repack"}
@@ -127,7 +128,13 @@ def compiled(layers, with_mtp):
 def test_every_kernel_compiles_cleanly(compiled, target):
     for kernel, (_, text) in compiled(target).items():
         assert not re.search("warning|Performance Loss", text), (kernel, text)
-        if kernel.name in ("matmul", "matmul_persistent", "experts", "attention_prompts"):
+        if kernel.name in (
+            "matmul",
+            "matmul_persistent",
+            "matmul_wide",
+            "experts",
+            "attention_prompts",
+        ):
             assert " 0 bytes spill stores" in text, (kernel, text)
 
 
@@ -141,7 +148,7 @@ def test_nothing_touches_the_registers_of_a_running_wgmma(compiled):
         if kernel.name == "attention_prompts" or dict(kernel.defines).get("USE_WGMMA") == "1"
     }
     names = {kernel.name for kernel in cubins}
-    assert names >= {"attention", "experts", "matmul", "matmul_persistent"}
+    assert names >= {"attention", "experts", "matmul", "matmul_persistent", "matmul_wide"}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         listings = pool.map(functools.partial(disassemble, nvdisasm), cubins.values())
         for kernel, listing in zip(cubins, listings, strict=True):

@@ -37,14 +37,17 @@ inline void release_stage(Barrier& empty) {
 }
 constexpr int RELEASES_OF_A_WARP = 32 + CLUSTER - 1;
 
-// Copies this block's share of `bytes` to every block. Each one's `full` counts all the shares.
-inline void multicast(void* to, const void* from, int bytes, Barrier& full) {
+// Copies to the same place in every block, and counts the bytes on each one's `full`.
+inline void broadcast(void* to, const void* from, int bytes, Barrier& full) {
   if constexpr (CLUSTER == 1) return copy<false>(to, from, bytes, full);
-  const int share = bytes / CLUSTER, at = cluster_rank() * share;
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to) + at),
-      "l"(static_cast<const u8*>(from) + at), "r"(share), "r"(shared_address(&full)),
-      "h"(u16((1 << CLUSTER) - 1))
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&full)), "h"(u16((1 << CLUSTER) - 1))
       : "memory");
+}
+// The same for this block's share of `bytes`.
+inline void multicast(u8* to, const void* from, int bytes, Barrier& full) {
+  const int share = bytes / CLUSTER, at = cluster_rank() * share;
+  broadcast(to + at, static_cast<const u8*>(from) + at, share, full);
 }

@@ -4,7 +4,7 @@
 //
 //   describe(step, row)        what holds for a whole row; runs before the matmul
 //   per_column(column)         loads that are the same for every row
-//   per_row(info, row, column) the other loads, which `far_loads` may name for a prefetch
+//   per_row(info, row, column) the other loads
 //   finish(...)                arithmetic and stores
 //
 // Defines: EPSILON (if the input is a residual stream to be normalized) or UNNORMED (if it is one
@@ -41,8 +41,6 @@ struct Plain {
   }
   float4 per_column(int) const { return {}; }
   float4 per_row(RowInfo, int, int) const { return {}; }
-  // Calls f with the 128 floats that a warp's `per_row` reads, if they may have left L2.
-  void far_loads(int, int, auto) const {}
 };
 
 #if defined(EPILOGUE_QKV)  // norm + Q/K/V + bias + head norms + RoPE + KV write, and the gate
@@ -93,9 +91,6 @@ struct Epilogue : Plain {
   float4 per_row(RowInfo, int row, int column) const {
     const float4 x = residual.read(row, column);
     return BIASED ? x + load_constant<float4>(bias + column) : x;
-  }
-  void far_loads(int row, int tile, auto f) const {
-    f(residual.x + (u64(row) * WIDTH_TILES + tile) * 128);
   }
   void finish(RowInfo info, int row, int column, float4 sums, float4 gains, float4 x) const {
     residual.write(row, column, (x + sums * SCALE) * OUTPUT_SCALE, gains, info.factor);

@@ -47,7 +47,8 @@ inline void produce(Shared& shared, const half* input, Matrices matrices) {
   WeightStream weights(matrices, blockIdx.z, begin);
   input += tiled(first_row(), begin * CHUNK);
   auto copy_weights = [&](int stage) {
-    weights.copy_next<(TOKENS < 128 || BLOCKS > 1)>(shared.stages, stage, shared.full[stage]);
+    weights.copy_next<(TOKENS < 128 || BLOCKS > 1)>(shared.stages.weights[stage], INPUT_BYTES,
+                                                    shared.full[stage]);
   };
   auto copy_input = [&](int stage) {
     copy<false>(shared.stages.inputs[stage], input, INPUT_BYTES, shared.full[stage]);

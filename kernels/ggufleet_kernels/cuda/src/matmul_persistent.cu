@@ -9,38 +9,36 @@
 // The card's power limit bounds it, so what saves energy saves time: two blocks read their inputs
 // from L2 only once, and a wider tile unpacks each weight for more rows.
 //
-// Defines: ONE_ROW_TILE (so that weights are read once), SHARED_BYTES, and those of schedule.cuh
-#include "handover.cuh"
-#include "schedule.cuh"
+// Defines: SHARED_BYTES, and those of persistent.cuh
+#include "persistent.cuh"
 
-constexpr int FINISHERS = 3;    // warps, which with the producer's make a warpgroup
-constexpr int PREFETCHING = 8;  // chunks
-constexpr int BURST = 2;        // steps that are unpacked at a time
+constexpr int BURST = 2;  // steps that are unpacked at a time
+
+// Each wave of gate and up reads all the inputs again. They stay in L2 if nothing else does.
+constexpr bool STREAMS = Epilogue::GATED && TOKENS == 256;
 
 struct Shared {
   Stages stages;
-  float totals[Epilogue::GATED ? 1 : TOKENS][128 + 4];  // padded against bank conflicts
-  Barrier full[STAGES], empty[STAGES];
-  Barrier described;  // `rows` is the next tile's, and `totals` is free
-  Barrier summed;     // the consumers are done with a tile
+  TotalRow totals[Epilogue::GATED ? 1 : TOKENS];
+  Barrier full[STAGES];
+  Barrier empty[STAGES + 1];  // an item's first chunk releases the last, for which nothing waits
+  Barrier described;          // `rows` is the next tile's, and `totals` is free
+  Barrier summed;             // the consumers are done with a tile
   RowInfo rows[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul_persistent.cu disagree");
 
-// The finishers have barrier 1.
-inline void sync_consumers() { asm volatile("bar.sync 2, %0;" ::"n"(CONSUMERS) : "memory"); }
-
 inline int stage_before(int stage) { return (stage ? stage : STAGES) - 1; }
 
-inline void produce(Shared& shared, int rows, const half* input, Matrices matrices,
-                    const Epilogue& epilogue) {
+inline void produce(Shared& shared, int rows, const half* input, Matrices matrices) {
   Cursor<STAGES> at;
   bool first = true;
   each_item(rows, [&](Item item) {
     const int begin = part_chunk(item.begin), chunks = part_chunk(item.end) - begin;
     WeightStream weights(matrices, item.tile, begin);
     auto copy_weights = [&](int stage) {
-      weights.copy_next<ONE_ROW_TILE>(shared.stages, stage, shared.full[stage]);
+      weights.copy_next<ONE_ROW_TILE || STREAMS>(shared.stages.weights[stage], INPUT_BYTES,
+                                                 shared.full[stage]);
     };
     const int ahead = first ? min(STAGES, chunks) : 0;
 #pragma unroll 1
@@ -56,32 +54,16 @@ inline void produce(Shared& shared, int rows, const half* input, Matrices matric
       multicast(shared.stages.inputs[at.stage],
                 input + tiled(item.first_row, (begin + chunk) * CHUNK), INPUT_BYTES,
                 shared.full[at.stage]);
-      // Nothing hides the last epilogue's loads, so the last chunks bring them into L2.
-      if (const int left = chunks - 1 - chunk; !ONE_ROW_TILE && item.last && left < PREFETCHING)
-#pragma unroll 1
-        for (int i = left; i < item.tokens; i += PREFETCHING)
-          epilogue.far_loads(item.first_row + i, item.tile,
-                             [](const float* from) { prefetch(from, 128 * sizeof(float)); });
     }
   });
-  // The neighbour's arrivals must land before this block ends.
-#pragma unroll 1
-  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, at.advance())
-    shared.empty[at.stage].wait(at.parity ^ 1);
+  // The consumers unpack one chunk ahead, even after their last.
+  shared.empty[at.stage].wait(at.parity ^ 1);
+  shared.full[at.stage].arrive();
+  await_releases(shared, at);
 }
 
-// What a warp multiplies by: a strip of its warpgroup's panel.
-template <class Format>
-struct OwnStrip : Strip<Format> {
-  static_assert(Format::LOW < 16,
-                "wgmma would read the registers that the next chunk is loaded to");
-
-  void load(const u8* stage) {
-    Strip<Format>::load(stage + warp() / 4 * LARGEST_PIECE + warp() % 4 * Strip<Format>::BYTES);
-  }
-};
-
-// Or one HALF of a strip of gates above the same half of their ups, so that a thread has both.
+// In place of OwnStrip: one HALF of a strip of gates above the same half of their ups, so that a
+// thread has both.
 template <int HALF>
 struct GatesAndUps {
   Strip<FORMAT_0> gates;
@@ -101,55 +83,56 @@ struct GatesAndUps {
 // is unpacked while the one before it is multiplied, even across the end of a chunk or of a split.
 template <class Weights>
 void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (&total)[SUMS]) {
-  float split_sums[SUMS];
+  float split_sums[SUMS] = {};  // Left undefined, they make CUDA 12's ptxas serialize wgmma.
   auto& sums = SPLITS > 1 ? split_sums : total;
-  auto add_split = [&] {
+  Weights weights;
+  uint4 a[BURST];
+  auto unpack = [&](int step) {
+#pragma unroll
+    for (int j = 0; j < BURST; ++j) a[j] = weights.fragment(step + j);
+    for (uint4& fragment : a) pin(fragment);
+  };
+  shared.full[at.stage].wait(at.parity);
+  weights.load(shared.stages.weights[at.stage][0]);
+  unpack(0);
+
+  const u64 first =
+      swizzled_operand(shared_address(shared.stages.inputs[0]), 8 * CHUNK * sizeof(half));
+  int held = STAGES, split = item.begin;
+#pragma unroll 1
+  do {
+    int left = part_chunk(SPLITS > 1 ? split + 1 : item.end) - part_chunk(split);
+    bool add = SPLITS == 1;
+    pin(sums);
+    // Without this fence ptxas counts what set `sums` as part of the loop, and serializes wgmma.
+    wgmma_begin();
+    // Every instruction here takes the tensor cores' time, so nothing is conditional.
+#pragma unroll 1
+    do {
+      const int stage = at.stage;
+      const u64 descriptor = moved(first, stage * INPUT_BYTES);
+      at.advance();
+#pragma unroll
+      for (int step = 0; step < STEPS; step += BURST) {
+        wgmma_begin();
+#pragma unroll
+        for (int j = step; j < step + BURST; ++j)
+          wgmma<TOKENS>(sums, a[j - step], descriptor + j / 4 * 64 + j % 4 * 2, j || add);
+        wgmma_commit();
+        const bool loads = step + 2 * BURST == STEPS;
+        if (loads) shared.full[at.stage].wait(at.parity);
+        wgmma_wait<1>();
+        if (step == 0) release_stage(shared.empty[held]), held = stage;
+        unpack((step + BURST) % STEPS);
+        if (loads) weights.load(shared.stages.weights[at.stage][0]);
+      }
+      add = true;
+    } while (--left);
     wgmma_wait<0>();
     pin(sums);
 #pragma unroll
     for (int i = 0; SPLITS > 1 && i < SUMS; ++i) total[i] += sums[i];
-  };
-  Weights weights;
-  auto load = [&] {
-    shared.full[at.stage].wait(at.parity);
-    weights.load(shared.stages.weights[at.stage][0]);
-  };
-
-  load();
-  pin(total);
-  // Without this fence ptxas counts what set `total` as part of the loop, and serializes wgmma.
-  wgmma_begin();
-  const int begin = part_chunk(item.begin), end = part_chunk(item.end);
-  int chunk = begin, split = item.begin;
-#pragma unroll 1
-  do {
-    const bool new_split = SPLITS > 1 && chunk == part_chunk(split);
-    const int stage = at.stage;
-    at.advance();
-    const u64 descriptor =
-        swizzled_operand(shared_address(shared.stages.inputs[stage]), 8 * CHUNK * sizeof(half));
-#pragma unroll
-    for (int step = 0; step < STEPS; step += BURST) {
-      uint4 a[BURST];
-#pragma unroll
-      for (int j = 0; j < BURST; ++j) a[j] = weights.fragment(step + j);
-      // This keeps the unpacking ahead of the waits below.
-      for (uint4& f : a) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w));
-      if (step + BURST == STEPS && chunk + 1 < end) load();
-      if (step == 0 && new_split) {
-        if (chunk > begin) add_split();
-        ++split;
-      }
-      wgmma_begin();
-#pragma unroll
-      for (int j = step; j < step + BURST; ++j)
-        wgmma<TOKENS>(sums, a[j - step], descriptor + j / 4 * 64 + j % 4 * 2, j || !new_split);
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (step == 0 && chunk > begin) release_stage(shared.empty[stage_before(stage)]);
-    }
-  } while (++chunk < end);
-  add_split();
+  } while (SPLITS > 1 && ++split < item.end);
 }
 
 #ifdef EPILOGUE_GATED
@@ -183,47 +166,13 @@ inline void finish_gated(const Shared& shared, const Epilogue& epilogue, const I
               threadIdx.x % 64 * 8;
 #pragma unroll
   for (int i = 0; i < TOKENS; i += CONSUMERS / 8)
-    if (i + row < item.tokens)
-      store(out + tiled(i, 0), load<uint4>(staging + i * ROW_BYTES + threadIdx.x * 16));
+    if (i + row < item.tokens) {
+      const uint4 values = load<uint4>(staging + i * ROW_BYTES + threadIdx.x * 16);
+      if constexpr (STREAMS) __stcs(reinterpret_cast<uint4*>(out + tiled(i, 0)), values);
+      else store(out + tiled(i, 0), values);
+    }
 }
 #endif
-
-template <int ROUNDS, int BATCH, int APART>
-void finish_rows(Shared& shared, const Epilogue& epilogue, Item item, int own, auto ready) {
-  finish<ROUNDS, BATCH, APART>(
-      epilogue, item.tile, item.first_row, item.tokens, own, [&](int i) { return shared.rows[i]; },
-      ready, [&](int i) { return load<float4>(&shared.totals[i][4 * lane()]); });
-}
-
-// Nothing is left to overlap with a block's last tile, and eight warps are quicker than three.
-inline void finish_last(Shared& shared, const Epilogue& epilogue, Item item, int parity) {
-  const int own = uniform_warp();
-  __builtin_assume(own >= 0 && own < WARPS);
-  auto ready = [&] { shared.summed.wait(parity); };
-  // Where the compiler knows that the tile is full, no branch keeps its rows from overlapping.
-  const Item full{item.tile, item.first_row, TOKENS};
-  if (!ONE_ROW_TILE && item.tokens == TOKENS)
-    finish_rows<TOKENS / WARPS, 4, WARPS>(shared, epilogue, full, own, ready);
-  else finish_rows<TOKENS / WARPS, 2, WARPS>(shared, epilogue, item, own, ready);
-}
-
-// The sums of a tile that changes hands go from each thread to its like in the next cluster.
-inline float* place_of(float* handed, int block) {
-  return handed + (block * CONSUMERS * SUMS + threadIdx.x * 4);
-}
-inline void leave_sums(float* handed, const float (&total)[SUMS]) {
-#pragma unroll
-  for (int i = 0; i < SUMS; i += 4)
-    post_sums(place_of(handed, blockIdx.x) + i * CONSUMERS,
-              float4{total[i], total[i + 1], total[i + 2], total[i + 3]});
-}
-inline void take_sums(float* handed, float (&total)[SUMS]) {
-  Expected<SUMS / 4, 4 * CONSUMERS> expected{place_of(handed, blockIdx.x - CLUSTER)};
-  expected.look();
-  expected.take([&](int i, float4 v) {
-    total[4 * i] = v.x, total[4 * i + 1] = v.y, total[4 * i + 2] = v.z, total[4 * i + 3] = v.w;
-  });
-}
 
 inline void consume(Shared& shared, int rows, float* handed, const Epilogue& epilogue) {
   Cursor<STAGES> at;
@@ -231,7 +180,7 @@ inline void consume(Shared& shared, int rows, float* handed, const Epilogue& epi
   const int group = uniform_warp() / 4;
   each_item(rows, [&](Item item) {
     float total[SUMS] = {};
-    if (item.begin) take_sums(handed, total);
+    if (item.begin) take_sums<SUMS>(handed, [&](int i, float sum) { total[i] = sum; });
 #ifdef EPILOGUE_GATED
     if (group) multiply_item<GatesAndUps<1>>(shared, at, item, total);
     else multiply_item<GatesAndUps<0>>(shared, at, item, total);
@@ -253,7 +202,7 @@ inline void consume(Shared& shared, int rows, float* handed, const Epilogue& epi
 #pragma unroll
     for (int i = 0; i < SUMS; ++i) shared.totals[token_of(i)][output_of(i)] = total[i];
     shared.summed.arrive();
-    if (item.last) finish_last(shared, epilogue, item, parity);
+    if (item.last) finish_last<TOKENS>(shared.rows, shared.totals, epilogue, item, [&] { shared.summed.wait(parity); });
 #endif
     parity ^= 1;
   });
@@ -264,17 +213,14 @@ inline void finish_items(Shared& shared, const Step* step, const Epilogue& epilo
   int parity = 0;
   each_item(Epilogue::rows(step), [&](Item item) {
     if (!item.tokens) return;
-    sync_threads<32 * FINISHERS>();  // the last tile's rows have been read
-#pragma unroll 1
-    for (int i = 32 * finisher + lane(); i < item.tokens; i += 32 * FINISHERS)
-      shared.rows[i] = epilogue.describe(step, item.first_row + i);
+    describe_rows(shared.rows, step, epilogue, item, finisher);
     shared.described.arrive();
     if (item.last) return;
-    shared.summed.wait(parity);
+    shared.summed.doze(parity);
     parity ^= 1;
 #pragma unroll 1
     for (int own = finisher; !Epilogue::GATED && own < item.tokens; own += ROUNDS * FINISHERS)
-      finish_rows<ROUNDS, 2, FINISHERS>(shared, epilogue, item, own, [] {});
+      finish_rows<ROUNDS, 2, FINISHERS>(shared.rows, shared.totals, epilogue, item, own, [] {});
   });
 }
 
@@ -283,8 +229,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
                       Epilogue epilogue) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x < STAGES) {
-    shared.full[threadIdx.x].init(COPIERS);
+  if (threadIdx.x <= STAGES) {
+    if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(COPIERS);
     shared.empty[threadIdx.x].init(WARPS * RELEASES_OF_A_WARP);
     if (threadIdx.x == 0) shared.described.init(32 * FINISHERS), shared.summed.init(CONSUMERS);
     publish_shared();
@@ -298,13 +244,13 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
       wait_for_previous_kernel();
       finish_items(shared, step, epilogue, role);
     } else if (is_copier()) {
-      produce(shared, rows, input, matrices, epilogue);
+      produce(shared, rows, input, matrices);
     }
     leave_cluster();
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Epilogue::GATED ? 216 : 208));
     wait_for_previous_kernel();
-    consume(shared, rows, handed, epilogue);
+    consume(in_register(shared), rows, handed, epilogue);
     leave_cluster();
   }
 }

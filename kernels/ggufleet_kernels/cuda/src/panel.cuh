@@ -38,13 +38,13 @@ struct WeightStream {
       from[group] = panel.piece(matrices, chunk), bytes[group] = piece_bytes(panel.matrix);
     }
   }
-  // Begins to fill a stage, whose inputs must follow.
+  // Begins to fill a stage, whose `input_bytes` must follow.
   template <bool ONCE>
-  void copy_next(Stages& stages, int stage, Barrier& full) {
-    begin_copies(full, INPUT_BYTES + bytes[0] + bytes[1]);
+  void copy_next(u8 (&to)[2][LARGEST_PIECE], int input_bytes, Barrier& full) {
+    begin_copies(full, input_bytes + bytes[0] + bytes[1]);
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
-      copy<ONCE>(stages.weights[stage][group], from[group], bytes[group], full);
+      copy<ONCE>(to[group], from[group], bytes[group], full);
       from[group] += bytes[group];
     }
   }

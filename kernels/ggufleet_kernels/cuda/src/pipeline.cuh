@@ -30,6 +30,14 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
+  // For a long wait, whose polling would slow other warps.
+  void doze(int parity) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+        "@!done nanosleep.u32 500; @!done bra again;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
 };
 
 // A place in the ring.

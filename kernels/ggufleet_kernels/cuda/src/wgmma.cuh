@@ -13,6 +13,8 @@ inline u64 advanced(u64 operand, u32 bytes) {
   asm volatile("add.u32 %0, %0, %1;" : "+r"(low) : "r"(bytes / 16));
   return operand >> 32 << 32 | low;
 }
+// As an addition, but with no carry to work out.
+inline u64 moved(u64 operand, u32 bytes) { return operand >> 32 << 32 | u32(operand) + bytes / 16; }
 // One that lies as `tiled` in activations.cuh puts it.
 inline u64 swizzled_operand(u32 address, u64 n_bytes) {
   return operand(address, 16, n_bytes) | 1ull << 62;
