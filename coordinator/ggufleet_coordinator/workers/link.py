@@ -31,12 +31,7 @@ _START_TOKENS_PER_MESSAGE = 2**20
 _GATHER_SECONDS_PER_WORKER = 0.002
 _MOST_GATHER_SECONDS = 0.04
 """Each other busy worker adds to the time between a worker's events, which keeps those of the whole
-fleet near 500 a second. A worker that is busy alone sends every step at once, as a rule."""
-
-_CROWD = 16
-_CROWD_GATHER_SECONDS = 0.002
-"""With so many sequences, a small model's steps come faster than a busy loop reads them. A miss
-would wait behind all that are unread, so beside a masked sequence even one worker gathers."""
+fleet near 500 a second. A worker that is busy alone sends every step at once."""
 
 _RELEASE_SECONDS = 0.001
 """A release waits this long, so that the reply's last piece leaves first. Where steps are
@@ -209,16 +204,11 @@ class Link:
                 commands.proceeds.append(suspect.id)
             if commands.ListFields():
                 if self._gather_tokens:
-                    commands.gather_seconds = self._gather_seconds = self._time_to_gather()
+                    seconds = max(self.count_busy_workers() - 1, 0) * _GATHER_SECONDS_PER_WORKER
+                    self._gather_seconds = min(seconds, _MOST_GATHER_SECONDS)
+                    commands.gather_seconds = self._gather_seconds
                     commands.gather_tokens = self._gather_tokens
                 return commands
-
-    def _time_to_gather(self) -> float:
-        if (others := self.count_busy_workers() - 1) > 0:
-            return min(others * _GATHER_SECONDS_PER_WORKER, _MOST_GATHER_SECONDS)
-        seats = self._seats.values()
-        crowded = len(seats) >= _CROWD and any(seat.sequence.start.masked for seat in seats)
-        return _CROWD_GATHER_SECONDS if crowded else 0.0
 
     def _new_id(self, sequence: TokenSequence) -> int:
         return next(self._ids)

@@ -15,8 +15,6 @@ from ggufleet_worker.engine.queues import get_within
 _MOST_SECONDS = 0.1
 _MASKED_SHARE = 1 / 3
 """A sequence under a grammar may be waiting for its mask, so its steps are held for less."""
-_LEAST_MASKED_SECONDS = 0.002
-"""But events that come more often than this would queue at the coordinator for longer."""
 
 
 class Outbox:
@@ -55,8 +53,6 @@ class Outbox:
         self._held_tokens = 0
         waiting = [first, *(self._events.get() for _ in range(self._events.qsize()))]
         events = join_proposals(filter(None, waiting))
-        seconds = self._gather_seconds
-        if any(each.proposals.totals for each in events):
-            seconds = min(seconds, max(seconds * _MASKED_SHARE, _LEAST_MASKED_SECONDS))
-        self._held_until = time.monotonic() + seconds
+        share = _MASKED_SHARE if any(each.proposals.totals for each in events) else 1
+        self._held_until = time.monotonic() + self._gather_seconds * share
         return [*events] if all(waiting) else [*events, None]
