@@ -102,7 +102,10 @@ class Branch:
 
 @dataclass(slots=True)
 class _Budget:
-    """Keeps a slow grammar's work off the event loop, until quick tokens have made up for it."""
+    """Keeps a slow grammar's work off the event loop, until quick tokens have made up for it.
+
+    It is charged processor time, so that a wait for a core or for the GIL makes no token a miss.
+    """
 
     debt: float = 0.0
 
@@ -130,18 +133,18 @@ class Constraint:
 
     def allows(self, token: int) -> bool:
         """True if the next mask has this token. A grammar that is slow to tell says False."""
-        began = time.perf_counter()
+        began = time.thread_time()
         allowed = not self._checks.spent and any(branch.allows(token) for branch in self._branches)
-        self._checks.charge(time.perf_counter() - began)
+        self._checks.charge(time.thread_time() - began)
         return allowed
 
     def forced_tokens(self) -> list[int]:
         """The tokens that must come next. A grammar that is slow to tell gives none."""
         if len(self._branches) > 1 or self._checks.spent:
             return []
-        began = time.perf_counter()
+        began = time.thread_time()
         forced = self._branches[0].forced_tokens()
-        self._checks.debt += time.perf_counter() - began  # It is part of the next token's check.
+        self._checks.debt += time.thread_time() - began  # It is part of the next token's check.
         return forced
 
     def quick_mask(self) -> bytes | None:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 
 import numpy as np
 import pytest
@@ -66,6 +67,17 @@ def test_only_the_first_mask_of_a_quick_grammar_needs_a_thread(tokenizer, gramma
     monkeypatch.setattr(constraint, "_BURST_SECONDS", 10)
     quick = Constraint([Branch(grammars[0])], tokenizer.size)
     asyncio.run(masks())
+
+
+def test_a_check_that_waited_for_a_core_does_not_make_a_grammar_slow(tokenizer, monkeypatch):
+    class Preempted(Branch):
+        def allows(self, token):
+            time.sleep(0.1)
+            return super().allows(token)
+
+    monkeypatch.setattr(constraint, "_BURST_SECONDS", 0.05)
+    free = Constraint([Preempted()], tokenizer.size)
+    assert [free.allows(0), free.allows(0)] == [True, True]
 
 
 def test_a_slow_grammar_is_kept_off_the_event_loop(tokenizer, grammars, monkeypatch):
