@@ -277,6 +277,25 @@ def choose(
     return tokens[rows, slots], shortlists["logprob"][rows, slots]
 
 
+def guess_holds(
+    shortlist: np.void,
+    total: float,
+    settings: tuple[float, int, float, float],
+    allows: Callable[[int], bool],
+) -> bool:
+    """Whether a row's guess, drawn with no mask, is sure to be the draw under the mask `allows`.
+
+    The settings are temperature, top-k, top-p and min-p.
+    """
+    top, guess = int(shortlist["token"][0]), int(shortlist["guess"])
+    # Scores are rounded relative to the top token's, so that must stay the top one.
+    return (
+        survives_masks(shortlist, total, *settings)
+        and allows(guess)
+        and (guess == top or allows(top))
+    )
+
+
 def survives_masks(
     shortlist: np.void, total: float, temperature: float, top_k: int, top_p: float, min_p: float
 ) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ggufleet.sampling import GREEDY_BELOW, survives_masks
+from ggufleet.sampling import GREEDY_BELOW, guess_holds
 from ggufleet.v1 import worker_pb2 as wire
 from ggufleet_coordinator.workers.sequence import TokenSequence
 
@@ -190,16 +190,10 @@ class Masking:
         return wire.AFTER_MASK_UNSPECIFIED if missing else wire.AFTER_MASK_RUN_UNMASKED
 
     def _proves(self, shortlist: np.void, total: float, token: int) -> bool:
+        allows = self._sequence.allows
         if self._greedy:
-            return self._sequence.allows(token)
-        # Scores are rounded relative to the top token's, so that must stay the top one.
-        top = int(shortlist["token"][0])
-        return (
-            token == shortlist["guess"]
-            and survives_masks(shortlist, total, *self._settings)
-            and self._sequence.allows(token)
-            and (token == top or self._sequence.allows(top))
-        )
+            return allows(token)
+        return token == shortlist["guess"] and guess_holds(shortlist, total, self._settings, allows)
 
 
 def _digest(words: bytes) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufleet.sampling import survives_masks
+from ggufleet.sampling import guess_holds
 from ggufleet_worker.scheduler.batch import Batch
 from ggufleet_worker.scheduler.scheduler import Scheduler
 from ggufleet_worker.scheduler.sequence import Sequence
@@ -89,11 +89,7 @@ def _keys(sequence: Sequence, position: int) -> Iterator[_Key]:
 
 def _holds(proposal: np.void, sampling: np.void, mask: _Mask) -> bool:
     """Whether a coordinator would keep this unmasked guess, were that its mask."""
-    settings = sampling[["temperature", "top_k", "top_p", "max_gap"]]
-    temperature, top_k, top_p, max_gap = settings.item()
-    min_p = math.exp(-max_gap) if max_gap else 0
-    return (
-        mask.allows(int(proposal["guess"]))
-        and mask.allows(int(proposal["token"][0]))
-        and survives_masks(proposal, float(proposal["total"]), temperature, top_k, top_p, min_p)
-    )
+    columns = sampling[["temperature", "top_k", "top_p", "max_gap"]]
+    temperature, top_k, top_p, max_gap = columns.item()
+    settings = temperature, top_k, top_p, math.exp(-max_gap) if max_gap else 0
+    return guess_holds(proposal, float(proposal["total"]), settings, mask.allows)
