@@ -111,6 +111,9 @@ class CoordinatorSettings:
     processes: int | None = None
     """1 does all in one. More are a dispatcher and its front ends. None goes by the cores."""
 
+    socket_prefix: str | None = None
+    """Names the Unix sockets of workers that were started with it. It has no flag."""
+
     def alias_weights(self) -> dict[str, dict[str, float]]:
         """For each alias, the weight of each of its models."""
         aliases: dict[str, dict[str, float]] = {}

@@ -50,6 +50,7 @@ def test_every_flag_and_command_is_documented():
 def test_every_setting_has_a_flag_with_its_default(name, settings):
     infos = [each.to_info_dict() for each in parameters(name)]
     defaults = {info["name"]: info["default"] for info in infos}
+    defaults["socket_prefix"] = None  # Only a command that starts both sides sets it.
     for field in dataclasses.fields(settings):
         assert field.name in defaults
         assert field.default in (dataclasses.MISSING, (), defaults[field.name])

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import sys
 from contextlib import ExitStack
 
 import grpc
@@ -76,6 +77,8 @@ def test_serve_offers_each_process_and_leaves_none_behind_when_killed(tiny_model
         share = max(count_threads(None) // 2, 1)
         assert [f", {share} thread" in device for device in model.devices] == [True, True]
         assert metric(http, "workers") == 2
+        if sys.platform == "linux":
+            serve.logged("attached from a local socket", times=2)
         for index in range(2):
             _, worker_address, worker_http = serve.worker(index)
             check_standard_services(worker_address, "ggufleet.v1.WorkerService")

@@ -16,6 +16,7 @@ from ggufleet.errors import GgufleetError
 from ggufleet.modelfile import read_model
 from ggufleet.modelfile.pooling import pooling_type
 from ggufleet.rpc.credentials import check_exposure, read_token, server_credentials
+from ggufleet.rpc.local import socket_name
 from ggufleet.rpc.server import SERVER_OPTIONS, Addresses, bind, start_metrics
 from ggufleet.v1 import worker_pb2_grpc
 from ggufleet_worker.engine.base import BaseEngine
@@ -23,6 +24,7 @@ from ggufleet_worker.engine.pooling_startup import open_pooling_engine
 from ggufleet_worker.engine.startup import open_engine
 from ggufleet_worker.service.attach import WorkerService
 from ggufleet_worker.service.health import SERVICE_NAME, Health
+from ggufleet_worker.service.local import LocalServer
 from ggufleet_worker.service.metrics import EngineMetrics
 from ggufleet_worker.service.signals import until_signalled
 from ggufleet_worker.service.watchdog import watched
@@ -55,15 +57,19 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
         cure="--worker-token-file or --tls-ca",
     )
     service, probes, registry = WorkerService(token), Health(), CollectorRegistry()
+    local = LocalServer(service)
 
     def drain() -> None:
         probes.set_ready(False)
         service.drain(settings.grace_seconds)
 
-    def stop_grpc() -> None:
+    def stop_serving() -> None:
         if draining := service.draining:
             service.drain(0)
-        server.stop(_DRAIN_SECONDS if draining else _GRACE_SECONDS).wait()
+        seconds = _DRAIN_SECONDS if draining else _GRACE_SECONDS
+        stopped = server.stop(seconds)
+        local.stop(seconds)
+        stopped.wait()
 
     # The ports open first, so that a busy one fails at once, and they close first too.
     with until_signalled(drain, service.finishing), ExitStack() as device, ExitStack() as ports:
@@ -81,7 +87,7 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
         server = _grpc_server(service, probes.servicer)
         grpc_address = bind(server, settings.host, settings.port, credentials)
         server.start()
-        ports.callback(stop_grpc)
+        ports.callback(stop_serving)
         ports.callback(probes.end)
 
         engine = device.enter_context(_open_engine(settings))
@@ -89,6 +95,8 @@ def run_worker(settings: WorkerSettings, on_ready: Callable[[Addresses], None]) 
         sys.setswitchinterval(_SWITCH_SECONDS)
         registry.register(EngineMetrics(engine))
         service.engine = engine
+        if settings.socket_prefix:
+            local.start(socket_name(settings.socket_prefix, grpc_address))
         probes.set_ready(True)
         on_ready(Addresses(grpc_address, http_address))
         try:

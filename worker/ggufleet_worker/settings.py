@@ -79,6 +79,8 @@ class WorkerSettings:
     """How many of the last layers run on GPUs. The CPU runs the others. None: it runs none."""
     cpu_experts: bool = False
     """Whether the CPU runs the routed experts of the layers that are on GPUs."""
+    socket_prefix: str | None = None
+    """Names a Unix socket, on which this user's coordinator needs no token. It has no flag."""
 
     def resolved(self) -> Self:
         """With `device` as "cpu", "cuda:N" or "cuda:N,M", or a DeviceError if it cannot be used."""

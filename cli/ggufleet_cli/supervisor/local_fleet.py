@@ -80,6 +80,7 @@ class LocalFleet:
         with ExitStack() as stack:
             # Without a token, a local user could get round the keys by calling a worker.
             token = _new_token(stack) if self._coordinator_fields.get("api_keys_file") else None
+            prefix = f"ggufleet-{secrets.token_hex(8)}" if sys.platform == "linux" else None
             for slot in self._slots:
                 port, http_port = slot.settings.port, slot.settings.http_port
                 slot.settings = replace(
@@ -88,12 +89,14 @@ class LocalFleet:
                     port=port or _reserve_port(stack),
                     http_port=_reserve_port(stack) if http_port == 0 else http_port,
                     worker_token_file=token,
+                    socket_prefix=prefix,
                 )
                 stack.callback(_stop_worker, slot)
             settings = CoordinatorSettings(
                 workers=tuple(f"{_LOOPBACK}:{slot.settings.port}" for slot in self._slots),
                 startup_seconds=math.inf,  # A worker that fails is seen from here.
                 worker_token_file=token,
+                socket_prefix=prefix,
                 **self._coordinator_fields,
             )
             self._start_due()

@@ -11,17 +11,16 @@ import itertools
 import logging
 import pickle
 import socket
-import struct
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
 from ggufleet.errors import GgufleetError
+from ggufleet.rpc.local import Frames, frame
 from ggufleet.rpc.status import INTERNAL_ERROR, ServerError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-_LENGTH = struct.Struct("<I")
 _TELL, _ASK, _CANCEL, _RESULT, _ERROR, _BEAT = range(6)
 
 _LINGER_SECONDS = 0.006
@@ -46,7 +45,7 @@ class Channel(asyncio.Protocol):
         self.closed = asyncio.Event()
         self._handler: object = None
         self._transport: asyncio.Transport | None = None
-        self._unread = bytearray()
+        self._frames = Frames()
         self._unsent: list[bytes] = []
         self._flush_due: asyncio.Handle | None = None
         self._linger: asyncio.TimerHandle | None = None
@@ -96,20 +95,14 @@ class Channel(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds = 0
-        self._unread += data
-        unread, at = self._unread, 0
         try:
-            while (start := at + _LENGTH.size) <= len(unread):
-                if (end := start + _LENGTH.unpack_from(unread, at)[0]) > len(unread):
-                    break
-                self._receive(*pickle.loads(unread[start:end]))
-                at = end
+            for message in self._frames.feed(data):
+                self._receive(*pickle.loads(message))
         except Exception:
             # The two sides may no longer agree, and streams that are cut can resume.
             log.exception("a call between the coordinator's processes failed")
             assert self._transport
             self._transport.abort()
-        del unread[:at]
 
     def _receive(self, kind: int, number: int, name: str, value: Any) -> None:
         if kind == _TELL:
@@ -160,8 +153,7 @@ class Channel(asyncio.Protocol):
 
     def _queue(self, *message: object) -> None:
         if not self.closed.is_set():
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._unsent += _LENGTH.pack(len(data)), data
+            self._unsent.append(frame(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
 
     def _flush(self) -> None:
         if self._linger:

@@ -6,7 +6,7 @@ import logging
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -24,12 +24,9 @@ from ggufleet_coordinator.workers.intake import Inbox
 from ggufleet_coordinator.workers.link import Link
 from ggufleet_coordinator.workers.pooling_link import PoolingLink
 from ggufleet_coordinator.workers.pools import Pool, Pools
+from ggufleet_coordinator.workers.streams import GrpcStream, Stream
 
 log = logging.getLogger(__name__)
-
-_AttachCall = grpc.aio.StreamStreamCall[wire.AttachRequest, wire.AttachResponse]
-_ENDED = grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError
-"""What a write or a half-close raises once the stream has ended, which its reader reports."""
 
 _WORKER_SERVICE = wire.DESCRIPTOR.services_by_name["WorkerService"].full_name
 _HEALTH_SECONDS = 5.0
@@ -154,10 +151,13 @@ class Connection:
                 unready = reply.status != health_pb2.HealthCheckResponse.SERVING
                 if unready and self._parted and not self._is_missed():
                     return State.LOADING, _LOADING
+                if not unready and (local := await self._dialer.open_local(self.address)):
+                    with closing(local):
+                        return State.UNREACHABLE, await self._attach(local)
                 call = WorkerServiceStub(channel).Attach(
                     metadata=(*self._dialer.metadata, FINISH_ON_DRAIN, KNOWS_POOLING)
                 )
-                return State.UNREACHABLE, await self._attach(call)
+                return State.UNREACHABLE, await self._attach(GrpcStream(call))
             except grpc.aio.AioRpcError as error:
                 log.debug("worker %s: %s", self.address, error.details())
                 if unready:
@@ -165,6 +165,8 @@ class Connection:
                 if refusal := self._dialer.refusal(error):
                     return State.REFUSED, refusal
                 return State.UNREACHABLE, self._dialer.absence(error)
+            except ConnectionError:
+                return State.UNREACHABLE, "does not answer"
             except TimeoutError:
                 return State.UNREACHABLE, "does not introduce itself"
             except (GgufleetError, ProtocolError) as error:
@@ -173,11 +175,11 @@ class Connection:
                 log.exception("the stream of worker %s failed", self.address)
                 return State.REFUSED, "caused an internal error"
 
-    async def _attach(self, call: _AttachCall) -> str:
+    async def _attach(self, stream: Stream) -> str:
         """Serve from the worker for as long as that can be done. Returns why it no longer can."""
         async with asyncio.timeout(_HELLO_SECONDS):
-            first, second = await call.read(), await call.read()
-        if not (isinstance(first, wire.AttachResponse) and isinstance(second, wire.AttachResponse)):
+            first, second = await stream.read(), await stream.read()
+        if not (first and second):
             return "closed its stream"
         if not (first.HasField("hello") and second.HasField("status")):
             raise ProtocolError("it did not begin with a Hello and a Status")
@@ -197,13 +199,13 @@ class Connection:
             departure.begin(stopping=second.status.finishing)
         self._pools.join(pool, link, retired=leaving)
         disconnect = Disconnect.AGREED  # if this is cancelled
-        inbox, writing = Inbox(link, self._pools.intake), asyncio.Lock()
+        inbox = Inbox(link, self._pools.intake)
         ends = [
-            asyncio.create_task(self._read(departure, inbox, call)),
+            asyncio.create_task(self._read(departure, inbox, stream)),
             asyncio.create_task(self._watch()),
             asyncio.create_task(_await_departure(departure)),
         ]
-        sender = asyncio.create_task(_send_commands(link, call, writing))
+        sender = asyncio.create_task(_send_commands(link, stream))
         try:
             log.info("worker %s serves %s on %s", self.address, pool.name, link.device)
             await self._set_state(State.ATTACHED, "")
@@ -219,7 +221,7 @@ class Connection:
             self._parted = disconnect is Disconnect.AGREED
             try:
                 if self._parted:
-                    await _dismiss(call, writing)
+                    await _dismiss(stream)
             finally:
                 for task in (*ends, sender):
                     task.cancel()
@@ -228,10 +230,10 @@ class Connection:
                 self._pools.leave(pool, link, disconnect)
 
     async def _read(
-        self, departure: Departure, inbox: Inbox, call: _AttachCall
+        self, departure: Departure, inbox: Inbox, stream: Stream
     ) -> tuple[Disconnect, str]:
         try:
-            while isinstance(event := await call.read(), wire.AttachResponse):
+            while event := await stream.read():
                 self._silent_checks = 0
                 inbox.put(event)
                 if not event.HasField("status"):
@@ -242,8 +244,8 @@ class Connection:
                     log.info("worker %s is stopping, and gets no more requests", self.address)
                     self._begin_departure(stopping=True)
                     await self._on_change()
-        except grpc.aio.AioRpcError as error:
-            log.debug("worker %s: %s", self.address, error.details())
+        except (grpc.aio.AioRpcError, ConnectionError) as error:
+            log.debug("worker %s: %s", self.address, error)
             return Disconnect.BROKEN, "does not answer"
         return Disconnect.BROKEN, "closed its stream"
 
@@ -272,12 +274,9 @@ class Connection:
         await self._on_change()
 
 
-async def _send_commands(link: Link, call: _AttachCall, writing: asyncio.Lock) -> None:
-    with suppress(*_ENDED):
-        while True:
-            commands = await link.next_commands()
-            async with writing:
-                await call.write(commands)
+async def _send_commands(link: Link, stream: Stream) -> None:
+    while await stream.write(await link.next_commands()):
+        pass
 
 
 async def _await_departure(departure: Departure) -> tuple[Disconnect, str]:
@@ -285,10 +284,8 @@ async def _await_departure(departure: Departure) -> tuple[Disconnect, str]:
     return Disconnect.AGREED, _DRAINING if departure.stopping else _RETIRED
 
 
-async def _dismiss(call: _AttachCall, writing: asyncio.Lock) -> None:
+async def _dismiss(stream: Stream) -> None:
     """A worker would take a plain hang-up for a cut link, and wait for us before it stops."""
-    with suppress(TimeoutError, *_ENDED):
-        async with asyncio.timeout(_DISMISS_SECONDS), writing:
-            await call.write(wire.AttachRequest(dismiss=True))
-            await call.done_writing()  # This ends the stream of a worker that knows no dismissal.
-            await call.code()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_DISMISS_SECONDS):
+            await stream.dismiss()

@@ -6,8 +6,10 @@ import grpc
 
 from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.rpc.credentials import bearer, channel_credentials, read_token
+from ggufleet.rpc.local import socket_name
 from ggufleet.rpc.reloading import Reloading
 from ggufleet_coordinator.settings import CoordinatorSettings
+from ggufleet_coordinator.workers.streams import LocalStream
 
 _HANG_UP = re.compile("Socket closed|Connection reset|Broken pipe|End of TCP stream")
 
@@ -16,6 +18,7 @@ class Dialer:
     """Opens channels to workers. Raises GgufleetError if a credentials file cannot be used."""
 
     def __init__(self, settings: CoordinatorSettings) -> None:
+        self._socket_prefix = settings.socket_prefix
         token_file = settings.worker_token_file
         self.metadata = bearer(read_token(token_file) if token_file else None)
         files = settings.worker_tls_ca, settings.worker_tls_cert, settings.worker_tls_key
@@ -27,6 +30,11 @@ class Dialer:
         if tls := self._tls.get():
             return grpc.aio.secure_channel(address, tls, options)
         return grpc.aio.insecure_channel(address, options)
+
+    async def open_local(self, address: str) -> LocalStream | None:
+        """The shorter way to a worker that was started beside this coordinator, if it has one."""
+        prefix = self._socket_prefix
+        return await LocalStream.open(socket_name(prefix, address)) if prefix else None
 
     def refusal(self, error: grpc.aio.AioRpcError) -> str | None:
         """What is wrong with a worker, if `error` is one that trying again will not cure."""

@@ -1,9 +1,9 @@
-"""Carries the worker protocol between gRPC streams and the engine."""
+"""Carries the worker protocol between coordinators' streams and the engine."""
 
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import Empty
 
@@ -78,6 +78,19 @@ class WorkerService(WorkerServiceServicer):
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "this worker embeds or reranks, and the coordinator is too old for it; upgrade it",
             )
+        read, events = self.open(peer, may_finish=may_finish)
+        threading.Thread(target=read, args=[requests], name="commands", daemon=True).start()
+        return events
+
+    def open(
+        self, peer: str, *, may_finish: bool
+    ) -> tuple[Callable[[Iterator[AttachRequest]], None], Iterator[AttachResponse]]:
+        """Attach a coordinator. Returns the reader of its commands, and the events to send it.
+
+        Each needs a thread of its own.
+        """
+        engine = self.engine
+        assert engine
         # Run-ahead bounds this queue: a coordinator that reads nothing can commit nothing.
         outbox = Outbox()
         with self._counting:
@@ -86,7 +99,7 @@ class WorkerService(WorkerServiceServicer):
         stream = engine.attach(outbox.put)
 
         # The reader cleans up, since it sees every kind of end and the writer may be stuck.
-        def read() -> None:
+        def read(requests: Iterator[AttachRequest]) -> None:
             log.info("a coordinator attached from %s", peer)
             dismissed = False
             try:
@@ -105,8 +118,7 @@ class WorkerService(WorkerServiceServicer):
                 outbox.put(None)
                 log.info("the coordinator at %s left", peer)
 
-        threading.Thread(target=read, name=f"commands-{stream}", daemon=True).start()
-        return self._write(engine, outbox, may_finish)
+        return read, self._write(engine, outbox, may_finish)
 
     def _serves(self, may_finish: bool) -> bool:
         return not self.draining or (may_finish and time.monotonic() < self._grace_ends)
