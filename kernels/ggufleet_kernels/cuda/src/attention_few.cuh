@@ -203,29 +203,14 @@ struct AttendedFew : Attended {
   // Every thread calls this once it has written its share of the part.
   void merge_if(bool last, const Work& work) const {
     if (!sync_threads<THREADS>(last)) return;
-    const u32 rows = work.rows * GROUP;
-    for (u32 at = threadIdx.x * 4; at < rows * HEAD_SIZE; at += THREADS * 4)
-      merge(work, Row(work, at / HEAD_SIZE), at % HEAD_SIZE);
-    sync_threads<THREADS>();  // many threads read each peak
-    for (u32 at = threadIdx.x; at < rows * work.parts; at += THREADS)
-      store(&find_part(work, Row(work, at % rows), at / rows)->peak, float2{});
-  }
-
- private:
-  // Folds the parts of four columns.
-  void merge(const Work& work, const Row& row, int column) const {
-    const uint2 sigmoids = gates<uint2>(work, row, column);
-    Softmax softmax = opening(row);
-    float4 total = {};
-    constexpr int BATCH = 12;  // loads in flight
-    for (int i = 0; i < work.parts; i += BATCH) {
+    merge<THREADS>(work, [&](const Row& row, int column, int first, auto fold) {
       uint2 stats[BATCH];
       uint4 values[BATCH];
       auto each = [&](auto f) {
 #pragma unroll
         for (int j = 0; j < BATCH; ++j) {
-          if (i + j >= work.parts) break;
-          f(*find_part(work, row, i + j), stats[j], values[j]);
+          if (first + j >= work.parts) break;
+          f(*find_part(work, row, first + j), stats[j], values[j]);
         }
       };
       for (u32 least = 0; !least;) {
@@ -237,14 +222,14 @@ struct AttendedFew : Attended {
       }
       each([&](Part& part, uint2 s, uint4 v) {
         store(part.values + column, float4{});
-        const float2 w = softmax.fold({unflagged(s.x), unflagged(s.y)});
-        auto blend = [&](float sum, u32 word) { return Softmax::blend(sum, unflagged(word), w); };
-        total = {blend(total.x, v.x), blend(total.y, v.y), blend(total.z, v.z),
-                 blend(total.w, v.w)};
+        fold({unflagged(s.x), unflagged(s.y)},
+             {unflagged(v.x), unflagged(v.y), unflagged(v.z), unflagged(v.w)});
       });
-    }
-    const uint2 v = to_half4(total * (1 / softmax.sum));
-    store(output(work, row, column), uint2{gated(v.x, sigmoids.x), gated(v.y, sigmoids.y)});
+    });
+    sync_threads<THREADS>();  // many threads read each peak
+    const u32 rows = work.rows * GROUP;
+    for (u32 at = threadIdx.x; at < rows * work.parts; at += THREADS)
+      store(&find_part(work, Row(work, at % rows), at / rows)->peak, float2{});
   }
 };
 

@@ -138,8 +138,19 @@ struct Attended {
   void merge_if_last(const Work& work) const {
     if (!last_to_arrive<THREADS>(counters + work.first_part * KV_HEADS + work.kv_head, work.parts))
       return;
-    for (u32 at = threadIdx.x * 4; at < work.rows * GROUP * HEAD_SIZE; at += THREADS * 4)
-      merge(work, Row(work, at / HEAD_SIZE), at % HEAD_SIZE);
+    merge<THREADS>(work, [&](const Row& row, int column, int first, auto fold) {
+      float2 stats[BATCH];
+      float4 values[BATCH];
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j) {
+        const Part* part = find_part(work, row, min(first + j, work.parts - 1));
+        stats[j] = load_fresh<float2>(&part->peak);
+        values[j] = load_fresh<float4>(part->values + column);
+      }
+#pragma unroll
+      for (int j = 0; j < BATCH; ++j)
+        fold({first + j < work.parts ? stats[j].x : -INFINITY, stats[j].y}, values[j]);
+    });
   }
 
  protected:
@@ -173,30 +184,26 @@ struct Attended {
     return {words[0], words[1], words[2], words[3]};
   }
 
-  // Folds the parts of four columns.
-  void merge(const Work& work, const Row& row, int column) const {
-    const uint2 sigmoids = gates<uint2>(work, row, column);
-    Softmax softmax = opening(row);
-    float4 total = {};
-    constexpr int BATCH = 12;  // loads in flight
-    for (int i = 0; i < work.parts; i += BATCH) {
-      float2 stats[BATCH];
-      float4 values[BATCH];
-#pragma unroll
-      for (int j = 0; j < BATCH; ++j) {
-        const Part* part = find_part(work, row, min(i + j, work.parts - 1));
-        stats[j] = load_fresh<float2>(&part->peak);
-        values[j] = load_fresh<float4>(part->values + column);
-      }
-#pragma unroll
-      for (int j = 0; j < BATCH; ++j) {
-        const float2 w = softmax.fold({i + j < work.parts ? stats[j].x : -INFINITY, stats[j].y});
-        total = {Softmax::blend(total.x, values[j].x, w), Softmax::blend(total.y, values[j].y, w),
-                 Softmax::blend(total.z, values[j].z, w), Softmax::blend(total.w, values[j].w, w)};
-      }
+  // Folds a task's parts, four columns to a thread. `read(row, column, first, fold)` loads the
+  // BATCH from `first` all at once, and calls `fold(softmax, values)` for each in turn.
+  static constexpr int BATCH = 12;
+  template <int THREADS>
+  void merge(const Work& work, auto read) const {
+    for (u32 at = threadIdx.x * 4; at < work.rows * GROUP * HEAD_SIZE; at += THREADS * 4) {
+      const Row row(work, at / HEAD_SIZE);
+      const int column = at % HEAD_SIZE;
+      const uint2 sigmoids = gates<uint2>(work, row, column);
+      Softmax softmax = opening(row);
+      float4 total = {};
+      for (int first = 0; first < work.parts; first += BATCH)
+        read(row, column, first, [&](Softmax later, float4 v) {
+          const float2 w = softmax.fold(later);
+          total = {Softmax::blend(total.x, v.x, w), Softmax::blend(total.y, v.y, w),
+                   Softmax::blend(total.z, v.z, w), Softmax::blend(total.w, v.w, w)};
+        });
+      const uint2 v = to_half4(total * (1 / softmax.sum));
+      store(output(work, row, column), uint2{gated(v.x, sigmoids.x), gated(v.y, sigmoids.y)});
     }
-    const uint2 v = to_half4(total * (1 / softmax.sum));
-    store(output(work, row, column), uint2{gated(v.x, sigmoids.x), gated(v.y, sigmoids.y)});
   }
 };
 
