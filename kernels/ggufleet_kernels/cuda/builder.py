@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggufleet_kernels.cache_shape import head_page_bytes
 from ggufleet_kernels.cuda import layout
 from ggufleet_kernels.cuda.layout import CHUNK, HEADROOM, PANEL_ROWS, TILE, ceil_div, round_up
 from ggufleet_kernels.cuda.prefetching import (
     MATRICES,
     Burst,
+    Keys,
     Role,
+    Source,
     Weights,
-    bursts_of,
+    habit_of,
     pieces_of,
-    starts_next_early,
 )
 from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target, Within
 from ggufleet_kernels.cuda.sampled_tail import Tail
@@ -45,6 +47,7 @@ class _Prefetcher(NamedTuple):
     place: int  # among the launches
     bursts: tuple[Burst, ...]
     weights: Weights
+    keys: Keys | None
     pieces: int
 
 
@@ -145,10 +148,10 @@ class GraphBuilder:
             self.launch(label, kernel, grid, 384, arguments, target.shared_per_block)
             return
 
-        role = self._role(epilogue) if tiling.prefetches else "other"
+        habit = habit_of(self._role(epilogue) if tiling.prefetches else "other", rows)
         kernel = Kernel.of(
             "matmul",
-            STARTS_NEXT_EARLY=starts_next_early(role, rows),
+            STARTS_NEXT_EARLY=habit.starts_next_early,
             BLOCKS=tiling.blocks,
             PREFETCHES=tiling.prefetches,
             THREADS=tiling.threads,
@@ -168,10 +171,11 @@ class GraphBuilder:
                 (ceil_div(matrix.rows, PANEL_ROWS), PANEL_ROWS * layout.chunk_bytes(matrix))
                 for matrix in matrices
             )
-            own, place = Weights(sizes, shape.chunks, tiling.splits), len(self.launches) - 1
+            own, place = Weights(sizes, shape.chunks, tiling.blocks), len(self.launches) - 1
             if (before := self._prefetcher) and place - before.place <= _NEAR:
                 self._prefetch(before, own, weights)
-            self._prefetcher = _Prefetcher(place, bursts_of(role, rows), own, tiling.prefetches)
+            keys = self._keys(macros) if epilogue == "QKV" and self.decoding else None
+            self._prefetcher = _Prefetcher(place, habit.bursts, own, keys, tiling.prefetches)
             self._prefetch(self._prefetcher, None, weights)
 
     def handed(self, nbytes: int) -> Buffer:
@@ -185,14 +189,19 @@ class GraphBuilder:
         before = self.launches[-1].label if self.launches else ""
         return by_epilogue.get(epilogue) or by_launch_before.get(before, "other")
 
+    def _keys(self, macros: Mapping[str, Define]) -> Keys:
+        """From the macros of src/heads.cuh."""
+        nbytes = 2 * head_page_bytes(int(macros["HEAD_SIZE"]), self.storage.capacity.kv_type)
+        return Keys(self.rows * int(macros["KV_HEADS"]), nbytes)
+
     def _prefetch(
         self, matmul: _Prefetcher, following: Weights | None, buffers: Sequence[Buffer]
     ) -> None:
         """Give a matmul its table. `buffers` hold the weights of the `following` one, if any."""
-        place, bursts, own, count = matmul
-        if following is None and not any(burst.own for burst in bursts):
+        place, bursts, own, keys, count = matmul
+        if not any(following or burst.source is Source.OWN for burst in bursts):
             return
-        key = bursts, own, following, count
+        key = bursts, own, following, keys if following else None, count
         table = self.storage.constant("prefetches", key, lambda: pieces_of(*key).view(np.float32))
         arguments = list(self.launches[place].arguments)
         arguments[_PREFETCH_TABLE] = *(Within(buffer, 0) for buffer in buffers), table

@@ -15,6 +15,7 @@ _MOST_IDLE = 4  # multiprocessors, for the sake of fewer splits
 _SHARED_STEP = 128  # bytes, in which shared memory is given out
 FEW_ROWS = 16  # up to here latency matters most
 _SOME_ROWS = 64  # and up to here memory is the bound, so the finest cut is the best
+MOST_PREFETCHING_ROWS = 128
 
 # A model of a matmul's time with more rows than that, in microseconds.
 _CHUNK_TIME = {16: 0.34, 32: 0.42, 64: 0.5, 128: 0.66}  # by the tile's tokens
@@ -95,7 +96,8 @@ def tile_matmul(
     accumulators = tokens // 2 * (2 if blocks == 1 < splits else 1)
     few_registers = accumulators <= (32 if target.hopper else 16)
     can_pair = few_registers and 2 * stage + fixed <= target.shared_each(2)
-    each = ceil_div(shape.tiles * ceil_div(rows, tokens) * blocks, target.multiprocessors)
+    grid = shape.tiles * ceil_div(rows, tokens) * blocks
+    each = ceil_div(grid, target.multiprocessors)
     resident = 2 if can_pair and (rows <= _SOME_ROWS or each > 1) else 1
     # The few blocks of a second wave would be too few to keep memory busy.
     if (
@@ -117,7 +119,7 @@ def tile_matmul(
     needed = max(stages * stage, tokens * (TILE + 4) * 4) + fixed
     # Claiming its whole share keeps more than `resident` from crowding a multiprocessor.
     claimed = 0 if FEW_ROWS < rows <= _SOME_ROWS and not one_each else room
-    lanes = 32 * min(shape.tiles * blocks, target.multiprocessors)  # each can prefetch a piece
+    lanes = 32 * min(grid, target.multiprocessors)  # each can prefetch a piece
     return MatmulTiling(
         splits=splits,
         blocks=blocks,
@@ -127,7 +129,7 @@ def tile_matmul(
         threads=320 if target.hopper and tokens < 128 else 384,
         resident=resident,
         shared_bytes=max(needed, claimed),
-        prefetches=lanes if target.hopper and rows <= _SOME_ROWS else 0,
+        prefetches=lanes if target.hopper and rows <= MOST_PREFETCHING_ROWS else 0,
     )
 
 

@@ -12,8 +12,8 @@ from ggufleet_kernels.cuda.attention_tasks import SEGMENT, SHORT_RUN, TaskLimits
 from ggufleet_kernels.cuda.inputs import StepInputs
 from ggufleet_kernels.cuda.memory import Budget
 from ggufleet_kernels.cuda.plan import Plan, Size
-from ggufleet_kernels.cuda.prefetching import Burst, Moment, Weights, pieces_of
-from ggufleet_kernels.cuda.program import H100
+from ggufleet_kernels.cuda.prefetching import Burst, Keys, Moment, Source, Weights, pieces_of
+from ggufleet_kernels.cuda.program import H100, Buffer
 from tests.driver import make_step
 from tests.kernels.cuda.layers import SHAPES, Layer, Shape
 
@@ -160,8 +160,11 @@ def test_drafts_take_a_decoding_graph_where_that_works_and_pays(
 @pytest.mark.parametrize("splits", [1, 3])
 def test_prefetches_take_each_piece_once_in_the_order_of_need(splits):
     own, following = Weights(((4, 5000),), 2, 1), Weights(((2, 4000), (1, 6000)), 7, splits)
-    bursts = Burst(Moment.WAITED, False, 0, 9, rate=1, delay=2), Burst(Moment.LOADED, True, 0, 0.02)
-    pieces = pieces_of(bursts, own, following, 32).tolist()
+    bursts = (
+        Burst(Moment.WAITED, Source.NEXT, 0, 9, rate=1, delay=2),
+        Burst(Moment.LOADED, Source.OWN, 0, 0.02, rate=np.inf),
+    )
+    pieces = pieces_of(bursts, own, following, None, 32).tolist()
     expected = [[4, i, 4000] for i in range(14)] + [[5, i, 6000] for i in range(7)]
     assert sorted(piece[:3] for piece in pieces[:21]) == expected
     assert {index % 7 for _, index, _, _ in pieces[: 3 * splits]} == {0, 2, 4} & set(
@@ -171,4 +174,29 @@ def test_prefetches_take_each_piece_once_in_the_order_of_need(splits):
     assert (moments == Moment.WAITED).all()
     assert (np.diff(clocks, prepend=0) > 0).all()
     assert pieces[21:] == [[0, i, 5000, Moment.LOADED] for i in (0, 2, 4, 6)] + [[0] * 4] * 7
-    assert pieces_of(bursts, own, None, 2).tolist() == pieces[21:23]
+    assert pieces_of(bursts, own, None, None, 2).tolist() == pieces[21:23]
+
+
+def test_prefetched_keys_are_every_fourth_page_of_each_head():
+    bursts, own = (Burst(Moment.WAITED, Source.KEYS, 0, 0.075, rate=2),), Weights(((4, 50),), 2, 1)
+    pieces = pieces_of(bursts, own, own, Keys(3, 10000), 9)
+    expected = [[8, page << 16 | head, 10000] for page in (0, 4, 8) for head in range(3)]
+    assert pieces[:, :3].tolist() == [*expected[:8], [0, 0, 0]]
+    assert not pieces_of(bursts, own, own, None, 9).any()
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_only_a_decoding_step_of_many_rows_prefetches_keys(layer, kv_type):
+    plan = Plan(layer.forward, Capacity(512, 256, 256, kv_type=kv_type), H100)
+    found = {}
+    for size, launches in plan.launches.items():
+        tables = [
+            each.source.view(np.uint32).reshape(-1, 4)
+            for launch in launches
+            for each in launch.arguments
+            if isinstance(each, Buffer) and each.name == "prefetches"
+        ]
+        if sizes := {nbytes for table in tables for nbytes in table[table[:, 0] == 8, 2].tolist()}:
+            found[size] = sizes
+    head_bytes = plan.storage.cache_shape.block_bytes // layer.shape.kv_heads
+    assert found == {Size(rows, True): {head_bytes} for rows in (32, 64, 128)}

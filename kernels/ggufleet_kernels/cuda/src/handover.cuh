@@ -42,6 +42,14 @@ inline void look_at(const float* from, uint4& words) {
 }
 // Zero if any is missing.
 inline u32 least_of(uint4 w) { return min(min(w.x, w.y), min(w.z, w.w)); }
+// Whether any lane of the warp lacks a sum.
+template <int COUNT>
+bool any_missing(const uint4 (&words)[COUNT]) {
+  u32 least = ~0u;
+#pragma unroll
+  for (const uint4& w : words) least = min(least, least_of(w));
+  return __any_sync(ALL_LANES, least == 0);
+}
 
 // COUNT times four sums, APART floats from each other, that each lane of a warp expects.
 template <int COUNT, int APART>
@@ -54,15 +62,9 @@ struct Expected {
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) look_at(from + i * APART, words[i]);
   }
-  bool missing() const {
-    u32 least = ~0u;
-#pragma unroll
-    for (const uint4& w : words) least = min(least, least_of(w));
-    return __any_sync(ALL_LANES, least == 0);
-  }
   // After a look, waits for them all and calls f(i, sums) for each in turn.
   void take(auto f) {
-    while (missing()) look();
+    while (any_missing(words)) look();
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const uint4 w = words[i];

@@ -42,16 +42,18 @@ inline int end_split() {
 }
 
 // One thread runs this loop once a chunk, so it is kept to a few instructions.
-inline void produce(Shared& shared, const half* input, Matrices matrices) {
+inline void produce(Shared& shared, const half* input, Matrices matrices, int tokens) {
+  // Every block reads the inputs from L2, so the spare rows at the end of a chunk are left out.
+  const int input_bytes = HOPPER && TOKENS == 8 ? INPUT_BYTES - (8 - tokens) * 128 : INPUT_BYTES;
   const int begin = first_chunk(first_split()), chunks = first_chunk(end_split()) - begin;
   WeightStream weights(matrices, blockIdx.z, begin);
   input += tiled(first_row(), begin * CHUNK);
   auto copy_weights = [&](int stage) {
-    weights.copy_next<(TOKENS < 128 || BLOCKS > 1)>(shared.stages.weights[stage], INPUT_BYTES,
+    weights.copy_next<(TOKENS < 128 || BLOCKS > 1)>(shared.stages.weights[stage], input_bytes,
                                                     shared.full[stage]);
   };
   auto copy_input = [&](int stage) {
-    copy<false>(shared.stages.inputs[stage], input, INPUT_BYTES, shared.full[stage]);
+    copy<false>(shared.stages.inputs[stage], input, input_bytes, shared.full[stage]);
     end_copies(shared.full[stage]);
     input += tiled(0, CHUNK);
   };
@@ -79,7 +81,7 @@ inline void produce(Shared& shared, const half* input, Matrices matrices) {
 
 // Hands this block's splits over, or if it has them all, leaves their total in shared.totals.
 template <class Format>
-void consume(Shared& shared, float* handed, int tokens) {
+void consume(Shared& shared, float* handed, int tokens, Kept& kept) {
   Reader at;
   float total[SUMS] = {};
 #pragma unroll 1
@@ -87,7 +89,7 @@ void consume(Shared& shared, float* handed, int tokens) {
     float sums[SUMS] = {};
     multiply<Format, (Format::LOW < 16)>(shared, at, first_chunk(split + 1) - first_chunk(split),
                                          sums);
-    if constexpr (BLOCKS > 1) post_split(handed, first_row(), tokens, split, sums);
+    if constexpr (BLOCKS > 1) post_split(handed, first_row(), tokens, split, sums, kept);
     else
 #pragma unroll
       for (int i = 0; i < SUMS; ++i) total[i] = SPLITS == 1 ? sums[i] : total[i] + sums[i];
@@ -115,10 +117,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   __syncthreads();
   if (tokens <= 0) return wait_for_previous_kernel();  // so that this kernel cannot end before it
 
-  // The rows that this block finishes. The first fall to the block that starts last, and with few
-  // rows the others leave at once, which makes room for the next kernel.
-  constexpr int ROUNDS = ceil_div(TOKENS, BLOCKS * WARPS);
-  const int skipped = BLOCKS > 1 ? (BLOCKS - 1 - blockIdx.x) * ROUNDS * WARPS : 0;
+  // The rows that this block finishes.
+  const int skipped = share() * ROUNDS * WARPS;
   const int first = first_row() + skipped, count = min(ROUNDS * WARPS, tokens - skipped);
 
   // A wide tile needs the registers that the other warps can spare.
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if constexpr (TRADE_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     if (role == 0) {
       if (STARTS_NEXT_EARLY) let_next_kernel_start();
-      const Prefetcher prefetcher(prefetches, matrices);
+      const Prefetcher prefetcher(prefetches, matrices, step, epilogue);
       prefetcher.run(STARTED);
       if (PREFETCHES && count > 0) {  // or the epilogue would wait for them behind the weights
         const auto constants = epilogue.per_column(blockIdx.z * 128 + 4 * lane());
@@ -139,19 +139,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       shared.described.arrive();
       if (PREFETCHES) shared.loaded.wait(0), prefetcher.run(LOADED);
     } else if (role <= ceil_div(COPIERS, 32) && is_copier()) {
-      produce(shared, input, matrices);
+      produce(shared, input, matrices, tokens);
     }
   } else {
     if constexpr (TRADE_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     wait_for_previous_kernel();
+    Kept kept;
     with_format(Panel(blockIdx.z, uniform_warp() / 4).matrix,
-                [&]<class Format>(Format) { consume<Format>(shared, handed, tokens); });
+                [&]<class Format>(Format) { consume<Format>(shared, handed, tokens, kept); });
 
     if (BLOCKS > 1 && (IN_FRAGMENTS ? 0 : uniform_warp()) >= count) return;
     shared.described.wait(0);
     constexpr bool TOTALS_SHARED = BLOCKS == 1 || IN_FRAGMENTS;
     auto ready = [&] {
-      if constexpr (IN_FRAGMENTS) add_fragments<ROUNDS>(shared.totals, handed, first, count);
+      if constexpr (IN_FRAGMENTS) add_fragments(shared.totals, handed, first, count, kept);
       if constexpr (TOTALS_SHARED) sync_threads<CONSUMERS>();
     };
     auto total = [&](int i) {

@@ -11,6 +11,15 @@
 constexpr bool IN_FRAGMENTS = BLOCKS > 1 && USE_WGMMA;
 constexpr int OUTPUTS = TILES * 128;
 
+// Each block finishes a share of the rows, eight in a round. The first falls to the block that
+// starts last, and with few rows the others leave at once, which makes room for the next kernel.
+constexpr int ROUNDS = ceil_div(TOKENS, BLOCKS * WARPS);
+inline int share() { return BLOCKS > 1 ? BLOCKS - 1 - blockIdx.x : 0; }
+
+// A block with one split hands no fragments to itself, and keeps those of its share in registers.
+constexpr bool KEEPS = IN_FRAGMENTS && BLOCKS == SPLITS;
+using Kept = float4[ROUNDS];
+
 inline float* place_in_row(float* handed, int row, int split, int output) {
   return handed + (u64(row) * SPLITS + split) * OUTPUTS + blockIdx.z * 128 + output;
 }
@@ -20,14 +29,17 @@ inline float* place_of_fragment(float* handed, int first_row, int split) {
 }
 
 // Hands over a thread's sums of one split, for `count` rows from `first`.
-inline void post_split(float* handed, int first, int count, int split, const float (&sums)[SUMS]) {
+inline void post_split(float* handed, int first, int count, int split, const float (&sums)[SUMS],
+                       Kept& kept) {
   if constexpr (IN_FRAGMENTS) {
     float* place = place_of_fragment(handed, first, split);
 #pragma unroll
-    for (int i = 0; i < SUMS; i += 4)
-      if (const int row = 2 * i; row < count)
-        post_sums(place + row * SPLITS * OUTPUTS,
-                  float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+    for (int i = 0; i < SUMS / 4; ++i) {
+      const float4 fragment = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+      const bool own = KEEPS && i / ROUNDS == share();
+      if (own || i < ROUNDS) kept[i % ROUNDS] = fragment;
+      if (!own && 8 * i < count) post_sums(place + 8 * i * SPLITS * OUTPUTS, fragment);
+    }
   } else {
     float* corner = place_in_row(handed, first + token_of(0), split, output_of(0));
 #pragma unroll
@@ -40,30 +52,57 @@ inline void post_split(float* handed, int first, int count, int split, const flo
 }
 
 // Four sums from every split. Converting them waits for them all, and adds them up.
-template <int APART>
-struct SplitSums : Expected<SPLITS, APART> {
+struct SplitSums : Expected<SPLITS, OUTPUTS> {
   operator float4() {
     float4 total;
-    this->take([&](int split, float4 sums) { total = split ? total + sums : sums; });
+    take([&](int split, float4 sums) { total = split ? total + sums : sums; });
     return total;
   }
 };
 
 // Starts to load a lane's four outputs of a row.
 inline auto look_at_row(float* handed, int row) {
-  SplitSums<OUTPUTS> sums{{place_in_row(handed, row, 0, 4 * lane())}};
+  SplitSums sums{{place_in_row(handed, row, 0, 4 * lane())}};
   sums.look();
   return sums;
 }
 
+// A fragment from every split that is not kept.
+struct Fragments {
+  static constexpr int COUNT = SPLITS - KEEPS;
+  float* from;
+  uint4 words[COUNT];
+
+  static bool after_kept(int i) { return KEEPS && i >= blockIdx.x; }
+  float* place(int i) const { return from + (i + after_kept(i)) * 8 * OUTPUTS; }
+  void look() {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) look_at(place(i), words[i]);
+  }
+  // After a look, waits for them all, and adds them up with `kept` in its turn.
+  float4 total(float4 kept) {
+    while (any_missing(words)) look();
+    float4 total;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const uint4 w = words[i];
+      store(place(i), float4{});
+      const float4 other = {unflagged(w.x), unflagged(w.y), unflagged(w.z), unflagged(w.w)};
+      const float4 next = after_kept(i) ? kept : other;
+      if (after_kept(i)) kept = other;
+      total = i ? total + next : next;
+    }
+    return KEEPS ? total + kept : total;
+  }
+};
+
 // All consumers add up `count` rows from `first`, eight in a round, into shared memory.
-template <int ROUNDS>
-void add_fragments(auto& totals, float* handed, int first, int count) {
+void add_fragments(auto& totals, float* handed, int first, int count, const Kept& kept) {
   constexpr int LOADS = RESIDENT > 1 ? 8 : TOKENS == 128 ? 24 : 16;  // that fit the registers
-  constexpr int BATCH = larger(LOADS / SPLITS, 1);
+  constexpr int BATCH = larger(LOADS / Fragments::COUNT, 1);
 #pragma unroll
   for (int i = 0; i < ROUNDS; i += BATCH) {
-    SplitSums<8 * OUTPUTS> sums[BATCH];
+    Fragments sums[BATCH];
 #pragma unroll
     for (int j = 0; j < BATCH && i + j < ROUNDS; ++j) {
       sums[j].from = place_of_fragment(handed, first + min(8 * (i + j), (count - 1) & -8), 0);
@@ -73,7 +112,7 @@ void add_fragments(auto& totals, float* handed, int first, int count) {
 #pragma unroll
     for (int j = 0; j < BATCH && i + j < ROUNDS; ++j) {
       if (8 * (i + j) >= count) return;
-      const float4 total = sums[j];
+      const float4 total = sums[j].total(kept[i + j]);
 #pragma unroll
       for (int k = 0; k < 4; ++k)
         totals[token_of(4 * (i + j) + k)][output_of(k)] =
