@@ -97,7 +97,7 @@ def _warp_specialized(attention: Attention, target: Target) -> AttentionTiling:
     warpgroups = _WARPGROUPS[size]
     rows = 64 * warpgroups if size <= 128 else 64
     query_stages = 2 if size <= _SLICE else 1
-    fixed = query_stages * 2 * rows * size + 3 * 128  # each ring's barriers take 128 bytes
+    fixed = query_stages * 2 * rows * size + 3 * 128 + 256  # with three rings' barriers, and tasks
     stage = 2 * _TILE_PAGES * head_page_bytes(min(size, _SLICE), "f16")
     stages = min(4, (target.shared_per_block - fixed) // stage)
     defines: dict[str, Define] = {

@@ -111,12 +111,12 @@ struct Attended {
   }
 
   // For columns in a row from `first`. Lanes trade pairs, so that each stores 16 bytes at a time.
-  template <int COLUMNS>
-  void write_wide(const WeightedValues<2, COLUMNS>& result, const Work& work, int index,
+  template <int LANE_ROWS, int COLUMNS>
+  void write_wide(const WeightedValues<LANE_ROWS, COLUMNS>& result, const Work& work, int index,
                   int first) const {
     first += lane() % 4 * 8;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < LANE_ROWS; ++r) {
       const Row row(work, index + 8 * r);
       uint4 sigmoids[COLUMNS / 32];
 #pragma unroll

@@ -20,11 +20,11 @@ inline int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
 // The highest of a lane's scores in row r, scaled as an exponent of 2.
 inline float lane_peak(const Scores& scores, int r) {
-  float highest = max(scores[2 * r], scores[2 * r + 1]);
+  float highest[] = {scores[2 * r], scores[2 * r + 1]};
 #pragma unroll
-  for (int i = 2 * r + 4; i < KEYS / 2; i += 4)
-    highest = max(highest, max(scores[i], scores[i + 1]));
-  return highest * (SCALE * LOG2_E);
+  for (int i = 4; i < KEYS / 2; ++i)
+    if (row_of(i) == r) highest[i % 2] = max(highest[i % 2], scores[i]);
+  return max(highest[0], highest[1]) * (SCALE * LOG2_E);
 }
 
 // The denominator of a softmax over some keys: `sum` of 2^(score - peak). The peak stays put until
@@ -45,13 +45,13 @@ struct Softmax {
     sum *= rescaling(old);
     return rescaling(old);
   }
+  float exponent(float score) const { return fmaf(score, SCALE * LOG2_E, -base()); }
   // Turns row r of a tile's scores into its weights. Each lane sums only its own columns.
   void weigh(Scores& scores, int r) {
-    float sums[2] = {};
+    float sums[] = {-0.f, -0.f};  // which, unlike 0, the compiler need not add
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i)
-      if (row_of(i) == r)
-        sums[i % 2] += scores[i] = fast_exp2(fmaf(scores[i], SCALE * LOG2_E, -base()));
+      if (row_of(i) == r) sums[i % 2] += scores[i] = fast_exp2(exponent(scores[i]));
     sum += sums[0] + sums[1];
   }
   // With the sums of the four lanes that share a row.
