@@ -121,6 +121,8 @@ class Endpoint:
                 pass
         finally:
             task.cancel()
+        # A client may be reading until the connection closes, so that goes before the accounting.
+        await asyncio.sleep(0)
 
     async def _serve(self, exchange: Exchange) -> None:
         try:
