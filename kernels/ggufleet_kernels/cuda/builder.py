@@ -23,7 +23,7 @@ from ggufleet_kernels.cuda.prefetching import (
 from ggufleet_kernels.cuda.program import Argument, Buffer, Define, Kernel, Launch, Target, Within
 from ggufleet_kernels.cuda.sampled_tail import Tail
 from ggufleet_kernels.cuda.storage import Storage
-from ggufleet_kernels.cuda.tiling import MatmulShape, PersistentTiling, tile_matmul
+from ggufleet_kernels.cuda.tiling import WIDE, MatmulShape, PersistentTiling, tile_matmul
 from ggufleet_kernels.weights import Matrix, Norm
 
 _PREFETCH_TABLE = slice(3 + MATRICES, 4 + 2 * MATRICES)  # among its arguments
@@ -134,6 +134,7 @@ class GraphBuilder:
         if isinstance(tiling, PersistentTiling):
             kernel = Kernel.of(
                 tiling.kernel,
+                BLOCKED=tiling.kernel == "matmul_wide" and self._store_blocked(inputs),
                 CLUSTER=tiling.cluster,
                 BAND=tiling.band,
                 LEAST_SAVING=tiling.least_saving,
@@ -181,6 +182,17 @@ class GraphBuilder:
     def handed(self, nbytes: int) -> Buffer:
         """The buffer of src/handover.cuh, which every kernel leaves as zeros."""
         return self.storage.scratch("handed sums", max(nbytes, TILE * 4))
+
+    def _store_blocked(self, hidden: Value) -> bool:
+        """Have the last launch write `hidden` blocked, if it can: see src/matmul_persistent.cu."""
+        last = self.launches[-1]
+        macros = dict(last.kernel.defines)
+        wide_gate = "EPILOGUE_GATED" in macros and macros["TOKENS"] == str(WIDE)
+        if not wide_gate or last.arguments[-1] is not hidden.buffer:
+            return False
+        kernel = Kernel.of(last.kernel.name, **(macros | {"BLOCKED": "1"}))
+        self.launches[-1] = replace(last, kernel=kernel)
+        return True
 
     def _role(self, epilogue: str) -> Role:
         """Of the matmul that is launched next."""

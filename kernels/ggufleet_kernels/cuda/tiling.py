@@ -29,7 +29,7 @@ _BAND_ROWS = 2048  # whose inputs the blocks of one wave share
 _SHALLOWEST = 3  # stages in a persistent block's ring
 _FLOAT_CHUNK_BYTES = 2 * CHUNK
 
-_WIDE = 256  # rows in the widest tile
+WIDE = 256  # rows in the widest tile
 _WIDE_TIME = 0.88  # for each row, against a tile of 128
 _LONG_SPLIT = 16  # chunks, in which the finishers of src/matmul_wide.cu are done with a tile
 _STORED_ROWS = 192  # of its totals, in shared memory
@@ -167,9 +167,9 @@ def _persistent(
     # Only src/matmul_wide.cu has room for both a split's sums and the total, and it cannot gate.
     long_splits = 1 < splits <= shape.chunks // _LONG_SPLIT
     can_widen = splits == 1 if shape.gated else shape.fits_wide and long_splits
-    if not can_widen or rows <= 128 or round_up(rows, _WIDE) > capacity:
+    if not can_widen or rows <= 128 or round_up(rows, WIDE) > capacity:
         return narrow
-    tilings = filter(None, (_persistent_tiles(shape, _WIDE, splits, target), narrow))
+    tilings = filter(None, (_persistent_tiles(shape, WIDE, splits, target), narrow))
     return min(tilings, key=lambda tiling: _persistent_time(shape, rows, tiling), default=None)
 
 
@@ -178,7 +178,7 @@ def _persistent_tiles(
 ) -> PersistentTiling | None:
     """With as deep a ring as fits."""
     inputs, weights = CHUNK * 2 * tokens, TILE * shape.chunk_bytes
-    if tokens == _WIDE and not shape.gated:
+    if tokens == WIDE and not shape.gated:
         kernel, totals, stage, deepest = "matmul_wide", _STORED_ROWS, inputs // 2, _SHALLOWEST
         fixed = _fixed_bytes(tokens) + 2 * weights
     else:
@@ -198,7 +198,7 @@ def _persistent_time(shape: MatmulShape, rows: int, tiling: PersistentTiling) ->
     shared_out = max(ceil_div(items * parts, tiling.blocks) / parts, 1) * shape.chunks
     chunks = min(ceil_div(items, tiling.blocks) * shape.chunks, shared_out + _LEAST_SAVING)
     chunk_time = (
-        _CHUNK_TIME[128] * tiling.tokens / 128 * (_WIDE_TIME if tiling.tokens == _WIDE else 1)
+        _CHUNK_TIME[128] * tiling.tokens / 128 * (_WIDE_TIME if tiling.tokens == WIDE else 1)
     )
     return _BLOCK_TIME + chunks * chunk_time + 128 * _TOKEN_TIME
 

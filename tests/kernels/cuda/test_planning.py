@@ -200,3 +200,16 @@ def test_only_a_decoding_step_of_many_rows_prefetches_keys(layer, kv_type):
             found[size] = sizes
     head_bytes = plan.storage.cache_shape.block_bytes // layer.shape.kv_heads
     assert found == {Size(rows, True): {head_bytes} for rows in (32, 64, 128)}
+
+
+@pytest.mark.parametrize(("name", "most"), [("8b-Q4_K_M", 2), ("3b", 0)])
+def test_a_hidden_layer_is_read_in_the_layout_that_it_is_written_in(name, most):
+    blocked_in_each = set()
+    for launches in Plan(Layer(SHAPES[name]).forward, Capacity(2048, 2048, 2048), H100).graphs:
+        blocked = [x for x in launches if dict(x.kernel.defines).get("BLOCKED") == "1"]
+        if blocked:
+            writer, reader = blocked
+            assert (writer.label, reader.kernel.name) == ("gate_up", "matmul_wide")
+            assert writer.arguments[-1] is reader.arguments[1]
+        blocked_in_each.add(len(blocked))
+    assert blocked_in_each == {0, most}

@@ -25,6 +25,7 @@ struct Plain {
   const RowStats* input_stats;
 
   static constexpr bool GATED = false;
+  static constexpr bool BACKWARDS = false;  // whether schedule.cuh takes the last tile first
 #ifdef ONLY_SAMPLED
   static int rows(const Step* step) { return step->samples; }
 #else
@@ -50,6 +51,8 @@ struct Epilogue : Plain {
   float* unnormed;  // for norm_heads.cu, unless a warp holds WHOLE_HEADS
   Heads heads;
 
+  // Keys and values are the slowest to store, and nothing hides the last tile's stores.
+  static constexpr bool BACKWARDS = true;
   static constexpr bool WHOLE_HEADS = 128 % HEAD_SIZE == 0;
   static bool normed(int column) { return NORMED_PARTS && column < NORMED_COLUMNS; }
   struct Constants {

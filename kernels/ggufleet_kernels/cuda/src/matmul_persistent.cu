@@ -3,19 +3,22 @@
 //
 // One block stays on each multiprocessor and takes tile after tile, as schedule.cuh deals them.
 // Its producer runs on into the next tile. Its consumers leave a tile's totals in shared memory and
-// go on too, while three more warps run the epilogue. Gate and up borrow a stage of the ring
-// instead, which leaves room for tiles of 256 rows.
+// go on too, while three more warps run the epilogue. Gate and up finish their own tiles
+// instead, which leaves room for 256 rows.
 //
 // The card's power limit bounds it, so what saves energy saves time: two blocks read their inputs
 // from L2 only once, and a wider tile unpacks each weight for more rows.
 //
-// Defines: SHARED_BYTES, and those of persistent.cuh
+// Defines: BLOCKED (see store_blocked), SHARED_BYTES, and those of persistent.cuh
 #include "persistent.cuh"
 
 constexpr int BURST = 2;  // steps that are unpacked at a time
 
 // Each wave of gate and up reads all the inputs again. They stay in L2 if nothing else does.
 constexpr bool STREAMS = Epilogue::GATED && TOKENS == 256;
+
+// Chunks before the end of an item at which the second warpgroup gives way.
+constexpr int LEAD = BLOCKED ? 2 : 0;
 
 struct Shared {
   Stages stages;
@@ -31,35 +34,38 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul_persistent.c
 inline int stage_before(int stage) { return (stage ? stage : STAGES) - 1; }
 
 inline void produce(Shared& shared, int rows, const half* input, Matrices matrices) {
-  Cursor<STAGES> at;
-  bool first = true;
+  u32 inputs_copied = 0, weights_copied = 0;  // in chunks
+  auto await_release = [&](u32 chunk, u32 back) {
+    if (chunk >= back) shared.empty[(chunk - back) % STAGES].wait((chunk - back) / STAGES % 2);
+  };
   each_item(rows, [&](Item item) {
-    const int begin = part_chunk(item.begin), chunks = part_chunk(item.end) - begin;
-    WeightStream weights(matrices, item.tile, begin);
-    auto copy_weights = [&](int stage) {
-      weights.copy_next<ONE_ROW_TILE || STREAMS>(shared.stages.weights[stage], INPUT_BYTES,
-                                                 shared.full[stage]);
-    };
-    const int ahead = first ? min(STAGES, chunks) : 0;
+    int chunk = part_chunk(item.begin);
+    const u32 end = inputs_copied + part_chunk(item.end) - chunk;
+    WeightStream weights(matrices, item.tile, chunk);
+    auto copy_weights = [&](u32 until) {
 #pragma unroll 1
-    for (int stage = 0; stage < ahead; ++stage) copy_weights(stage);
-    if (first) wait_for_previous_kernel(), let_next_kernel_start();
-    first = false;
-#pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk, at.advance()) {
-      if (chunk >= ahead) {
-        shared.empty[at.stage].wait(at.parity ^ 1);
-        copy_weights(at.stage);
+      for (; weights_copied < min(until, end); ++weights_copied) {
+        await_release(weights_copied, STAGES);
+        weights.copy_next<ONE_ROW_TILE || STREAMS>(shared.stages.weights[weights_copied % STAGES],
+                                                   INPUT_BYTES,
+                                                   shared.full[weights_copied % STAGES]);
       }
-      multicast(shared.stages.inputs[at.stage],
-                input + tiled(item.first_row, (begin + chunk) * CHUNK), INPUT_BYTES,
-                shared.full[at.stage]);
+    };
+    if (!inputs_copied) copy_weights(STAGES), wait_for_previous_kernel(), let_next_kernel_start();
+#pragma unroll 1
+    for (; inputs_copied < end; ++inputs_copied, ++chunk) {
+      copy_weights(inputs_copied + 1);
+      multicast(shared.stages.inputs[inputs_copied % STAGES],
+                input + tiled(item.first_row, chunk * CHUNK), INPUT_BYTES,
+                shared.full[inputs_copied % STAGES]);
     }
   });
   // The consumers unpack one chunk ahead, even after their last.
-  shared.empty[at.stage].wait(at.parity ^ 1);
-  shared.full[at.stage].arrive();
-  await_releases(shared, at);
+  await_release(inputs_copied, STAGES);
+  shared.full[inputs_copied % STAGES].arrive();
+  // The neighbour's arrivals must land before this block ends.
+#pragma unroll 1
+  for (int back = STAGES - 1; CLUSTER > 1 && back; --back) await_release(inputs_copied, back);
 }
 
 // In place of OwnStrip: one HALF of a strip of gates above the same half of their ups, so that a
@@ -82,7 +88,8 @@ struct GatesAndUps {
 // Adds an item's chunks to `total`, and leaves its last stage to be released. Each burst of steps
 // is unpacked while the one before it is multiplied, even across the end of a chunk or of a split.
 template <class Weights>
-void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (&total)[SUMS]) {
+void multiply_item(Shared& shared, Cursor<STAGES>& at, int group, const Item& item,
+                   float (&total)[SUMS]) {
   float split_sums[SUMS] = {};  // Left undefined, they make CUDA 12's ptxas serialize wgmma.
   auto& sums = SPLITS > 1 ? split_sums : total;
   Weights weights;
@@ -102,6 +109,9 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
 #pragma unroll 1
   do {
     int left = part_chunk(SPLITS > 1 ? split + 1 : item.end) - part_chunk(split);
+    // After fewer chunks, the first warpgroup could wave the second on twice before it has gone.
+    const bool leads = LEAD && left > STAGES;
+    const int gives_way = leads && group ? LEAD : 0;
     bool add = SPLITS == 1;
     pin(sums);
     // Without this fence ptxas counts what set `sums` as part of the loop, and serializes wgmma.
@@ -111,7 +121,8 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
     do {
       const int stage = at.stage;
       const u64 descriptor = moved(first, stage * INPUT_BYTES);
-      at.advance();
+      // With a lead, the chunk after the last would come too late to be unpacked ahead.
+      if (!LEAD || left > 1) at.advance();
 #pragma unroll
       for (int step = 0; step < STEPS; step += BURST) {
         wgmma_begin();
@@ -125,9 +136,12 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
         if (step == 0) release_stage(shared.empty[held]), held = stage;
         unpack((step + BURST) % STEPS);
         if (loads) weights.load(shared.stages.weights[at.stage][0]);
+        if (LEAD && step == 0) give_way(left == gives_way);
       }
       add = true;
     } while (--left);
+    if (leads && !group) wave_on();
+    if (LEAD) at.advance();
     wgmma_wait<0>();
     pin(sums);
 #pragma unroll
@@ -136,20 +150,35 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, const Item& item, float (
 }
 
 #ifdef EPILOGUE_GATED
-// A warp has only 16 bytes of each row, and L2 is slow to take parts of sectors. So the tile is put
-// together in `staging`, which holds inputs until both warpgroups are done, and stored from there.
-inline void finish_gated(const Shared& shared, const Epilogue& epilogue, const Item& item,
-                         const float (&total)[SUMS], u8* staging) {
-  constexpr int ROW_BYTES = PANEL_ROWS * sizeof(half);
-  half2 pairs[SUMS / 4];  // two tokens of one output
+// Two tokens of one output, from the four sums that begin with the i-th.
+inline half2 gated_pair(const Shared& shared, const float (&total)[SUMS], int i) {
+  auto value = [&](int i) {
+    const float factor = shared.rows[token_of(i)].factor;
+    return ACTIVATION(total[i] * factor, total[i + 2] * factor, 1 / HEADROOM);
+  };
+  return to_half2(value(i), value(i + 1));
+}
+
+// For matmul_wide.cu, which can read each 8 rows by 64 columns of `tiled` as [column][row] instead.
+// That is how a warp holds them, so it stores whole lines and waits for no other warp. Rows past
+// the step's get values that are never finished.
+inline void store_blocked(const Shared& shared, const Epilogue& epilogue, const Item& item,
+                          const float (&total)[SUMS]) {
+  half* out = epilogue.out + tiled(item.first_row, item.tile * PANEL_ROWS) +
+              (warp() % 4 * 2 + warp() / 4) * 64 + lane() * 2;
 #pragma unroll
-  for (int i = 0; i < SUMS; i += 4) {
-    auto value = [&](int i) {
-      const float factor = shared.rows[token_of(i)].factor;
-      return ACTIVATION(total[i] * factor, total[i + 2] * factor, 1 / HEADROOM);
-    };
-    pairs[i / 4] = to_half2(value(i), value(i + 1));
-  }
+  for (int i = 0; i < SUMS; i += 4)
+    __stcs(reinterpret_cast<half2*>(out + tiled(2 * i, 0)), gated_pair(shared, total, i));
+}
+
+// Otherwise a warp has only 16 bytes of each row, and L2 is slow to take parts of sectors. So the
+// tile is put together in `staging`, which holds inputs until both warpgroups are done.
+inline void store_tiled(const Shared& shared, const Epilogue& epilogue, const Item& item,
+                        const float (&total)[SUMS], u8* staging) {
+  constexpr int ROW_BYTES = PANEL_ROWS * sizeof(half);
+  half2 pairs[SUMS / 4];
+#pragma unroll
+  for (int i = 0; i < SUMS; i += 4) pairs[i / 4] = gated_pair(shared, total, i);
   sync_consumers();
   const int swizzled = (warp() % 4 * 2 + warp() / 4) ^ lane() % 8;
   const u32 own = shared_address(staging) + lane() * ROW_BYTES + swizzled * 16;
@@ -182,21 +211,26 @@ inline void consume(Shared& shared, int rows, float* handed, const Epilogue& epi
     float total[SUMS] = {};
     if (item.begin) take_sums<SUMS>(handed, [&](int i, float sum) { total[i] = sum; });
 #ifdef EPILOGUE_GATED
-    if (group) multiply_item<GatesAndUps<1>>(shared, at, item, total);
-    else multiply_item<GatesAndUps<0>>(shared, at, item, total);
+    if (group) multiply_item<GatesAndUps<1>>(shared, at, group, item, total);
+    else multiply_item<GatesAndUps<0>>(shared, at, group, item, total);
 #else
     with_format(Panel(item.tile, group).matrix, [&]<class Format>(Format) {
-      multiply_item<OwnStrip<Format>>(shared, at, item, total);
+      multiply_item<OwnStrip<Format>>(shared, at, group, item, total);
     });
 #endif
     const int stage = stage_before(at.stage);
-    if (!Epilogue::GATED || !item.tokens) release_stage(shared.empty[stage]);
+    const bool borrows = Epilogue::GATED && !BLOCKED && item.tokens;
+    if (!borrows) release_stage(shared.empty[stage]);
     if (item.end < PARTS) leave_sums(handed, total);
     if (!item.tokens) return;
     shared.described.wait(parity);
 #ifdef EPILOGUE_GATED
-    finish_gated(shared, epilogue, item, total, shared.stages.inputs[stage]);
-    release_stage(shared.empty[stage]);
+    if constexpr (BLOCKED) {
+      store_blocked(shared, epilogue, item, total);
+    } else {
+      store_tiled(shared, epilogue, item, total, shared.stages.inputs[stage]);
+      release_stage(shared.empty[stage]);
+    }
     shared.summed.arrive();
 #else
 #pragma unroll
@@ -243,8 +277,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
     if (role < FINISHERS) {
       wait_for_previous_kernel();
       finish_items(shared, step, epilogue, role);
-    } else if (is_copier()) {
-      produce(shared, rows, input, matrices);
+    } else if (Shared& own = in_register(shared); is_copier()) {
+      produce(own, rows, input, matrices);
     }
     leave_cluster();
   } else {

@@ -14,7 +14,8 @@
 // decoding's. test_compile.py scans the machine code for such moves (see wgmma_hazards.py), but
 // only of the kernels that it compiles: add a case there before sending another type or epilogue.
 //
-// Defines: SHARED_BYTES, and those of persistent.cuh
+// Defines: BLOCKED (see store_blocked in matmul_persistent.cu), SHARED_BYTES, and those of
+// persistent.cuh
 #include "persistent.cuh"
 
 constexpr int STORED_ROWS = 192, KEPT_ROWS = TOKENS - STORED_ROWS;  // the latter in registers
@@ -51,6 +52,18 @@ inline void copy_half(u8* to, const half* chunk, int which, Barrier& full) {
     broadcast(to + i * GROUP_BYTES, from + 2 * i * GROUP_BYTES, GROUP_BYTES, full);
 }
 
+// A ring this shallow cannot hide memory's latency, so what it will want is brought into L2 first.
+// Blocks that run at once share that work: those of a band's first rows take the weights, and each
+// tile a slice of the inputs. `chunk` has just been copied, and `left` come after it.
+inline void prefetch_ahead(const Item& item, const WeightStream& weights, const half* input,
+                           int chunk, int left) {
+  constexpr int AHEAD = 5, SLICE_ROWS = 16, SLICES = TOKENS / SLICE_ROWS;
+  if (left <= AHEAD) return;
+  if (item.first_row % (BAND * TOKENS) == 0) weights.prefetch_chunk(AHEAD);
+  const int row = item.first_row + item.tile % SLICES * SLICE_ROWS;
+  prefetch(input + tiled(row, (chunk + AHEAD) * CHUNK), INPUT_BYTES / SLICES);
+}
+
 inline void produce(Shared& shared, int rows, const half* input, Matrices matrices) {
   Cursor<STAGES> at;
   int count = 0;  // of chunks
@@ -69,9 +82,12 @@ inline void produce(Shared& shared, int rows, const half* input, Matrices matric
         copy_half(shared.ring.inputs[at.stage], input + tiled(item.first_row, chunk * CHUNK), which,
                   full);
       }
+      prefetch_ahead(item, weights, input, chunk, end - 1 - chunk);
     }
   });
-  await_releases(shared, at);
+  // The neighbour's arrivals must land before this block ends.
+#pragma unroll 1
+  for (int i = 0; i < STAGES; ++i, at.advance()) shared.empty[at.stage].wait(at.parity ^ 1);
 }
 
 struct Consumer {
@@ -90,7 +106,10 @@ struct Consumer {
 
   template <class Format>
   void multiply_split(int chunks, float (&sums)[SUMS]) {
-    const u64 first = swizzled_operand(shared_address(shared.ring.inputs[0]), GROUP_BYTES);
+    const u32 inputs = shared_address(shared.ring.inputs[0]);
+    const u64 first =
+        BLOCKED ? operand(inputs, 128, GROUP_BYTES) : swizzled_operand(inputs, GROUP_BYTES);
+    const int gives_way = uniform_warp() >= 4 ? chunks - 1 : -1;
     int held = 0, chunk = 0;
     pin(sums), wgmma_begin();
 #pragma unroll 1
@@ -105,9 +124,11 @@ struct Consumer {
         for (int step = 0; step < STEPS / 2; ++step) {
           uint4 a = weights.fragment(which * STEPS / 2 + step);
           pin(a), wgmma_begin();
-          wgmma<TOKENS>(sums, a, descriptor + 2 * step, step || which || chunk);
+          wgmma<TOKENS, BLOCKED>(sums, a, descriptor + (BLOCKED ? 16 : 2) * step,
+                                 step || which || chunk);
           wgmma_commit(), wgmma_wait<1>();
           if (!step && (which || chunk)) release_stage(shared.empty[held]);
+          if (!step && !which) give_way(chunk == gives_way);
         }
         held = at.stage;
       }
@@ -118,6 +139,7 @@ struct Consumer {
       }
       weights_at ^= 1;
     } while (++chunk < chunks);
+    if (gives_way < 0) wave_on();
     wgmma_wait<0>(), pin(sums);
     release_stage(shared.empty[held]);
   }
@@ -206,16 +228,16 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
   enter_cluster();
 
   if (const int role = uniform_warp() - WARPS; role >= 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 88;");
     if (role < FINISHERS) {
       wait_for_previous_kernel();
       finish_items(shared, step, epilogue, role);
-    } else if (is_copier()) {
-      produce(shared, rows, input, matrices);
+    } else if (Shared& own = in_register(shared); is_copier()) {
+      produce(own, rows, input, matrices);
     }
     leave_cluster();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
     wait_for_previous_kernel();
     Consumer{in_register(shared)}.run(rows, handed, epilogue);
     leave_cluster();

@@ -11,6 +11,15 @@ constexpr int FINISHERS = 3;  // warps
 // The finishers have barrier 1.
 inline void sync_consumers() { asm volatile("bar.sync 2, %0;" ::"n"(CONSUMERS) : "memory"); }
 
+// Left alone, the two warpgroups come to the end of their sums together, and the tensor cores idle
+// while both deal with them. So shortly before, the second gives way until the first has got there.
+inline void give_way(bool now) {
+  asm volatile("{.reg .pred now; setp.ne.u32 now, %0, 0; @now bar.sync 3, %1;}" ::"r"(u32(now)),
+               "n"(CONSUMERS)
+               : "memory");
+}
+inline void wave_on() { asm volatile("bar.arrive 3, %0;" ::"n"(CONSUMERS) : "memory"); }
+
 // In a cluster ptxas would work out the block's address again for every chunk.
 template <class Shared>
 Shared& in_register(Shared& shared) {
@@ -31,13 +40,6 @@ struct OwnStrip : Strip<Format> {
 
 // Keeps the unpacking of a fragment ahead of the fences and waits that follow.
 inline void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
-
-// The neighbour's arrivals must land before this block ends.
-inline void await_releases(auto& shared, Cursor<STAGES> at) {
-#pragma unroll 1
-  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, at.advance())
-    shared.empty[at.stage].wait(at.parity ^ 1);
-}
 
 // The sums of a tile that changes hands go from each thread to its like in the next cluster.
 inline float* place_of(float* handed, int block, int i) {

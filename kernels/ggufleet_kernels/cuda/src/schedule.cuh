@@ -18,11 +18,6 @@
 constexpr int PARTS = SPLITS > 1 ? SPLITS : CHUNKS;
 inline int part_chunk(int part) { return part * CHUNKS / PARTS; }
 
-// Gate and up stall while they store a tile, and longest if all blocks do so at once. A cluster
-// that starts with part of a tile is out of step, and shares inputs only if L2 can hold the whole
-// band's.
-constexpr bool STAGGERS = Epilogue::GATED && BAND * CHUNKS * INPUT_BYTES <= 16 << 20;
-
 struct Item {
   int tile, first_row, tokens;
   int begin, end;  // in parts
@@ -38,18 +33,16 @@ inline void each_item(int rows, auto f) {
   const u32 saved = (clusters - over) * PARTS / clusters * CHUNKS / PARTS;
   const bool share = waves && over && saved >= LEAST_SAVING;
 
-  // After the tiles that it takes whole, a cluster goes backwards from part `end` to `begin`. If it
-  // staggers, the tile that it only begins comes before them all.
+  // After the tiles that it takes whole, a cluster goes backwards from part `end` to `begin`.
   const int whole = share ? waves - 1 : waves + (own < over);
   const u32 before = whole * clusters * PARTS, parts = share * (clusters + over) * PARTS;
   const int begin = before + own * parts / clusters;
   int end = before + (own + 1) * parts / clusters;
-  const int begins = STAGGERS && end % PARTS;
 #pragma unroll 1
-  for (int i = 0; i < whole + begins || begin < end; ++i) {
+  for (int i = 0; i < whole || begin < end; ++i) {
     Item item{.end = PARTS};
-    u32 index = (i - begins) * clusters + own;
-    if (i < begins || i >= whole + begins) {
+    u32 index = i * clusters + own;
+    if (i >= whole) {
       index = (end - 1) / PARTS;
       item.begin = max(begin - int(index * PARTS), 0), item.end = end - index * PARTS;
       end = index * PARTS;
@@ -58,10 +51,10 @@ inline void each_item(int rows, auto f) {
     const u32 height = min(BAND, row_tiles - band * BAND);
     const int tile = within / height * CLUSTER + cluster_rank();
     // A block with no tile left still does its share of the copies, so it repeats its neighbour's.
-    item.tile = min(tile, TILES - 1);
+    item.tile = Epilogue::BACKWARDS ? max(TILES - 1 - tile, 0) : min(tile, TILES - 1);
     item.first_row = (band * BAND + within % height) * TOKENS;
     item.tokens = tile < TILES && item.end == PARTS ? min(TOKENS, rows - item.first_row) : 0;
-    item.last = i + 1 >= whole + begins && begin >= end;
+    item.last = i + 1 >= whole && begin >= end;
     f(item);
   }
 }
