@@ -38,12 +38,14 @@ struct WeightStream {
       from[group] = panel.piece(matrices, chunk), bytes[group] = piece_bytes(panel.matrix);
     }
   }
+#if HOPPER
   // Brings into L2 the chunk that is `ahead` of the next.
   void prefetch_chunk(int ahead) const {
 #pragma unroll
     for (int group = 0; group < 2; ++group)
       prefetch(from[group] + ahead * bytes[group], bytes[group]);
   }
+#endif
   // Begins to fill a stage, whose `input_bytes` must follow.
   template <bool ONCE>
   void copy_next(u8 (&to)[2][LARGEST_PIECE], int input_bytes, Barrier& full) {
