@@ -345,9 +345,8 @@ struct Consumer {
         each_row([&](int r) { raised |= softmax[r].is_passed_by(peaks[r]); });
         if (rarely(raised)) {
           wgmma_wait<0>(), pin(segment.values);
-          each_row([&](int r) {
-            segment.scale(r, softmax[r].raise(warp_reduce<4>(peaks[r], Max())));
-          });
+          each_row(
+              [&](int r) { segment.scale(r, softmax[r].raise(warp_reduce<4>(peaks[r], Max()))); });
           pin(segment.values);
         }
       }

@@ -13,7 +13,7 @@ constexpr int OUTPUTS = TILES * 128;
 
 // Each block finishes a share of the rows, eight in a round. The first falls to the block that
 // starts last, and with few rows the others leave at once, which makes room for the next kernel.
-constexpr int ROUNDS = ceil_div(TOKENS, BLOCKS * WARPS);
+constexpr int ROUNDS = ceil_div(TOKENS, BLOCKS* WARPS);
 inline int share() { return BLOCKS > 1 ? BLOCKS - 1 - blockIdx.x : 0; }
 
 // A block with one split hands no fragments to itself, and keeps those of its share in registers.
