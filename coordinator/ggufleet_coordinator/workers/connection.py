@@ -151,9 +151,12 @@ class Connection:
                 unready = reply.status != health_pb2.HealthCheckResponse.SERVING
                 if unready and self._parted and not self._is_missed():
                     return State.LOADING, _LOADING
-                if not unready and (local := await self._dialer.open_local(self.address)):
+                if local := await self._dialer.open_local(self.address):
                     with closing(local):
                         return State.UNREACHABLE, await self._attach(local)
+                if unready and self._dialer.socket_prefix:
+                    # It could get ready during a gRPC call, and would then be left on gRPC.
+                    return State.LOADING, _LOADING
                 call = WorkerServiceStub(channel).Attach(
                     metadata=(*self._dialer.metadata, FINISH_ON_DRAIN, KNOWS_POOLING)
                 )
