@@ -173,5 +173,5 @@ def test_a_worker_corrects_a_miss_that_it_has_made_before(launch, thinker_pair, 
     coordinator = launch.coordinator(thinker_pair[0], processes=processes)
     first = ask()
     assert coordinator.metric("grammar_corrections_total") == 0
-    # On a busy machine a check may seem slow, and then that reply waits for its masks.
+    # With cold caches a check may use up its budget, and then that reply waits for its masks.
     eventually(is_corrected)
