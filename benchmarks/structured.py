@@ -138,6 +138,8 @@ async def slowdown(
 
     runs = [((await rates(0, run))[0], *await rates(1, run)) for run in range(1 + repeats)]
     alone, beside, constrained = map(statistics.median, zip(*runs[1:], strict=True))
+    if not alone:
+        raise SystemExit("some streams ended before the last had begun; raise --tokens")
     return {
         "free_tokens_per_second": round(alone, 1),
         "beside_a_grammar": round(beside, 1),
