@@ -132,9 +132,12 @@ class GraphBuilder:
             **(defines or {}),
         }
         if isinstance(tiling, PersistentTiling):
+            blocked = tiling.kernel == "matmul_wide" and self._follows_wide_gate(inputs)
+            if blocked:
+                self._have_gate_store_blocked()
             kernel = Kernel.of(
                 tiling.kernel,
-                BLOCKED=tiling.kernel == "matmul_wide" and self._store_blocked(inputs),
+                BLOCKED=blocked,
                 CLUSTER=tiling.cluster,
                 BAND=tiling.band,
                 LEAST_SAVING=tiling.least_saving,
@@ -183,16 +186,18 @@ class GraphBuilder:
         """The buffer of src/handover.cuh, which every kernel leaves as zeros."""
         return self.storage.scratch("handed sums", max(nbytes, TILE * 4))
 
-    def _store_blocked(self, hidden: Value) -> bool:
-        """Have the last launch write `hidden` blocked, if it can: see src/matmul_persistent.cu."""
+    def _follows_wide_gate(self, hidden: Value) -> bool:
+        """Whether the last launch is gate and up, making `hidden` in the widest tiles."""
         last = self.launches[-1]
         macros = dict(last.kernel.defines)
         wide_gate = "EPILOGUE_GATED" in macros and macros["TOKENS"] == str(WIDE)
-        if not wide_gate or last.arguments[-1] is not hidden.buffer:
-            return False
-        kernel = Kernel.of(last.kernel.name, **(macros | {"BLOCKED": "1"}))
-        self.launches[-1] = replace(last, kernel=kernel)
-        return True
+        return wide_gate and last.arguments[-1] is hidden.buffer
+
+    def _have_gate_store_blocked(self) -> None:
+        """See store_blocked in src/matmul_persistent.cu."""
+        gate = self.launches[-1]
+        kernel = Kernel.of(gate.kernel.name, **(dict(gate.kernel.defines) | {"BLOCKED": "1"}))
+        self.launches[-1] = replace(gate, kernel=kernel)
 
     def _role(self, epilogue: str) -> Role:
         """Of the matmul that is launched next."""

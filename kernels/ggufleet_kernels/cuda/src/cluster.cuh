@@ -25,14 +25,22 @@ inline void leave_cluster() { sync_cluster(); }
 
 // A warp calls this once it is done with a stage. Every lane arrives in its own block, which
 // racecheck can follow. One arrives in the neighbour, whose copies to here only wgmma reads.
-inline void release_stage(Barrier& empty) {
-  empty.arrive();
+//
+// Unless `now`, it does nothing, and with no branch. A spare barrier that nobody waits for cannot
+// stand in for that: the blocks' arrivals would get into different phases, and the launch fails
+// when a warp's 32 find fewer to go.
+inline void release_stage(Barrier& empty, bool now = true) {
+  asm volatile(
+      "{.reg .pred now; setp.ne.u32 now, %1, 0; @now mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(
+          shared_address(&empty)),
+      "r"(u32(now))
+      : "memory");
   if constexpr (CLUSTER > 1)
     asm volatile(
-        "{.reg .pred first; .reg .b32 there; setp.eq.u32 first, %2, 0;"
+        "{.reg .pred now; .reg .b32 there; setp.ne.u32 now, %2, 0;"
         "mapa.shared::cluster.u32 there, %0, %1;"
-        "@first mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(shared_address(&empty)),
-        "r"(cluster_rank() ^ 1), "r"(lane())
+        "@now mbarrier.arrive.shared::cluster.b64 _, [there];}" ::"r"(shared_address(&empty)),
+        "r"(cluster_rank() ^ 1), "r"(u32(now && lane() == 0))
         : "memory");
 }
 constexpr int RELEASES_OF_A_WARP = 32 + CLUSTER - 1;

@@ -23,10 +23,9 @@ constexpr int LEAD = BLOCKED ? 2 : 0;
 struct Shared {
   Stages stages;
   TotalRow totals[Epilogue::GATED ? 1 : TOKENS];
-  Barrier full[STAGES];
-  Barrier empty[STAGES + 1];  // an item's first chunk releases the last, for which nothing waits
-  Barrier described;          // `rows` is the next tile's, and `totals` is free
-  Barrier summed;             // the consumers are done with a tile
+  Barrier full[STAGES], empty[STAGES];
+  Barrier described;  // `rows` is the next tile's, and `totals` is free
+  Barrier summed;     // the consumers are done with a tile
   RowInfo rows[TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul_persistent.cu disagree");
@@ -34,38 +33,35 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py and matmul_persistent.c
 inline int stage_before(int stage) { return (stage ? stage : STAGES) - 1; }
 
 inline void produce(Shared& shared, int rows, const half* input, Matrices matrices) {
-  u32 inputs_copied = 0, weights_copied = 0;  // in chunks
-  auto await_release = [&](u32 chunk, u32 back) {
-    if (chunk >= back) shared.empty[(chunk - back) % STAGES].wait((chunk - back) / STAGES % 2);
-  };
+  Cursor<STAGES> at;
+  bool first = true;
   each_item(rows, [&](Item item) {
-    int chunk = part_chunk(item.begin);
-    const u32 end = inputs_copied + part_chunk(item.end) - chunk;
-    WeightStream weights(matrices, item.tile, chunk);
-    auto copy_weights = [&](u32 until) {
-#pragma unroll 1
-      for (; weights_copied < min(until, end); ++weights_copied) {
-        await_release(weights_copied, STAGES);
-        weights.copy_next<ONE_ROW_TILE || STREAMS>(shared.stages.weights[weights_copied % STAGES],
-                                                   INPUT_BYTES,
-                                                   shared.full[weights_copied % STAGES]);
-      }
+    const int begin = part_chunk(item.begin), chunks = part_chunk(item.end) - begin;
+    WeightStream weights(matrices, item.tile, begin);
+    auto copy_weights = [&](int stage) {
+      weights.copy_next<ONE_ROW_TILE || STREAMS>(shared.stages.weights[stage], INPUT_BYTES,
+                                                 shared.full[stage]);
     };
-    if (!inputs_copied) copy_weights(STAGES), wait_for_previous_kernel(), let_next_kernel_start();
+    const int ahead = first ? min(STAGES, chunks) : 0;
 #pragma unroll 1
-    for (; inputs_copied < end; ++inputs_copied, ++chunk) {
-      copy_weights(inputs_copied + 1);
-      multicast(shared.stages.inputs[inputs_copied % STAGES],
-                input + tiled(item.first_row, chunk * CHUNK), INPUT_BYTES,
-                shared.full[inputs_copied % STAGES]);
+    for (int stage = 0; stage < ahead; ++stage) copy_weights(stage);
+    if (first) wait_for_previous_kernel(), let_next_kernel_start();
+    first = false;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; ++chunk, at.advance()) {
+      if (chunk >= ahead) {
+        shared.empty[at.stage].wait(at.parity ^ 1);
+        copy_weights(at.stage);
+      }
+      multicast(shared.stages.inputs[at.stage],
+                input + tiled(item.first_row, (begin + chunk) * CHUNK), INPUT_BYTES,
+                shared.full[at.stage]);
     }
   });
   // The consumers unpack one chunk ahead, even after their last.
-  await_release(inputs_copied, STAGES);
-  shared.full[inputs_copied % STAGES].arrive();
-  // The neighbour's arrivals must land before this block ends.
-#pragma unroll 1
-  for (int back = STAGES - 1; CLUSTER > 1 && back; --back) await_release(inputs_copied, back);
+  shared.empty[at.stage].wait(at.parity ^ 1);
+  shared.full[at.stage].arrive();
+  await_releases(shared, at);
 }
 
 // In place of OwnStrip: one HALF of a strip of gates above the same half of their ups, so that a
@@ -105,7 +101,8 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, int group, const Item& it
 
   const u64 first =
       swizzled_operand(shared_address(shared.stages.inputs[0]), 8 * CHUNK * sizeof(half));
-  int held = STAGES, split = item.begin;
+  int held = 0, split = item.begin;
+  bool holds = false;
 #pragma unroll 1
   do {
     int left = part_chunk(SPLITS > 1 ? split + 1 : item.end) - part_chunk(split);
@@ -116,7 +113,7 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, int group, const Item& it
     pin(sums);
     // Without this fence ptxas counts what set `sums` as part of the loop, and serializes wgmma.
     wgmma_begin();
-    // Every instruction here takes the tensor cores' time, so nothing is conditional.
+    // Every instruction here takes the tensor cores' time, so nothing branches.
 #pragma unroll 1
     do {
       const int stage = at.stage;
@@ -133,7 +130,7 @@ void multiply_item(Shared& shared, Cursor<STAGES>& at, int group, const Item& it
         const bool loads = step + 2 * BURST == STEPS;
         if (loads) shared.full[at.stage].wait(at.parity);
         wgmma_wait<1>();
-        if (step == 0) release_stage(shared.empty[held]), held = stage;
+        if (step == 0) release_stage(shared.empty[held], holds), held = stage, holds = true;
         unpack((step + BURST) % STEPS);
         if (loads) weights.load(shared.stages.weights[at.stage][0]);
         if (LEAD && step == 0) give_way(left == gives_way);
@@ -263,8 +260,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(CON
                       Epilogue epilogue) {
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x <= STAGES) {
-    if (threadIdx.x < STAGES) shared.full[threadIdx.x].init(COPIERS);
+  if (threadIdx.x < STAGES) {
+    shared.full[threadIdx.x].init(COPIERS);
     shared.empty[threadIdx.x].init(WARPS * RELEASES_OF_A_WARP);
     if (threadIdx.x == 0) shared.described.init(32 * FINISHERS), shared.summed.init(CONSUMERS);
     publish_shared();

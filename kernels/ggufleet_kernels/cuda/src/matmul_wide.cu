@@ -85,9 +85,7 @@ inline void produce(Shared& shared, int rows, const half* input, Matrices matric
       prefetch_ahead(item, weights, input, chunk, end - 1 - chunk);
     }
   });
-  // The neighbour's arrivals must land before this block ends.
-#pragma unroll 1
-  for (int i = 0; i < STAGES; ++i, at.advance()) shared.empty[at.stage].wait(at.parity ^ 1);
+  await_releases(shared, at);
 }
 
 struct Consumer {

@@ -41,6 +41,13 @@ struct OwnStrip : Strip<Format> {
 // Keeps the unpacking of a fragment ahead of the fences and waits that follow.
 inline void pin(uint4& a) { asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)); }
 
+// The producer ends with this, as the neighbour's arrivals must land before this block ends.
+inline void await_releases(auto& shared, Cursor<STAGES> at) {
+#pragma unroll 1
+  for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, at.advance())
+    shared.empty[at.stage].wait(at.parity ^ 1);
+}
+
 // The sums of a tile that changes hands go from each thread to its like in the next cluster.
 inline float* place_of(float* handed, int block, int i) {
   return handed + (block * CONSUMERS * SUMS + threadIdx.x * 4) + i * CONSUMERS;
