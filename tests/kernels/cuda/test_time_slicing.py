@@ -3,6 +3,7 @@
 import hashlib
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,10 +19,14 @@ ROUNDS = 60
 class Stack(Layer):
     """The same layer over and over, so that a step outlasts a time slice."""
 
+    def __init__(self, shape):
+        super().__init__(shape)
+        self.attentions = [replace(self.attention) for _ in range(16)]
+
     def forward(self, ops):
         x = ops.embed(self.table, self.norms[0], 30.0)
-        for _ in range(16):
-            attended = ops.attend(ops.qkv(x, self.attention), self.attention)
+        for attention in self.attentions:
+            attended = ops.attend(ops.qkv(x, attention), attention)
             x = ops.project(x, attended, self.out, self.norms[1], 0.9, None)
             hidden = ops.gate_up(x, self.gate, self.up, "silu")
             x = ops.project(x, hidden, self.down, self.norms[0], 1.0, None)
