@@ -21,13 +21,13 @@ class Stack(Layer):
 
     def __init__(self, shape):
         super().__init__(shape)
-        self.attentions = [replace(self.attention) for _ in range(16)]
+        self.mixers = [(replace(self.attention), replace(self.out)) for _ in range(16)]
 
     def forward(self, ops):
         x = ops.embed(self.table, self.norms[0], 30.0)
-        for attention in self.attentions:
+        for attention, out in self.mixers:
             attended = ops.attend(ops.qkv(x, attention), attention)
-            x = ops.project(x, attended, self.out, self.norms[1], 0.9, None)
+            x = ops.project(x, attended, out, self.norms[1], 0.9, None)
             hidden = ops.gate_up(x, self.gate, self.up, "silu")
             x = ops.project(x, hidden, self.down, self.norms[0], 1.0, None)
         return ops.logits(x, self.head, self.usable, 1.0)
