@@ -25,8 +25,9 @@ def is_own(connected: socket.socket) -> bool:
     return user == os.geteuid()
 
 
-def frame(message: bytes) -> bytes:
-    return _LENGTH.pack(len(message)) + message
+def frame(*messages: bytes) -> bytes:
+    """Puts each message's length before it."""
+    return b"".join([part for each in messages for part in (_LENGTH.pack(len(each)), each)])
 
 
 class Frames:
@@ -37,11 +38,13 @@ class Frames:
 
     def feed(self, data: bytes) -> list[bytes]:
         """Returns the messages that `data` completes."""
-        unread, messages = self._unread, []
-        unread += data
-        while len(unread) >= _LENGTH.size:
-            if (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]) > len(unread):
-                break
-            messages.append(bytes(unread[_LENGTH.size : end]))
-            del unread[:end]
+        self._unread += data
+        messages, at = [], 0
+        with memoryview(self._unread) as unread:
+            while (start := at + _LENGTH.size) <= len(unread):
+                if (end := start + _LENGTH.unpack_from(unread, at)[0]) > len(unread):
+                    break
+                messages.append(unread[start:end].tobytes())
+                at = end
+        del self._unread[:at]
         return messages

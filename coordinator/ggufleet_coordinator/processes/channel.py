@@ -153,14 +153,14 @@ class Channel(asyncio.Protocol):
 
     def _queue(self, *message: object) -> None:
         if not self.closed.is_set():
-            self._unsent.append(frame(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+            self._unsent.append(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def _flush(self) -> None:
         if self._linger:
             self._linger.cancel()
         self._flush_due = self._linger = None
         if self._unsent and self._transport and not self._transport.is_closing():
-            self._transport.write(b"".join(self._unsent))
+            self._transport.write(frame(*self._unsent))
             self._unsent.clear()
 
     def _watch(self) -> None:
