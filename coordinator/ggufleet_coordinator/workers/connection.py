@@ -86,6 +86,8 @@ class Connection:
         self._last_pool: Callable[[], Pool | None] = lambda: None
         self._parted = False
         """Whether the last stream ended by agreement."""
+        self._has_socket = bool(settings.socket_prefix)
+        """Whether the worker had a Unix socket when it was last ready, or else should get one."""
 
     @property
     def health(self) -> str:
@@ -151,10 +153,13 @@ class Connection:
                 unready = reply.status != health_pb2.HealthCheckResponse.SERVING
                 if unready and self._parted and not self._is_missed():
                     return State.LOADING, _LOADING
-                if local := await self._dialer.open_local(self.address):
+                local = await self._dialer.open_local(self.address)
+                if not unready:
+                    self._has_socket = local is not None
+                if local:
                     with closing(local):
                         return State.UNREACHABLE, await self._attach(local)
-                if unready and self._dialer.socket_prefix:
+                if unready and self._has_socket:
                     # It could get ready during a gRPC call, and would then be left on gRPC.
                     return State.LOADING, _LOADING
                 call = WorkerServiceStub(channel).Attach(

@@ -18,7 +18,7 @@ class Dialer:
     """Opens channels to workers. Raises GgufleetError if a credentials file cannot be used."""
 
     def __init__(self, settings: CoordinatorSettings) -> None:
-        self.socket_prefix = settings.socket_prefix
+        self._socket_prefix = settings.socket_prefix
         token_file = settings.worker_token_file
         self.metadata = bearer(read_token(token_file) if token_file else None)
         files = settings.worker_tls_ca, settings.worker_tls_cert, settings.worker_tls_key
@@ -33,7 +33,7 @@ class Dialer:
 
     async def open_local(self, address: str) -> LocalStream | None:
         """The shorter way to a worker that was started beside this coordinator, if it has one."""
-        prefix = self.socket_prefix
+        prefix = self._socket_prefix
         return await LocalStream.open(socket_name(prefix, address)) if prefix else None
 
     def refusal(self, error: grpc.aio.AioRpcError) -> str | None:

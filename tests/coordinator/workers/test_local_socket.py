@@ -23,6 +23,14 @@ from tests.fleet import mishaps
 from ggufleet_worker.service import attach
 attach._RETURN_SECONDS = 600
 """
+CUT_ON_DRAIN = f"""{PATIENT}
+from itertools import takewhile
+write = attach.WorkerService._write
+def write_until_drain(*arguments):
+    attach.WorkerService._write = write
+    return takewhile(lambda event: not event.status.finishing, write(*arguments))
+attach.WorkerService._write = write_until_drain
+"""
 OTHER_USER = """
 import os
 os.geteuid = lambda: os.getuid() + 1
@@ -42,7 +50,7 @@ def generate(coordinator):
 @pytest.mark.parametrize("size", [1, 3, 5, 1000])
 def test_messages_are_found_wherever_the_stream_is_cut(size):
     messages, frames = [b"ab", b"", bytes(range(256)) * 2, b"c"], Frames()
-    stream = b"".join(map(frame, messages))
+    stream = frame(messages[0]) + frame(*messages[1:])
     pieces = [stream[at : at + size] for at in range(0, len(stream), size)]
     assert [each for piece in pieces for each in frames.feed(piece)] == messages
 
@@ -67,6 +75,30 @@ def test_a_stream_outlives_its_worker_and_the_next_is_dismissed(launch, tiny_mod
     assert heir.process.wait(30) == 0
     eventually(lambda: f"lost worker {heir.address}: it is stopping" in coordinator.log())
     assert "Traceback" not in heir.log() + coordinator.log()
+
+
+@pytest.mark.parametrize("has_socket", [True, False])
+def test_a_draining_worker_is_attached_again(launch, tiny_model, prefix, tmp_path, has_socket):
+    (hold := tmp_path / "hold").touch()
+    worker = launch.worker(
+        tiny_model,
+        prelude=f"{CUT_ON_DRAIN}mishaps.hold_after(32, {str(hold)!r})",
+        socket_prefix=prefix if has_socket else None,
+        grace_seconds=600,
+        speculate="off",
+        threads=1,
+    )
+    coordinator = launch.coordinator(worker, socket_prefix=prefix, worker_wait_seconds=60)
+    expected = generate(coordinator)
+    with ThreadPoolExecutor() as background:
+        interrupted = background.submit(generate, coordinator)
+        eventually(lambda: coordinator.metric("generation_tokens_total") > len(expected))
+        worker.process.terminate()
+        eventually(lambda: coordinator.metric("failovers_total") == 1)
+        hold.unlink()
+    assert interrupted.result() == expected
+    assert worker.process.wait(30) == 0
+    assert worker.log().count(LOCAL if has_socket else "attached from ipv4") == 2
 
 
 def test_a_worker_serves_no_other_user(launch, tiny_model, prefix):
