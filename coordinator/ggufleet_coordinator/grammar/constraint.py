@@ -1,7 +1,6 @@
 """Follows one reply through its grammars."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -13,6 +12,7 @@ from llguidance import LLMatcher
 from ggufleet.errors import RequestError
 from ggufleet_coordinator.grammar.matcher import problem_of
 from ggufleet_coordinator.grammar.schema import Schema
+from ggufleet_coordinator.stopwatch import Stopwatch
 
 _LOOP_SECONDS = 0.0002
 """What a reply's masks may take of the event loop for each token, and its checks too."""
@@ -133,18 +133,18 @@ class Constraint:
 
     def allows(self, token: int) -> bool:
         """True if the next mask has this token. A grammar that is slow to tell says False."""
-        began = time.thread_time()
+        watch = Stopwatch()
         allowed = not self._checks.spent and any(branch.allows(token) for branch in self._branches)
-        self._checks.charge(time.thread_time() - began)
+        self._checks.charge(watch.seconds())
         return allowed
 
     def forced_tokens(self) -> list[int]:
         """The tokens that must come next. A grammar that is slow to tell gives none."""
         if len(self._branches) > 1 or self._checks.spent:
             return []
-        began = time.thread_time()
+        watch = Stopwatch()
         forced = self._branches[0].forced_tokens()
-        self._checks.debt += time.thread_time() - began  # It is part of the next token's check.
+        self._checks.debt += watch.seconds()  # It is part of the next token's check.
         return forced
 
     def quick_mask(self) -> bytes | None:
@@ -170,9 +170,9 @@ class Constraint:
         return all(branch.complete for branch in self._branches)
 
     def _compute_mask(self) -> bytes:
-        began = time.thread_time()
+        watch = Stopwatch()
         masks = [branch.mask(self._vocabulary_size) for branch in self._branches]
-        self._masks.charge(time.thread_time() - began)
+        self._masks.charge(watch.seconds())
         self._timed = True
         if len(masks) == 1:
             return masks[0]

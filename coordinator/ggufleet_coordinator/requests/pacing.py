@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from ggufleet_coordinator.stopwatch import Stopwatch
+
 _REST_PER_ROUND = 3.0
 _LONGEST_REST_SECONDS = 1.0
 """Were rests cut shorter, messages would crowd out tokens just when the loop is fullest."""
@@ -40,14 +42,14 @@ class Pacer:
             self._wake_all()
 
     def _wake_all(self) -> None:
-        began = time.thread_time()
+        watch = Stopwatch()
         readers, self._due = self._due, []
         for reader in readers:
             if not reader.done():
                 reader.set_result(None)
         # Callbacks run in order, so this one follows the readers' writes.
-        self._loop.call_soon(self._end_round, began)
+        self._loop.call_soon(self._end_round, watch)
 
-    def _end_round(self, began: float) -> None:
-        self._rest = min(_REST_PER_ROUND * (time.thread_time() - began), _LONGEST_REST_SECONDS)
+    def _end_round(self, watch: Stopwatch) -> None:
+        self._rest = min(_REST_PER_ROUND * watch.seconds(), _LONGEST_REST_SECONDS)
         self._rested_at = time.monotonic() + self._rest
