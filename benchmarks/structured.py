@@ -4,7 +4,7 @@
                                     [--vary seed|format]
 
 validity   sampled replies over 20 schemas each validate, or end with `length`
-slowdown   what the free streams lose when one more stream, under a grammar, joins them
+slowdown   the rate of a stream under a grammar beside free ones, and what they lose by it
 scaling    tokenizing and stop matching at the usual size and at ten times that
 stall      the longest gap in the free streams while a prompt of 1 MB is tokenized and judged
 
@@ -16,6 +16,7 @@ It prints one JSON object, and exits with 1 if any reply is invalid.
 
 import argparse
 import asyncio
+import bisect
 import itertools
 import json
 import random
@@ -24,6 +25,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +42,7 @@ from ggufleet.rpc.channel import CHANNEL_OPTIONS
 from ggufleet.v1 import inference_pb2 as api
 from ggufleet.v1.inference_pb2_grpc import InferenceServiceStub
 from ggufleet_cli.logs import LogStyle
-from ggufleet_cli.measure import Arrivals, shared_window
+from ggufleet_cli.measure import Arrivals
 from ggufleet_cli.supervisor.local_fleet import LocalFleet
 from ggufleet_coordinator.text.reply import ReplyText
 from ggufleet_coordinator.text.tokenizer import Tokenizer
@@ -76,18 +78,32 @@ class Reader:
         self._call.cancel()
         await asyncio.wait([self.task])
 
+    def since(self, moment: float) -> Arrivals:
+        """The first message after `moment`, and all that followed it."""
+        return self.arrivals[bisect.bisect(self.arrivals, moment, key=itemgetter(0)) :]
+
     async def _read(self) -> None:
         async for response in self._call:
             self.arrivals.append((time.perf_counter(), len(response.reply.token_ids)))
 
 
-async def all_heard_after(readers: list[Reader], moment: float) -> None:
-    while not all(each.arrivals and each.arrivals[-1][0] > moment for each in readers):
-        for each in readers:
-            if each.task.done():
-                await each.stop()
+async def all_heard_after(readers: list[Reader], moment: float, tokens: int = 0) -> None:
+    """Wait until each has had a message after `moment`, and then so many more tokens."""
+    for reader in readers:
+        while not (arrivals := reader.since(moment)) or tokens_after_first(arrivals) < tokens:
+            if reader.task.done():
+                await reader.stop()
                 raise SystemExit(f"a stream filled its context of {CONTEXT} too soon")
-        await asyncio.sleep(0.005)
+            await asyncio.sleep(0.005)
+
+
+def tokens_after_first(arrivals: Arrivals) -> int:
+    return sum(count for _, count in arrivals[1:])
+
+
+def rate(arrivals: Arrivals) -> float:
+    """It is timed from message to message, since one may carry a good part of a short run."""
+    return tokens_after_first(arrivals) / (arrivals[-1][0] - arrivals[0][0])
 
 
 async def validity(client: AsyncClient, replies: int, max_tokens: int) -> Figures:
@@ -117,35 +133,37 @@ async def validity(client: AsyncClient, replies: int, max_tokens: int) -> Figure
 async def slowdown(
     stub: "Stub", streams: int, tokens: int, repeats: int, vary: str | None = None
 ) -> Figures:
-    """Runs with and without the constrained stream take turns, after a warm-up of each."""
+    """Runs with and without the constrained stream take turns, after a warm-up of each.
+
+    A run lasts for the constrained reply's first `tokens`, and begins once the free streams have.
+    They have no length, since a small model could finish one before the last has begun.
+    """
 
     async def rates(constrained: int, run: int) -> tuple[float, float]:
         """Tokens a second of all the free streams, and of the constrained one."""
         schema = ENDLESS | {"maxItems": CONTEXT + run} if vary == "format" else ENDLESS
         format, seed = api.Format(json_schema=json.dumps(schema)), run if vary == "seed" else 0
+        free = [Reader(stub, ignore_eos=True, seed=seed) for seed in range(streams - 1)]
+        await all_heard_after(free, 0)
+        began = time.perf_counter()
         others = [Reader(stub, format=format, seed=seed) for _ in range(constrained)]
-        await all_heard_after(others, 0)
-        free = [
-            Reader(stub, ignore_eos=True, seed=seed, max_tokens=tokens)
-            for seed in range(streams - 1)
-        ]
-        await asyncio.gather(*(each.task for each in free))
-        await all_heard_after(others, time.perf_counter())
-        for each in others:
-            await each.stop()
-        seconds, counts = shared_window([each.arrivals for each in free + others])
-        return sum(counts[: len(free)]) / seconds, sum(counts[len(free) :]) / seconds
+        await all_heard_after(others or free, began, tokens)
+        await all_heard_after(free, began, 1)
+        measured = [rate(each.since(began)) for each in free + others]
+        await asyncio.gather(*(each.stop() for each in free + others))
+        return sum(measured[: len(free)]), sum(measured[len(free) :])
 
     runs = [((await rates(0, run))[0], *await rates(1, run)) for run in range(1 + repeats)]
     alone, beside, constrained = map(statistics.median, zip(*runs[1:], strict=True))
-    if not alone:
-        raise SystemExit("some streams ended before the last had begun; raise --tokens")
+    shares = [100 * (streams - 1) * own / free for _, free, own in runs[1:]]
     return {
         "free_tokens_per_second": round(alone, 1),
         "beside_a_grammar": round(beside, 1),
         "percent_slower": round(100 * (1 - beside / alone), 1),
         "one_free_stream": round(beside / (streams - 1), 1),
         "the_constrained_stream": round(constrained, 1),
+        "percent_of_a_free_one": round(statistics.median(shares), 1),
+        "least_and_most_percent": [round(min(shares), 1), round(max(shares), 1)],
     }
 
 
@@ -252,7 +270,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--replies", type=int, default=200, help="to validate")
     parser.add_argument("--streams", type=int, default=32, help="one of them constrained")
-    parser.add_argument("--tokens", type=int, default=128, help="in a reply, at most")
+    parser.add_argument("--tokens", type=int, default=128, help="in a reply, and in a run")
     parser.add_argument("--repeats", type=int, default=3, help="of each slowdown run")
     parser.add_argument("--vary", choices=["seed", "format"], help="between slowdown runs")
     args = parser.parse_args()
