@@ -43,22 +43,44 @@ VARIANTS: dict[str, dict[str, object]] = {
 TIMEOUT_SECONDS = 120
 
 
-async def complete(port: int, body: bytes) -> int:
-    """Return a completion's tokens. The stream is not parsed, so that the client costs little."""
+def first_model(port: int) -> str:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://127.0.0.1:{port}/v1/models", timeout=TIMEOUT_SECONDS) as models:
+        return str(json.load(models)["data"][0]["id"])
+
+
+def request(port: int, model: str, prompt: list[int], max_tokens: int, variant: str = "") -> bytes:
+    fields = {
+        "model": model,
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    body = json.dumps(fields | VARIANTS[variant]).encode()
     head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     )
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    try:
-        writer.write(head.encode() + body)
-        response = await asyncio.wait_for(reader.read(), TIMEOUT_SECONDS)
-    finally:
-        writer.close()
+    return head.encode() + body
+
+
+def completion_tokens(response: bytes) -> int:
+    """The stream is not parsed, so that the client costs little."""
     counts = re.findall(rb'"completion_tokens": ?(\d+)', response[-1000:])
     if not (response.startswith(b"HTTP/1.1 200") and counts):
         raise RuntimeError(f"{response[9:12].decode()}: {response[-300:]!r}")
     return int(counts[-1])
+
+
+async def complete(port: int, message: bytes) -> int:
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    try:
+        writer.write(message)
+        return completion_tokens(await asyncio.wait_for(reader.read(), TIMEOUT_SECONDS))
+    finally:
+        writer.close()
 
 
 async def measure(port: int, model: str, case: str, rounds: int, token_ids: range) -> float:
@@ -67,23 +89,15 @@ async def measure(port: int, model: str, case: str, rounds: int, token_ids: rang
         raise SystemExit(f"{case!r} is not a case, such as 128+256x32")
     prompt, reply, clients = map(int, match.groups()[:3])
 
-    def body(max_tokens: int) -> bytes:
-        request = {
-            "model": model,
-            "prompt": random.choices(token_ids, k=prompt),
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        return json.dumps(request | VARIANTS[match[4]]).encode()
+    def message(max_tokens: int) -> bytes:
+        return request(port, model, random.choices(token_ids, k=prompt), max_tokens, match[4])
 
-    async def client(bodies: list[bytes]) -> int:
-        return sum([await complete(port, each) for each in bodies])
+    async def client(messages: list[bytes]) -> int:
+        return sum([await complete(port, each) for each in messages])
 
-    warm_up = [[body(min(reply, 8))] for _ in range(clients if prompt < 1024 else 1)]
+    warm_up = [[message(min(reply, 8))] for _ in range(clients if prompt < 1024 else 1)]
     await asyncio.gather(*map(client, warm_up))
-    work = [[body(reply) for _ in range(rounds)] for _ in range(clients)]
+    work = [[message(reply) for _ in range(rounds)] for _ in range(clients)]
     began = time.perf_counter()
     tokens = sum(await asyncio.gather(*map(client, work)))
     return round(tokens * (prompt if reply == 1 else 1) / (time.perf_counter() - began), 1)
@@ -100,9 +114,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=100_000, help="prompts use ids below it")
     args = parser.parse_args()
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://127.0.0.1:{args.port}/v1/models", timeout=TIMEOUT_SECONDS) as models:
-        model = json.load(models)["data"][0]["id"]
+    model = first_model(args.port)
     token_ids = range(min(300, args.vocabulary // 2), args.vocabulary)
     row: dict[str, object] = {"server": args.label}
     for case in args.cases.split(","):
