@@ -160,10 +160,10 @@ class Value:
         """Have this computed before any later prefetch, which LLVM would otherwise move at will."""
         self.code.emit(VOID, f"store volatile {self}, {self.code.allocate(self.type, 1)}")
 
-    def prefetch(self) -> None:
-        """Start to read this address into the cache. It need not be valid."""
-        read, keep, data = (self.code.value(flag, I32) for flag in (0, 3, 1))
-        self.code.call("llvm.prefetch.p0", VOID, self, read, keep, data)
+    def prefetch(self, level: int = 1) -> None:
+        """Start to read this address into that level of the cache. It need not be valid."""
+        read, locality, data = (self.code.value(flag, I32) for flag in (0, 4 - level, 1))
+        self.code.call("llvm.prefetch.p0", VOID, self, read, locality, data)
 
 
 class Variable:

@@ -20,7 +20,9 @@ from ggufleet_kernels.cpu.native.rows import (
 )
 
 _LINE = 64
-_AHEAD = 8192  # bytes. Processors' own prefetchers stop at the end of each page.
+# Processors' own prefetchers stop at the end of each page, and they may drop a prefetch while they
+# are busy. So each line is asked for three times: with once, Zen 4 reads a quarter less a second.
+_AHEAD = 12288, 8192, 4096  # bytes
 _FLOAT_GROUP = 4  # columns of floats that are held in registers at a time
 
 
@@ -64,16 +66,16 @@ def matmul(
             address = panel + index * (format.size * PANEL_ROWS)
             records = tile + index * count * (spans * record)
             for first in code.range(0, PANEL_ROWS, height):
-                ahead, own_sums = address + first * format.size + _AHEAD, sums + first * 4
+                share, own_sums = address + first * format.size, sums + first * 4
                 if isinstance(format, Quantized):
                     parts = [
                         Block(task.instructions, address, first + offset, lanes)
                         for offset in range(0, height, lanes)
                     ]
-                    _add_groups(format, form, parts, ahead, records, count, own_sums)
+                    _add_groups(format, form, parts, share, records, count, own_sums)
                 else:
                     block = Block(task.instructions, address, first, height)
-                    _add_floats(format, block, ahead, records, count, own_sums)
+                    _add_floats(format, block, share, records, count, own_sums)
 
     # The same code is written twice, since without the loop over rows it is scheduled much better.
     with code.when(count <= 1):
@@ -92,7 +94,7 @@ def _add_groups(
     format: Quantized,
     form: Form,
     parts: list[Block],
-    ahead: Value,
+    share: Value,
     records: Value,
     count: Operand,
     sums: Value,
@@ -104,7 +106,7 @@ def _add_groups(
     for groups in zip(*map(format.groups, parts), strict=True):
         width = 4 * len(groups[0].codes)
         span, first = divmod(column, SPAN)
-        _prefetch(format, len(parts) * instructions.lanes, ahead, column, width)
+        _prefetch(format, len(parts) * instructions.lanes, share, column, width)
         for row in code.range(0, count):
             record = records + (row + count * span) * record_size
             terms = [record + at for at in range(0, record_size, BYTES_RECORD)]
@@ -132,10 +134,10 @@ def _joined(terms: Iterable[Value]) -> Value:
 
 
 def _add_floats(
-    format: Floating, block: Block, ahead: Value, records: Value, count: Operand, sums: Value
+    format: Floating, block: Block, share: Value, records: Value, count: Operand, sums: Value
 ) -> None:
     for first in range(0, SPAN, _FLOAT_GROUP):
-        _prefetch(format, block.rows, ahead, first, _FLOAT_GROUP)
+        _prefetch(format, block.rows, share, first, _FLOAT_GROUP)
         weights = [format.column(block, first + i) for i in range(_FLOAT_GROUP)]
         for row in sums.code.range(0, count):
             record = records + row * record_bytes(Form.FLOATS)
@@ -153,13 +155,17 @@ def _put(sums: Value, total: Value, row: Value, count: Operand) -> None:
 
 
 def _prefetch(
-    format: Floating | Quantized, rows: int, ahead: Value, column: int, width: int
+    format: Floating | Quantized, rows: int, share: Value, column: int, width: int
 ) -> None:
-    """Prefetches as many bytes as these columns use, so that requests to memory go out evenly."""
-    share = format.size * rows
-    for offset in range(0, share, _LINE):
-        if column <= offset * format.columns // share < column + width:
-            (ahead + offset).prefetch()
+    """Prefetches as many bytes as these columns use, so that requests to memory go out evenly.
+
+    `share` is the address of the part of a block's bytes that falls to these rows.
+    """
+    size = format.size * rows
+    for offset in range(0, size, _LINE):
+        if column <= offset * format.columns // size < column + width:
+            for distance in _AHEAD:
+                (share + (offset + distance)).prefetch(level=2)
 
 
 def embed(
