@@ -175,6 +175,8 @@ class Cursor:
         for row in run:
             guess, token = guesses[row], tokens[row]
             if epochs[row] != self._epoch or sequence.ended:
+                if masking:
+                    masking.skip()
                 continue
             if positions[row] != sequence.length:
                 raise ProtocolError(f"it proposed position {positions[row]} out of order")

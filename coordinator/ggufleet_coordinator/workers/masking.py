@@ -2,9 +2,9 @@
 
 A token that was drawn without its own mask counts only if that mask is sure to give the same one.
 Otherwise it is a miss, and the worker draws it again under the mask. A miss wastes the steps in
-flight, which is about three, and waiting for a mask wastes between a half and two. So a sequence
-runs ahead while misses are rare, and waits while they are frequent. A token that is the only one
-allowed needs no draw at all, and one that runs ahead gets such tokens as drafts.
+flight, which is three or more, and waiting for a mask wastes about two fewer. So a sequence runs
+ahead while misses are rare, and waits while they are frequent. A token that is the only one allowed
+needs no draw at all, and one that runs ahead gets such tokens as drafts.
 
 A worker may also draw a token under a mask that it has cached. That counts if it is the true one.
 """
@@ -23,6 +23,10 @@ _MISS_WEIGHT = 0.25
 """How far each token moves the estimate of the miss rate."""
 _WAIT_ABOVE = 0.4
 """The miss rate from which waiting is quicker. Two misses in a row pass it, and one does not."""
+_ALWAYS_WAIT_ABOVE = 0.8
+"""Where a round trip takes many steps that rate is higher, but wasted rows cost others too."""
+_SAVED_BY_WAITING = 2
+"""A wait for a mask is shorter than a miss by about this many steps, however long both are."""
 _FIRST_MISS_RATE = 0.3
 """A model is least likely to follow a format at its start, so there one miss makes it wait."""
 _LIKELY = math.log(0.5)
@@ -77,6 +81,9 @@ class Masking:
         self._greedy = start.temperature < GREEDY_BELOW
         self._cut = not self._greedy and (start.top_k > 0 or start.top_p < 1)
         self._miss_rate = _FIRST_MISS_RATE
+        self._wait_above = _WAIT_ABOVE
+        self._wasted = 0
+        """The rows that the latest miss has made void so far, its own among them."""
         self._sent = self._latest = _Mask(b"", False, [])
         self._sent_for = 0
         """The position of `_sent`, the last mask that the worker got."""
@@ -104,9 +111,17 @@ class Masking:
             hit = likely and self._proves(shortlist, total, token)
         else:
             held = hit = self._proves(shortlist, total, token)
-        self._miss_rate += _MISS_WEIGHT * ((not hit) - self._miss_rate)
-        self._redraw = not held
+        if self._wasted:  # This token has been counted, as a miss.
+            even = 1 - _SAVED_BY_WAITING / self._wasted
+            self._wait_above = min(max(even, _WAIT_ABOVE), _ALWAYS_WAIT_ABOVE)
+        else:
+            self._miss_rate += _MISS_WEIGHT * ((not hit) - self._miss_rate)
+        self._redraw, self._wasted = not held, int(not held)
         return held
+
+    def skip(self) -> None:
+        """Note a row that the worker drew before it heard of a miss."""
+        self._wasted += 1
 
     def advance(self, now: float) -> None:
         """Get the mask that the worker needs next, if any. Forced tokens may end the sequence."""
@@ -182,12 +197,12 @@ class Masking:
             self._miss_rate = 0  # Misses before a string say nothing of those within it.
         if len(self.forced) == _MOST_FORCED:
             return wire.AFTER_MASK_UNSPECIFIED
-        missing = self._miss_rate >= _WAIT_ABOVE
+        missing, waits = self._miss_rate >= _WAIT_ABOVE, self._miss_rate >= self._wait_above
         repeated = self._quick and position == self._sent_for + 1 and mask.continues(self._sent)
         if repeated and (missing or (mask.wide and self._cut)):
             # In reasoning, a string or a number the mask stays the same, and then needs no proof.
             return wire.AFTER_MASK_RUN_MASKED
-        return wire.AFTER_MASK_UNSPECIFIED if missing else wire.AFTER_MASK_RUN_UNMASKED
+        return wire.AFTER_MASK_UNSPECIFIED if waits else wire.AFTER_MASK_RUN_UNMASKED
 
     def _proves(self, shortlist: np.void, total: float, token: int) -> bool:
         allows = self._sequence.allows

@@ -2,12 +2,14 @@
 
 import itertools
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from ggufleet.sampling import choose, make_sampling, propose
 from ggufleet.v1 import worker_pb2 as wire
+from ggufleet_coordinator.workers.cursor import Cursor, Terms, draw_rows
 from ggufleet_coordinator.workers.masking import Masking
 
 SIZE, LENGTH = 96, 60
@@ -21,7 +23,8 @@ class Scripted:
     def __init__(self, allowed, settings):
         self.allowed, self.start = allowed, wire.Start(**settings)
         self.reply, self.length, self.mask = [], 1, None
-        self.ended = self.needs_logprobs = False
+        self.ended = self.needs_logprobs = self.paused = False
+        self.max_length = LENGTH
 
     def accept(self, token, *_):
         self.reply.append(token)
@@ -117,6 +120,35 @@ def test_a_model_that_ignores_the_format_waits_from_its_first_miss_on():
     random = np.random.default_rng(0)
     logits = random_logits(random)
     assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == FIRST_MISS | {WAIT: LENGTH - 2}
+
+
+@pytest.mark.parametrize(
+    ("in_flight", "strays", "waits"), [(2, 2, True), (7, 2, False), (30, 9, True)]
+)
+def test_more_misses_are_risked_where_a_wait_takes_many_steps(in_flight, strays, waits):
+    """The model strays at position 10, which shows what a miss wastes, and from 30 on."""
+    logits = random_logits(np.random.default_rng(0), spread=100)
+    allowed = logits >= np.sort(logits)[:, -3:-2]
+    for position in (10, *range(30, 30 + strays)):
+        allowed[position] = logits[position] <= np.sort(logits[position])[2]
+    sequence = Scripted(allowed, {"top_p": 1, "masked": True})
+    cursor, plans, epoch = Cursor(sequence, Terms(1, 8, True, False), Mock()), set(), 0
+    while not sequence.ended:
+        commands, position = wire.AttachRequest(), sequence.length
+        cursor.settle(commands)
+        for mask in commands.masks:
+            plans.add(mask.after)
+            epoch = mask.epoch or epoch
+        words = np.packbits(allowed[position], bitorder="little").view(np.uint32)
+        sampling = make_sampling(mask=len(commands.masks))
+        record = propose(logits[position][None], sampling, masks=words[None])
+        count = 1 if allowed[position, record["guess"][0]] else 1 + in_flight
+        positions, zeros = [*range(position, position + count)], [0] * count
+        records = record.repeat(count)
+        rows = draw_rows([cursor] * count, [epoch] * count, positions, records, zeros, zeros, {})
+        cursor.take(range(count), rows)
+    assert (WAIT in plans) == waits
+    assert sequence.reply == np.where(allowed, logits, -np.inf).argmax(axis=1)[1:].tolist()
 
 
 @pytest.mark.parametrize("stale", [False, True])
