@@ -16,7 +16,7 @@ import socket
 import statistics
 import time
 
-from benchmarks.http_bench import completion_tokens, first_model, request
+from benchmarks.http_bench import TIMEOUT_SECONDS, completion_tokens, first_model, request
 
 REQUESTS_PER_ROUND = 16
 SHORT_REPLY, LONG_REPLY = 8, 40
@@ -45,6 +45,7 @@ class Server:
         message = request(self._port, self._model, [random.randrange(100, 200)], tokens)
         began, response = time.perf_counter(), b""
         with socket.socket() as connection:
+            connection.settimeout(TIMEOUT_SECONDS)
             connection.connect(("127.0.0.1", self._port))
             connection.sendall(message)
             while data := connection.recv(2**16):
