@@ -42,33 +42,36 @@ inline void look_at(const float* from, uint4& words) {
 }
 // Zero if any is missing.
 inline u32 least_of(uint4 w) { return min(min(w.x, w.y), min(w.z, w.w)); }
-// Whether any lane of the warp lacks a sum.
-template <int COUNT>
-bool any_missing(const uint4 (&words)[COUNT]) {
-  u32 least = ~0u;
-#pragma unroll
-  for (const uint4& w : words) least = min(least, least_of(w));
-  return __any_sync(ALL_LANES, least == 0);
-}
 
-// COUNT times four sums, APART floats from each other, that each lane of a warp expects.
-template <int COUNT, int APART>
+inline bool no_gap(int) { return false; }
+
+// COUNT times four sums, APART floats from each other, that each lane of a warp expects. Those
+// `after_gap` lie one place further on.
+template <int COUNT, int APART, bool after_gap(int) = no_gap>
 struct Expected {
   float* from;
   uint4 words[COUNT];
 
+  float* place(int i) const { return from + (i + after_gap(i)) * APART; }
+  // Whether any lane of the warp lacks a sum.
+  bool any_missing() const {
+    u32 least = ~0u;
+#pragma unroll
+    for (const uint4& w : words) least = min(least, least_of(w));
+    return __any_sync(ALL_LANES, least == 0);
+  }
   // Starts the loads and takes nothing, so any warp may look.
   void look() {
 #pragma unroll
-    for (int i = 0; i < COUNT; ++i) look_at(from + i * APART, words[i]);
+    for (int i = 0; i < COUNT; ++i) look_at(place(i), words[i]);
   }
   // After a look, waits for them all and calls f(i, sums) for each in turn.
   void take(auto f) {
-    while (any_missing(words)) look();
+    while (any_missing()) look();
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
       const uint4 w = words[i];
-      store(from + i * APART, float4{});
+      store(place(i), float4{});
       f(i, float4{unflagged(w.x), unflagged(w.y), unflagged(w.z), unflagged(w.w)});
     }
   }

@@ -197,6 +197,7 @@ inline void store_tiled(const Shared& shared, const Epilogue& epilogue, const It
       if constexpr (STREAMS) __stcs(reinterpret_cast<uint4*>(out + tiled(i, 0)), values);
       else store(out + tiled(i, 0), values);
     }
+  __syncwarp();  // as one lane releases `staging` to the neighbour for all
 }
 #endif
 

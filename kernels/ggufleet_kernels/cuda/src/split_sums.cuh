@@ -67,31 +67,19 @@ inline auto look_at_row(float* handed, int row) {
   return sums;
 }
 
-// A fragment from every split that is not kept.
-struct Fragments {
-  static constexpr int COUNT = SPLITS - KEEPS;
-  float* from;
-  uint4 words[COUNT];
+constexpr int HANDED = SPLITS - KEEPS;
+inline bool after_kept(int i) { return KEEPS && i >= blockIdx.x; }
 
-  static bool after_kept(int i) { return KEEPS && i >= blockIdx.x; }
-  float* place(int i) const { return from + (i + after_kept(i)) * 8 * OUTPUTS; }
-  void look() {
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) look_at(place(i), words[i]);
-  }
+// A fragment from every split that is not kept.
+struct Fragments : Expected<HANDED, 8 * OUTPUTS, after_kept> {
   // After a look, waits for them all, and adds them up with `kept` in its turn.
   float4 total(float4 kept) {
-    while (any_missing(words)) look();
     float4 total;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-      const uint4 w = words[i];
-      store(place(i), float4{});
-      const float4 other = {unflagged(w.x), unflagged(w.y), unflagged(w.z), unflagged(w.w)};
+    take([&](int i, float4 other) {
       const float4 next = after_kept(i) ? kept : other;
       if (after_kept(i)) kept = other;
       total = i ? total + next : next;
-    }
+    });
     return KEEPS ? total + kept : total;
   }
 };
@@ -99,7 +87,7 @@ struct Fragments {
 // All consumers add up `count` rows from `first`, eight in a round, into shared memory.
 void add_fragments(auto& totals, float* handed, int first, int count, const Kept& kept) {
   constexpr int LOADS = RESIDENT > 1 ? 8 : TOKENS == 128 ? 24 : 16;  // that fit the registers
-  constexpr int BATCH = larger(LOADS / Fragments::COUNT, 1);
+  constexpr int BATCH = larger(LOADS / HANDED, 1);
 #pragma unroll
   for (int i = 0; i < ROUNDS; i += BATCH) {
     Fragments sums[BATCH];
