@@ -98,13 +98,13 @@ def _warp_specialized(attention: Attention, target: Target) -> AttentionTiling:
     rows = 64 * warpgroups if size <= 128 else 64
     query_stages = 2 if size <= _SLICE else 1
     fixed = query_stages * 2 * rows * size + 3 * 128 + 256  # with three rings' barriers, and tasks
-    stage = 2 * _TILE_PAGES * head_page_bytes(min(size, _SLICE), "f16")
-    stages = min(4, (target.shared_per_block - fixed) // stage)
+    stage = _TILE_PAGES * head_page_bytes(min(size, _SLICE), "f16")
+    stages = min(8, (target.shared_per_block - fixed) // stage)  # of keys and values together
     defines: dict[str, Define] = {
         "HOPPER": True,
         "WARPGROUPS": warpgroups,
         "QUERY_STAGES": query_stages,
-        "STAGES": stages,
+        "TILE_STAGES": stages,
     }
     threads, shared_bytes = 128 * (warpgroups + 1), fixed + stages * stage
     limits = TaskLimits(rows // group, ceil_div(target.multiprocessors, attention.kv_heads))

@@ -9,8 +9,8 @@
 // A thread has registers for 128 columns of a result, as it keeps both a segment's and the total.
 // So with wider heads two warpgroups share their rows, and divide a slice of the values.
 //
-// Defines: WARPGROUPS, QUERY_STAGES, STAGES, SHARED_BYTES, ONLY_SAMPLED (if no other row's result
-// is read), and those of attention_rows.cuh
+// Defines: WARPGROUPS, QUERY_STAGES, TILE_STAGES, SHARED_BYTES, ONLY_SAMPLED (if no other row's
+// result is read), and those of attention_rows.cuh
 #include "attention_rows.cuh"
 #include "mma.cuh"
 #include "pipeline.cuh"
@@ -49,7 +49,8 @@ struct alignas(128) Ring {
   }
 };
 using QueryRing = Ring<QUERY_STAGES, ROWS * HEAD_SIZE * sizeof(half)>;
-using TileRing = Ring<STAGES, TILE_BYTES>;
+using KeyRing = Ring<ceil_div(TILE_STAGES, 2), TILE_BYTES>;
+using ValueRing = Ring<TILE_STAGES / 2, TILE_BYTES>;
 
 // A task, for one slice of its values. One with no rows follows a block's last.
 struct Pass : Work {
@@ -58,7 +59,8 @@ struct Pass : Work {
 
 struct Shared {
   QueryRing queries;
-  TileRing keys, values;
+  KeyRing keys;
+  ValueRing values;
   // A pass comes with its queries but outlasts them, so it has twice their places.
   Pass passes[2][QUERY_STAGES];
 
@@ -138,7 +140,7 @@ inline void copy_part(u8* to, const Page* page, int real) {
 }
 
 // The usual tile takes few instructions, which a producer takes away from the consumers.
-inline void copy_whole_tile(TileRing& ring, TileRing::Place at, const Work& work, const Page* cache,
+inline void copy_whole_tile(auto& ring, auto at, const Work& work, const Page* cache,
                             auto page_number) {
   int numbers[TILE_PAGES];
 #pragma unroll
@@ -159,9 +161,9 @@ inline void copy_whole_tile(TileRing& ring, TileRing::Place at, const Work& work
 
 // One warp. In a tile at either end, its first lanes each see to a page. Keys that no row sees may
 // be anything, as their scores are masked. Their values must be zeros: a weight of 0 keeps a NaN.
-template <bool VALUES>
+template <bool VALUES, class TileRing>
 void produce_tiles(TileRing& ring, const Step* step, const Page* cache) {
-  TileRing::Place at;
+  typename TileRing::Place at;
   auto fill = [&](const Page* page, int real) {
     const bool in_bulk = lane() < TILE_PAGES && real >= (VALUES ? PAGE_TOKENS : 1);
     const u32 bulk_lanes = __ballot_sync(ALL_LANES, in_bulk);
@@ -232,7 +234,8 @@ struct Consumer {
   Shared& shared;
   const int warpgroup;
   QueryRing::Place query_at;
-  TileRing::Place key_at, value_at;
+  KeyRing::Place key_at;
+  ValueRing::Place value_at;
 
   int first_index() const { return SHARE_ROWS ? 0 : warpgroup * 64; }  // of the warpgroup's rows
   int lane_index(int r) const { return first_index() + warp() % 4 * 16 + lane() / 4 + 8 * r; }
@@ -267,15 +270,16 @@ struct Consumer {
 #endif
   };
 
-  void await_keys() {
-    TileRing::Place at = key_at;
-#pragma unroll
-    for (int slice = 0; slice < SLICES; ++slice, at.advance()) shared.keys.take(at);
+  // A tile in slices leaves the ring no room for all of the next, which therefore comes late. So
+  // it is not awaited ahead, during the softmax, but a slice at a time as the scores need it.
+  void await_keys_ahead() {
+    if (SLICES == 1) shared.keys.take(key_at);
   }
   void start_scores(Scores& scores, const Queries& q) {
-    TileRing::Place at = key_at;
+    KeyRing::Place at = key_at;
 #pragma unroll
     for (int slice = 0; slice < SLICES; ++slice, at.advance()) {
+      if (SLICES > 1) shared.keys.take(at);
       const u64 keys = operand(shared.keys.address(at), BLOCK_BYTES, EIGHT_KEYS_BYTES);
       wgmma_begin();
 #pragma unroll
@@ -355,7 +359,7 @@ struct Consumer {
       for (int i = 0; i < KEYS / 2; ++i) weighed[i] = scores[i];
       auto weigh = [&](int r) { softmax[r].weigh(weighed, r), hold(softmax[r].sum); };
       weigh(0);  // while the values of the tile before are still being added
-      if (inner || key + KEYS < work.key_end) await_keys();
+      if (inner || key + KEYS < work.key_end) await_keys_ahead();
       keep_order();
       if (!first) end_values();
       if constexpr (LANE_ROWS > 1) weigh(1);
@@ -372,7 +376,7 @@ struct Consumer {
       wgmma_wait<1>(), weigh_scores(false, opens, masked, inner);
     };
 
-    await_keys(), start_scores(scores, q);
+    await_keys_ahead(), start_scores(scores, q);
     wgmma_wait<0>(), weigh_scores(true, true, work.needs_mask(key), false);
     if (!SHARE_ROWS) shared.queries.release(query_at);
     bool opened = true;
