@@ -8,6 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from llvmlite import binding as llvm
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.backend import Capacity
@@ -72,6 +73,19 @@ def test_a_layer_compiles_to_vector_code_that_calls_no_library(target):
             assert re.search(float_multiply, text), kernel
         if name == "matmul" and kernel.constants[0] != Type.F16:
             assert re.search(int8_dot, text), kernel
+
+
+@pytest.mark.skipif("x86_64" not in llvm.get_process_triple(), reason="it reads x86's assembly")
+def test_only_zen_4_prefetches_each_line_three_times(monkeypatch):
+    def prefetches(processor):
+        monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: processor)
+        return re.findall(r"prefetcht\d", assembly(matmul, choose_instruction_set(None)))
+
+    kernels = kernels_of(Layer(Shape(64, 64, 2, 1, 32)))
+    matmul = next(kernel for kernel in kernels if kernel.function.__name__ == "matmul")
+    once = prefetches("sapphirerapids")
+    assert set(once) == {"prefetcht0"}
+    assert prefetches("znver4") == ["prefetcht1"] * 3 * len(once)
 
 
 def elementwise(task, function, source, *, x, out):

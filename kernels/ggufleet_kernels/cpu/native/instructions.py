@@ -10,12 +10,19 @@ import operator
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llvmlite import binding as llvm  # type: ignore[import-untyped]
 
 from ggufleet.errors import DeviceError
 from ggufleet_kernels.cpu.native.ir import BOOL, F16, F32, I8, I16, I32, I64, VOID, Code, Value
+
+# Processors' own prefetchers stop at the end of each page, so the matmul asks for each line of
+# weights: so many bytes ahead, and into which level of the cache.
+_PREFETCHES = ((8192, 1),)
+# A busy Zen 4 core seems to drop prefetches, and reads a third more if it is asked three times.
+# That slows a Xeon by up to a tenth.
+_PREFETCHES_BY_PROCESSOR = {"znver4": ((12288, 2), (8192, 2), (4096, 2))}
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class InstructionSet:
     architecture: str  # as LLVM's target triples begin
     lanes: int  # of 32 bits, in a register
     features: tuple[str, ...] = ()  # as LLVM names them. The compiler may use no others.
+    prefetches: tuple[tuple[int, int], ...] = _PREFETCHES
 
     @property
     def dot_chains(self) -> int:
@@ -174,8 +182,9 @@ def usable_instruction_sets() -> list[InstructionSet]:
         present = {"dotprod": sys.platform == "darwin" or _hardware_capabilities() & _ASIMDDP}
     else:
         present = llvm.get_host_cpu_features()
+    prefetches = _PREFETCHES_BY_PROCESSOR.get(llvm.get_host_cpu_name(), _PREFETCHES)
     return [
-        candidate
+        replace(candidate, prefetches=prefetches)
         for candidate in INSTRUCTION_SETS
         if candidate.architecture == architecture and all(map(present.get, candidate.features))
     ]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from gguf import GGMLQuantizationType as Kind
 
 from ggufleet_kernels.cpu.native.formats import FORMATS, PANEL_ROWS, Block, Floating, Quantized
+from ggufleet_kernels.cpu.native.instructions import InstructionSet
 from ggufleet_kernels.cpu.native.ir import F32, I8, I32, I64, Operand, Value
 from ggufleet_kernels.cpu.native.kernel import Task
 from ggufleet_kernels.cpu.native.rows import (
@@ -20,9 +21,6 @@ from ggufleet_kernels.cpu.native.rows import (
 )
 
 _LINE = 64
-# Processors' own prefetchers stop at the end of each page, and they may drop a prefetch while they
-# are busy. So each line is asked for three times: with once, Zen 4 reads a quarter less a second.
-_AHEAD = 12288, 8192, 4096  # bytes
 _FLOAT_GROUP = 4  # columns of floats that are held in registers at a time
 
 
@@ -106,7 +104,7 @@ def _add_groups(
     for groups in zip(*map(format.groups, parts), strict=True):
         width = 4 * len(groups[0].codes)
         span, first = divmod(column, SPAN)
-        _prefetch(format, len(parts) * instructions.lanes, share, column, width)
+        _prefetch(instructions, format, len(parts) * instructions.lanes, share, column, width)
         for row in code.range(0, count):
             record = records + (row + count * span) * record_size
             terms = [record + at for at in range(0, record_size, BYTES_RECORD)]
@@ -137,7 +135,7 @@ def _add_floats(
     format: Floating, block: Block, share: Value, records: Value, count: Operand, sums: Value
 ) -> None:
     for first in range(0, SPAN, _FLOAT_GROUP):
-        _prefetch(format, block.rows, share, first, _FLOAT_GROUP)
+        _prefetch(block.instructions, format, block.rows, share, first, _FLOAT_GROUP)
         weights = [format.column(block, first + i) for i in range(_FLOAT_GROUP)]
         for row in sums.code.range(0, count):
             record = records + row * record_bytes(Form.FLOATS)
@@ -155,7 +153,12 @@ def _put(sums: Value, total: Value, row: Value, count: Operand) -> None:
 
 
 def _prefetch(
-    format: Floating | Quantized, rows: int, share: Value, column: int, width: int
+    instructions: InstructionSet,
+    format: Floating | Quantized,
+    rows: int,
+    share: Value,
+    column: int,
+    width: int,
 ) -> None:
     """Prefetches as many bytes as these columns use, so that requests to memory go out evenly.
 
@@ -164,8 +167,8 @@ def _prefetch(
     size = format.size * rows
     for offset in range(0, size, _LINE):
         if column <= offset * format.columns // size < column + width:
-            for distance in _AHEAD:
-                (share + (offset + distance)).prefetch(level=2)
+            for distance, level in instructions.prefetches:
+                (share + distance + offset).prefetch(level)
 
 
 def embed(
