@@ -83,7 +83,10 @@ class Masking:
         self._miss_rate = _FIRST_MISS_RATE
         self._wait_above = _WAIT_ABOVE
         self._wasted = 0
-        """The rows that the latest miss has made void so far, its own among them."""
+        """The rows that the latest miss has made void so far, its own among them.
+
+        They stand for steps, which they overstate where a step has drafts.
+        """
         self._sent = self._latest = _Mask(b"", False, [])
         self._sent_for = 0
         """The position of `_sent`, the last mask that the worker got."""
@@ -120,8 +123,9 @@ class Masking:
         return held
 
     def skip(self) -> None:
-        """Note a row that the worker drew before it heard of a miss."""
-        self._wasted += 1
+        """Note a row that the worker drew before it heard of a miss, or of any other rewind."""
+        if self._wasted:
+            self._wasted += 1
 
     def advance(self, now: float) -> None:
         """Get the mask that the worker needs next, if any. Forced tokens may end the sequence."""

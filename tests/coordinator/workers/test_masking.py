@@ -44,7 +44,7 @@ class Scripted:
         return [int(row.argmax()) for row in forced]
 
 
-def run(logits, allowed, *, may_run_ahead=True, **settings):
+def run(logits, allowed, *, may_run_ahead=True, rewinds=False, **settings):
     """Plays the worker. Returns the reply, and counts of its misses and of each kind of Mask."""
     settings = {"top_p": 1} | settings
     sequence, counts = Scripted(allowed, settings), Counter()
@@ -66,6 +66,8 @@ def run(logits, allowed, *, may_run_ahead=True, **settings):
         token = int(choose(records, sampling)[0][0])
         if masking.holds(records[0], float(records["total"][0]), token):
             sequence.accept(token)
+            if rewinds:
+                masking.skip()
         else:
             counts["misses"] += 1
         masking.advance(0)
@@ -120,6 +122,13 @@ def test_a_model_that_ignores_the_format_waits_from_its_first_miss_on():
     random = np.random.default_rng(0)
     logits = random_logits(random)
     assert run(logits, logits <= np.sort(logits)[:, 2:3])[1] == FIRST_MISS | {WAIT: LENGTH - 2}
+
+
+def test_a_rewind_after_a_token_that_held_is_no_miss():
+    logits = random_logits(np.random.default_rng(0), spread=100)
+    allowed = logits >= np.sort(logits)[:, -3:-2]
+    allowed[30:] = logits[30:] <= np.sort(logits[30:])[:, 2:3]
+    assert run(logits, allowed, rewinds=True) == run(logits, allowed)
 
 
 @pytest.mark.parametrize(
