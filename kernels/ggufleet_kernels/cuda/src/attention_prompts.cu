@@ -51,6 +51,7 @@ struct alignas(128) Ring {
 using QueryRing = Ring<QUERY_STAGES, ROWS * HEAD_SIZE * sizeof(half)>;
 using KeyRing = Ring<ceil_div(TILE_STAGES, 2), TILE_BYTES>;
 using ValueRing = Ring<TILE_STAGES / 2, TILE_BYTES>;
+static_assert(ceil_div(TILE_STAGES, 2) >= SLICES, "a tile's scores hold all its keys at once");
 
 // A task, for one slice of its values. One with no rows follows a block's last.
 struct Pass : Work {
