@@ -21,7 +21,7 @@ from ggufleet_kernels.cpu.native.ir import BOOL, F16, F32, I8, I16, I32, I64, VO
 # weights: so many bytes ahead, and into which level of the cache.
 _PREFETCHES = ((8192, 1),)
 # A busy Zen 4 core seems to drop prefetches, and reads a third more if it is asked three times.
-# That slows a Xeon by up to a tenth.
+# A Xeon would read 5 to 10% less.
 _PREFETCHES_BY_PROCESSOR = {"znver4": ((12288, 2), (8192, 2), (4096, 2))}
 
 
